@@ -146,9 +146,10 @@ static void measure_each_size(bool streams) {
     for (char *next = (char *)options.sizes; *next; next += *next == ',') {
         const char *digits = next;
         size_t bytes = strtoul(next, &next, 10);
-        CHECK(next > digits, "bad --sizes");
+        bool has_digits = next > digits;
         const char *units = "KMG", *unit = *next ? strchr(units, *next) : NULL;
         if (unit) bytes <<= 10 * (unit - units + 1), next++;
+        CHECK(has_digits && (!*next || *next == ','), "bad --sizes; expected a list such as 64,4K,1M");
         CHECK(bytes <= 1024 * MIB, "NCCL sends at most 1G at a time");
         measure(streams, bytes);
     }
