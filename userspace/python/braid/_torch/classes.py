@@ -53,7 +53,7 @@ def _with_short_forms(name: str) -> Callable[..., dist.Work]:
     ours, torchs = getattr(Collectives, name), getattr(dist.ProcessGroup, name)
 
     def either(group: BraidProcessGroup, *arguments: Any, **keywords: Any) -> dist.Work:
-        is_short = keywords or any(type(argument) in _IN_SHORT_FORMS for argument in arguments)
+        is_short = keywords or not _IN_SHORT_FORMS.isdisjoint(map(type, arguments))
         return (torchs if is_short else ours)(group, *arguments, **keywords)
 
     return either

@@ -25,15 +25,15 @@ class Collectives(Group):
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
         tensor = only(tensors)
         op = reduction(opts.reduceOp if opts else _SUM, tensor)
+        if opts and not opts.asyncOp and tensor.is_cpu and tensor.layout is torch.strided and is_flat(tensor):
+            # Small ones are so quick that staging would show.
+            data, kind = (tensor.data_ptr(), tensor.nbytes), TYPE_NAMES[tensor.dtype]
+            return self._start(opts, None, [tensor], self._communicator.reduce, None, data, kind, op, None)
         if tensor.is_sparse:
             if op[0] not in ("SUM", "AVG"):
                 raise ValueError(f"a sparse tensor can be reduced by SUM or AVG, not {op[0]}")
             gpu, divisor = tensor.device if tensor.is_cuda else None, self._size if op[0] == "AVG" else 1
             return self._start(opts, gpu, [tensor], self._operations.all_reduce_sparse, tensor, divisor)
-        if opts and not opts.asyncOp and tensor.is_cpu and tensor.layout is torch.strided and is_flat(tensor):
-            # Small ones are so quick that staging would show.
-            data, kind = (tensor.data_ptr(), tensor.nbytes), TYPE_NAMES[tensor.dtype]
-            return self._start(opts, None, [tensor], self._communicator.reduce, None, data, kind, op, None)
         return self._start(opts, gpu_of(tensor), [tensor], self._operations.reduce, tensor, op)
 
     allreduce_sparse = allreduce

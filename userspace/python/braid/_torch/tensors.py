@@ -19,7 +19,8 @@ CPU = torch.device("cpu")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _INTEGERS = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
 TYPE_NAMES = {getattr(torch, name): name for name in (*_FLOATS, *_INTEGERS, "complex64", "complex128")}
-_REDUCTIONS = {op: (name, 1.0) for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+# By number, since hashing and comparing one of torch's enums are each a call into C++.
+_REDUCTION_NAMES = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _BITWISE = ("BAND", "BOR", "BXOR")
 _MEANINGLESS = {
     *((getattr(torch, name), op) for name in _FLOATS for op in _BITWISE),
@@ -34,12 +35,13 @@ def type_name(tensor: torch.Tensor) -> str:
 
 
 def reduction(op: dist.ReduceOp, tensor: torch.Tensor) -> _Reduction:
-    if tensor.dtype not in TYPE_NAMES:
-        raise ValueError(f"braid cannot reduce {tensor.dtype}; convert the tensor, for example to torch.float32")
-    named = _REDUCTIONS[op.op]
-    if (tensor.dtype, named[0]) in _MEANINGLESS:
-        raise ValueError(f"braid cannot reduce {tensor.dtype} by {named[0]}; use another operation or type")
-    return (named[0], float(op.__getstate__()[1])) if named[0] == "PREMUL_SUM" else named
+    dtype = tensor.dtype
+    if dtype not in TYPE_NAMES:
+        raise ValueError(f"braid cannot reduce {dtype}; convert the tensor, for example to torch.float32")
+    name = _REDUCTION_NAMES[op.op.value]
+    if (dtype, name) in _MEANINGLESS:
+        raise ValueError(f"braid cannot reduce {dtype} by {name}; use another operation or type")
+    return name, float(op.__getstate__()[1]) if name == "PREMUL_SUM" else 1.0
 
 
 def is_flat(tensor: torch.Tensor) -> bool:
@@ -55,15 +57,16 @@ def only(tensors: Sequence[_T]) -> _T:
 
 def gpu_of(*tensors: torch.Tensor) -> torch.device | None:
     """Checks that the tensors of one operation go together. Returns their device, unless it is the CPU."""
-    device, dtype = tensors[0].device, tensors[0].dtype
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"braid takes CPU and CUDA tensors, not {device.type}")
+    first = tensors[0]
+    device, dtype = first.device, first.dtype
+    if (kind := device.type) not in ("cpu", "cuda"):
+        raise ValueError(f"braid takes CPU and CUDA tensors, not {kind}")
     for tensor in tensors:
         if tensor.layout != torch.strided or tensor.is_nested:
             raise ValueError("only all_reduce takes a tensor that is not dense, in COO layout; call to_dense() first")
-        if tensor.device != device or tensor.dtype != dtype:
+        if tensor is not first and (tensor.device != device or tensor.dtype != dtype):
             raise ValueError(f"one operation got both {dtype} on {device} and {tensor.dtype} on {tensor.device}")
-    return device if device.type == "cuda" else None
+    return device if kind == "cuda" else None
 
 
 def cut(span: _Span, lengths: Sequence[int]) -> list[_Span]:
