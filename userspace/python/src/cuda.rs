@@ -22,15 +22,14 @@ pub fn on_device(
     outputs: &[Span],
     work: impl FnOnce(&mut Communicator, &[DeviceRegion], &[DeviceRegion]) -> braid_gpu::Result<()>,
 ) -> PyResult<()> {
-    let regions = |spans: &[Span]| -> braid_gpu::Result<Vec<_>> {
-        let gpu = Gpu::open(ordinal)?;
+    let outcome = Gpu::open(ordinal).and_then(|gpu| {
         // SAFETY: the package's `Stage` keeps the memory allocated on this device until the call has returned, and
         // torch never destroys a stream.
         let region = |span: &Span| unsafe {
             DeviceRegion::from_raw_parts(&gpu, span.address as u64, span.len, Arc::new(())).after(stream)
         };
-        spans.iter().map(region).collect()
-    };
-    let outcome = regions(inputs).and_then(|inputs| work(communicator, &inputs, &regions(outputs)?));
+        let regions = |spans: &[Span]| spans.iter().map(region).collect::<braid_gpu::Result<Vec<_>>>();
+        work(communicator, &regions(inputs)?, &regions(outputs)?)
+    });
     outcome.inspect_err(|error| communicator.abort_handle().abort(&error.to_string())).map_err(raise)
 }

@@ -11,8 +11,8 @@ use pyo3::exceptions::{PyFileNotFoundError, PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::endpoint::start_logging;
 use crate::interrupt::{is_interrupted, released};
+use crate::log::start_logging;
 use crate::unforked::Unforked;
 
 fn to_python(error: Error) -> PyErr {

@@ -1,16 +1,14 @@
-//! The process's endpoint, and its log.
+//! The process's endpoint.
 
 use std::collections::HashMap;
-use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use braid::{Address, Config, Group, Rank};
 use pyo3::prelude::*;
-use tracing_subscriber::EnvFilter;
-use tracing_subscriber::filter::LevelFilter;
 
+use crate::log::start_logging;
 use crate::raise;
 use crate::unforked::Unforked;
 
@@ -97,14 +95,4 @@ impl Endpoint {
         };
         Group::over(self.shared()?, &members.iter().map(parse).collect::<PyResult<Vec<_>>>()?).map_err(raise)
     }
-}
-
-/// To stderr and not through `logging`, for which the engine's thread would need the GIL.
-pub fn start_logging() -> PyResult<()> {
-    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).with_env_var("BRAID_LOG");
-    let filter = filter.from_env().map_err(|_| raise("bad BRAID_LOG; expected a level, such as warn or debug"))?;
-    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).with_ansi(false);
-    // It fails only when an earlier endpoint has started the log.
-    let _ = log.log_internal_errors(false).try_init();
-    Ok(())
 }

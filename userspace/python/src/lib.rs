@@ -8,6 +8,7 @@ mod cuda;
 mod dataset;
 mod endpoint;
 mod interrupt;
+mod log;
 mod memory;
 mod message;
 mod names;

@@ -1,7 +1,8 @@
 //! Turns the addresses of tensors into slices and regions.
 //!
-//! Every address comes from the package's `Stage`, which keeps the memory allocated and leaves it to the operation
-//! until that has ended. That is the safety argument of each block here. Tensors may overlap, and Rust's slices may not.
+//! The package keeps the memory at every address allocated, and leaves it to the operation until that has ended: by a
+//! `Stage`, or in a blocking all-reduce by holding the tensor. That is the safety argument of each block here. Tensors
+//! may overlap, and Rust's slices may not.
 #![allow(unsafe_code)]
 
 use std::ptr::{self, NonNull};
