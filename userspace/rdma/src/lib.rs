@@ -81,5 +81,5 @@ impl FromIterator<RdmaMode> for Modes {
     }
 }
 
-/// Queue pairs to one peer. Each costs the NIC's cache, and sixteen cover four spines 99 times in 100.
+/// Queue pairs to one peer. Each costs the NIC's cache, and sixteen cover all of four spines 96 times in 100.
 const PATHS_MAX: usize = 16;

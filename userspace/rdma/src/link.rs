@@ -153,14 +153,21 @@ impl Rdma {
         let (sessions, mut around) = self.split(now);
         let Some(session) = sessions.get_mut(&peer) else { return };
         act(session, &mut around);
-        self.deadline = session.deadline().into_iter().chain(self.deadline).min();
+        let deadline = session.deadline();
+        self.wake_by(deadline);
+    }
+
+    fn wake_by(&mut self, deadline: Option<Instant>) {
+        self.deadline = deadline.into_iter().chain(self.deadline).min();
     }
 
     pub fn add_peer(&mut self, peer: usize, now: Instant) {
         let best = self.best;
         let (sessions, mut around) = self.split(now);
-        sessions.insert(peer, Session::begin(peer, best, &mut around));
-        self.with(peer, now, |_, _| {});
+        let session = Session::begin(peer, best, &mut around);
+        let deadline = session.deadline();
+        sessions.insert(peer, session);
+        self.wake_by(deadline);
     }
 
     /// When this returns, the peer can write to no memory here.
@@ -291,7 +298,13 @@ impl Rdma {
         broken.into_iter().for_each(|(queue, why)| self.on_broken(queue, &why, now));
         events.iter().for_each(|&event| self.on_event(event, now));
         self.flush();
-        polled.map_err(|error| self.lose_device(error.to_string(), now)) != Ok(0) || !events.is_empty()
+        match polled {
+            Ok(count) => count > 0 || !events.is_empty(),
+            Err(error) => {
+                self.lose_device(error.to_string(), now);
+                true
+            }
+        }
     }
 
     fn on_broken(&mut self, queue: u32, why: &str, now: Instant) {

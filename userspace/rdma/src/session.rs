@@ -125,7 +125,8 @@ impl Session {
 
     /// Whether the session is up and sends on this pair.
     pub fn relies_on(&self, queue: u32) -> bool {
-        matches!(&self.stage, Stage::Up { paths, .. } if paths.iter().any(|&path| self.destinations[usize::from(path)].queue == queue))
+        let Stage::Up { paths, .. } = &self.stage else { return false };
+        paths.iter().any(|&path| self.destinations[usize::from(path)].queue == queue)
     }
 
     pub fn deadline(&self) -> Option<Instant> {

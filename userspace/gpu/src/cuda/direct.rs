@@ -129,7 +129,7 @@ mod tests {
 
     #[test]
     fn a_gpu_that_needs_a_flush_and_cannot_have_one_is_refused() {
-        let verdict = |values: [c_int; 3]| needs_flush(|number| values[number as usize - 116]).ok();
+        let verdict = |values: [c_int; 3]| needs_flush(|number| values[(number - RDMA_SUPPORTED) as usize]).ok();
         assert_eq!([[1, 0, 100], [1, 1, 200]].map(verdict), [Some(false); 2]);
         assert_eq!([[1, 1, 0], [1, 3, 0]].map(verdict), [Some(true); 2]);
         assert_eq!([[1, 0, 0], [1, 2, 0], [0, 1, 100]].map(verdict), [None; 3]);

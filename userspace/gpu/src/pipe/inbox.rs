@@ -206,8 +206,14 @@ impl Incoming {
             return;
         }
         let mut failure = None;
-        self.uploads
-            .retain_mut(|(_, copies)| !copies.advance().map_err(|error| failure = Some(error)).unwrap_or(false));
+        self.uploads.retain_mut(|(_, copies)| match copies.advance() {
+            Ok(has_ended) => !has_ended,
+            // The device may still have its buffers, so it stays until `abandon` has wound it down.
+            Err(error) => {
+                failure = Some(error);
+                true
+            }
+        });
         if let Some(error) = failure {
             self.message.fail(wire.channel, error);
         }

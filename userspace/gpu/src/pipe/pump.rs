@@ -113,7 +113,10 @@ impl Pumped {
     fn advance_until(&self, done: &dyn Fn() -> bool) {
         while !done() {
             let pipes = lock(&self.busy).clone();
-            let polling = pipes.iter().filter(|pipe| pipe.advance().waits_for_device).count() > 0;
+            let mut polling = false;
+            for pipe in &pipes {
+                polling |= pipe.advance().waits_for_device;
+            }
             lock(&self.busy).retain(|pipe| !pipe.is_idle());
             let has_work = || done() || lock(&self.busy).iter().any(|pipe| pipe.needs_turn(polling));
             self.group.endpoint().wait_until(has_work, polling.then(|| Instant::now() + COPY_POLL));

@@ -74,6 +74,7 @@ impl Device {
     pub fn open(port: Port) -> Result<Self, RdmaError> {
         let domain = Domain::open(&port.device)?;
         let attributes = domain.port(port.number)?;
+        // Verbs numbers the MTUs from 1 for 256 bytes to 5 for 4,096.
         let mtu = 128 << attributes.active_mtu.min(5);
         if mtu < 1024 {
             return Err(RdmaError::SmallMtu { port: port.name(), mtu });
@@ -253,7 +254,8 @@ impl Device {
         };
         let (len, written) = (completion.byte_len as usize, queue.written.take());
         if completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM {
-            return queue.written = Some((completion.imm_data, len));
+            queue.written = Some((completion.imm_data, len));
+            return;
         }
         let start = if queue.pair.mode.places() { 0 } else { GRH };
         let Some(datagram) = self.receives.bytes(completion.wr_id).get(start..len) else { return };

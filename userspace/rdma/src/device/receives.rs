@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::RECEIVE;
+use super::{BATCH, RECEIVE};
 use crate::RdmaError;
 use crate::verbs::abi::{ibv_recv_wr, ibv_sge};
 use crate::verbs::{Buffers, Domain, QueuePair, SharedReceives};
@@ -11,7 +11,8 @@ use crate::verbs::{Buffers, Domain, QueuePair, SharedReceives};
 /// With the send buffers, under 7 MiB at the largest MTU, so that they fit the usual `ulimit -l` of 8 MiB.
 pub(super) const COUNT: usize = 1024;
 
-const CHAIN: usize = 32;
+/// Requests posted in one call: as many as one poll gives back.
+const CHAIN: usize = BATCH;
 
 pub(super) struct Receives {
     /// Before the buffers, so that it is destroyed first.

@@ -102,7 +102,7 @@ impl Sends {
         self.requests.retain(|_, request| request.to.queue != queue);
     }
 
-    /// Posts as much of what `queue` has staged as fits, in one call.
+    /// Posts as much of what `queue` has staged as fits, a chain at a time.
     pub fn post(&mut self, queue: &mut Queue) -> Result<(), RdmaError> {
         const CHAIN: usize = 16;
         while !queue.staged.is_empty() && queue.posted + 2 <= SEND_DEPTH {

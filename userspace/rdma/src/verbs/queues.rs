@@ -21,6 +21,7 @@ const RC_RETRIES: u8 = 7;
 const RC_RNR_TIMER: u8 = 12;
 const RC_RNR_RETRIES: u8 = 7;
 
+/// Linux's default TTL.
 const HOP_LIMIT: u8 = 64;
 
 pub(crate) struct Completions {
