@@ -7,9 +7,8 @@ use crate::error::{Error, Result};
 
 /// Of these two formats and of how comms use channels. It is the handle's first byte.
 const VERSION: u8 = 1;
-const HELLO_LEN: usize = 5;
 /// The handle is the version, a hello and the address's text, padded with zeros.
-const ADDRESS_AT: usize = 1 + HELLO_LEN;
+const ADDRESS_AT: usize = 1 + Hello::LEN;
 
 /// Names a listener within its endpoint. It is never 0, and twice it fits in a channel's number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,9 +34,9 @@ pub struct Hello {
 }
 
 impl Hello {
-    pub const LEN: usize = HELLO_LEN;
+    pub const LEN: usize = 5;
 
-    pub fn encode(self) -> [u8; HELLO_LEN] {
+    pub fn encode(self) -> [u8; Self::LEN] {
         let [a, b, c, d] = self.listener.0.to_le_bytes();
         [a, b, c, d, self.staged.into()]
     }

@@ -39,7 +39,7 @@ pub(crate) struct Header {
 
 pub(crate) const HEADER: usize = size_of::<Header>();
 
-/// A whole number of pages of any size up to 64 KiB.
+/// The fewest 64 KiB pages that hold a ring's `CAPACITY` with its records. It is a whole number of smaller pages too.
 const FILE: usize = 19 << 16;
 
 pub(crate) const DATA: usize = FILE - HEADER;

@@ -17,6 +17,7 @@ const PREFIX: usize = 16;
 /// Records share no cache line, so writing one does not disturb the reading of the last.
 const LINE: usize = 64;
 
+/// In a length's place, it says that the next record is at the start of the data.
 const SKIP: u32 = u32::MAX;
 
 /// The data in the first page. Past it, the writer looks for a chance to start again, so an idle ring needs no other.
