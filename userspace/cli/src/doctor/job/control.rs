@@ -1,7 +1,7 @@
 //! Lines of JSON between rank 0 and each other rank, at the port that the rendezvous has just left.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -57,21 +57,20 @@ impl Line {
     }
 
     /// Calls until rank 0 answers as the doctor: at first the rendezvous may still be there.
-    pub fn call(mut master: SocketAddr, hello: &Hello, limit: Duration) -> Result<Line> {
-        if master.ip().is_unspecified() {
-            master.set_ip(Ipv4Addr::LOCALHOST.into());
-        }
+    pub fn call(master: SocketAddr, advertised: Option<IpAddr>, hello: &Hello, limit: Duration) -> Result<Line> {
         let deadline = Instant::now() + limit;
-        let attempt = || {
-            let mut line = Line::new(TcpStream::connect_timeout(&master, CALL_LIMIT)?)?;
+        let attempt = |address: SocketAddr| {
+            let mut line = Line::new(TcpStream::connect_timeout(&address, CALL_LIMIT)?)?;
             line.send(hello)?;
             match line.receive(deadline.saturating_duration_since(Instant::now()))? {
                 Order::Welcome => Ok(line),
                 _ => Err(io::Error::from(ErrorKind::InvalidData)),
             }
         };
+        let shares_nat = advertised == Some(master.ip()) && UdpSocket::bind((master.ip(), 0)).is_err();
+        let mut ways = ways_to(master, shares_nat);
         loop {
-            match attempt() {
+            match attempt(ways[0]) {
                 Err(_) if Instant::now() + RETRY < deadline => sleep(RETRY),
                 line => {
                     return line.with_context(|| {
@@ -79,6 +78,7 @@ impl Line {
                     });
                 }
             }
+            ways.reverse();
         }
     }
 
@@ -113,8 +113,34 @@ impl Line {
     }
 }
 
-/// The segment size is set first, since the handshake passes it on to both ends of each connection.
+/// The addresses to call in turn, as at the rendezvous: a NAT that this rank shares with rank 0 may not take calls from
+/// inside.
+fn ways_to(master: SocketAddr, shares_nat: bool) -> [SocketAddr; 2] {
+    let loopback: IpAddr = if master.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+    let loopback = SocketAddr::new(loopback, master.port());
+    if master.ip().is_unspecified() {
+        [loopback; 2]
+    } else if shares_nat {
+        [master, loopback]
+    } else {
+        [master; 2]
+    }
+}
+
+/// Where the rendezvous listened. Behind NAT the master's address is not this host's, and that was every interface.
 fn listen(master: SocketAddr) -> io::Result<TcpListener> {
+    match listen_at(master) {
+        Err(error) if error.kind() == ErrorKind::AddrNotAvailable => {
+            let any: IpAddr =
+                if master.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+            listen_at(SocketAddr::new(any, master.port()))
+        }
+        listener => listener,
+    }
+}
+
+/// The segment size is set first, since the handshake passes it on to both ends of each connection.
+fn listen_at(master: SocketAddr) -> io::Result<TcpListener> {
     let family = if master.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
     let listener = socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)?;
     setsockopt(&listener, sockopt::ReuseAddr, &true)?;
@@ -156,6 +182,20 @@ mod tests {
     fn connected() -> (TcpStream, Line) {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         (TcpStream::connect(listener.local_addr().unwrap()).unwrap(), Line::new(listener.accept().unwrap().0).unwrap())
+    }
+
+    #[test]
+    fn rank_0_behind_nat_listens_though_the_masters_address_is_not_its_own() {
+        let listener = listen("192.0.2.1:0".parse().unwrap()).unwrap();
+        assert!(listener.local_addr().unwrap().ip().is_unspecified());
+    }
+
+    #[test]
+    fn only_a_rank_behind_the_masters_nat_also_calls_loopback() {
+        let [master, loopback, any] = ["192.0.2.1:7", "127.0.0.1:7", "0.0.0.0:7"].map(|text| text.parse().unwrap());
+        assert_eq!(ways_to(master, true), [master, loopback]);
+        assert_eq!(ways_to(master, false), [master; 2]);
+        assert_eq!(ways_to(any, false), [loopback; 2]);
     }
 
     #[test]

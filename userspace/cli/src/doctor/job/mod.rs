@@ -64,7 +64,8 @@ pub fn run(args: &Args, membership: &Membership, config: &Config) -> Result<Stat
         return Ok(status);
     }
     let hello = Hello { rank: membership.rank.0, address: group.endpoint().address().to_string(), host };
-    let mut line = Line::call(membership.master, &hello, step)?;
+    let advertised = config.advertise.map(|address| address.ip());
+    let mut line = Line::call(membership.master, advertised, &hello, step)?;
     loop {
         // Rank 0 may itself be waiting a whole step for another rank.
         match line.receive(3 * step).context("lost rank 0 while measuring; see its output")? {

@@ -12,6 +12,8 @@ const BULK: u32 = 2;
 
 /// Enough for a steady median, unless the peer is so slow that time runs out.
 const PINGS: usize = 41;
+/// The fewest whose median leaves out one pause of a host.
+const PINGS_MIN: usize = 3;
 /// For each direction of each pair: several round trips of even a slow network, and quick for a hundred hosts.
 const MEASURING_TIME: Duration = Duration::from_millis(250);
 /// A message doubles between these until it takes a good part of the time, which hides its handshake and any burst.
@@ -48,7 +50,7 @@ pub enum Outcome {
     Failed(String),
 }
 
-/// It takes at most twice `timeout`.
+/// It takes at most twice `timeout`, and the measuring time.
 pub fn perform(group: &Group, task: Task, timeout: Duration) -> Outcome {
     let probe = Probe { group, timeout, deadline: Instant::now() + 2 * timeout + MEASURING_TIME };
     let outcome = match task {
@@ -91,7 +93,7 @@ impl Probe<'_> {
     /// An empty message ends the echoes, as it ends a stream.
     fn ping(&self, peer: usize) -> Result<Outcome> {
         let (channel, started, mut times) = (self.channel(peer)?, Instant::now(), Vec::new());
-        while times.len() < MESSAGES_JUDGED || (times.len() < PINGS && started.elapsed() < MEASURING_TIME) {
+        while times.len() < PINGS_MIN || (times.len() < PINGS && started.elapsed() < MEASURING_TIME) {
             let (echo, ping, sent) = (channel.recv(PING, Region::zeroed(1)?), Region::zeroed(1)?, Instant::now());
             drop(channel.send(PING, ping));
             self.finish(echo)?;

@@ -246,5 +246,4 @@ fn median(mut values: Vec<f64>) -> Option<f64> {
 }
 
 #[cfg(test)]
-#[path = "verdict_tests.rs"]
 mod tests;

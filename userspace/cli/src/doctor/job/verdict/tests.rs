@@ -1,5 +1,5 @@
-use super::super::super::report::HostReport;
 use super::*;
+use crate::doctor::report::HostReport;
 
 /// Healthy hosts of `per_host` ranks each, with `change` applied to every pair between two hosts.
 fn survey(hosts: usize, per_host: usize, change: impl Fn(&mut Pair)) -> Survey {
