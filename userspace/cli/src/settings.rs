@@ -93,8 +93,19 @@ pub struct Settings {
     compute: Option<String>,
 }
 
+/// `BRAID_KEY`, which has no flag. Decoding it lossily, as the other variables are, would make different keys equal.
+pub fn key() -> Result<Option<String>, ConfigError> {
+    let not_text = |_| ConfigError::Invalid {
+        variable: "BRAID_KEY",
+        value: "(hidden)".into(),
+        reason: "expected UTF-8 text, such as base64 writes".into(),
+    };
+    std::env::var_os("BRAID_KEY").map(|key| key.into_string().map_err(not_text)).transpose()
+}
+
 impl Settings {
     pub fn config(&self) -> Result<Config, ConfigError> {
+        key()?;
         Config::from_vars(|name| self.lookup(name))
     }
 
