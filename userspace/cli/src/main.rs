@@ -9,7 +9,9 @@ mod completions;
 mod diagnose;
 mod doctor;
 mod env;
+mod figures;
 mod launch;
+mod process;
 mod sched;
 mod settings;
 mod sim;
@@ -63,13 +65,7 @@ fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() && error.kind() != ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
-            let text = error.to_string();
-            let cause =
-                text.split("\n\n").take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
-            return fail(
-                &format!("{} (see --help)", cause.collect::<Vec<_>>().join(";").trim_start_matches("error: ")),
-                2,
-            );
+            return fail(&describe_usage(&error), 2);
         }
         Err(help) => help.exit(),
     };
@@ -105,6 +101,13 @@ fn start_logging() -> anyhow::Result<()> {
         .log_internal_errors(false)
         .init();
     Ok(())
+}
+
+/// What is wrong with the command line, without the usage that clap adds.
+fn describe_usage(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let cause = text.split("\n\n").take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
+    format!("{} (see --help)", cause.collect::<Vec<_>>().join(";").trim_start_matches("error: "))
 }
 
 /// The error and its causes, leaving out any cause that is already quoted.

@@ -1,6 +1,5 @@
 //! `braid sim`: a scenario under one or more policies, or the seeded fault tests.
 
-use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -121,9 +120,5 @@ fn check_faults(args: &Args) -> anyhow::Result<()> {
 }
 
 fn print(text: &str) -> anyhow::Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        // A reader such as `head` has seen enough.
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write the results"),
-    }
+    crate::process::print(text).context("cannot write the results")
 }

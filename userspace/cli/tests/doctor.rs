@@ -1,7 +1,9 @@
 //! `braid doctor` on loopback. `tests/tests/operate` has the tests on broken hosts and networks, and those of `--fix`.
 
+use std::ffi::OsStr;
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
+use std::os::unix::ffi::OsStrExt;
 use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
@@ -36,6 +38,20 @@ fn the_exit_code_tells_a_warning_from_a_failure_from_a_doctor_that_could_not_run
         let (status, output) = run(arguments);
         assert!(status == Some(code) && output.contains(text), "{arguments}: {status:?}\n{output}");
     }
+}
+
+#[test]
+fn a_reader_that_has_left_does_not_change_the_exit_code() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    assert_eq!(doctor("--ifname lo --strict").stdout(writer).output().unwrap().status.code(), Some(3));
+}
+
+#[test]
+fn a_key_that_is_not_text_is_refused_without_being_shown() {
+    let output = doctor("--ifname lo").env("BRAID_KEY", OsStr::from_bytes(b"secret\xff")).output().unwrap();
+    let error = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && error.contains("UTF-8") && !error.contains("secret"), "{output:?}");
 }
 
 #[test]

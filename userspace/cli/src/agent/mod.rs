@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use braid_link::{AGENT_SOCKET, Agent, AgentConfig};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{Group, User};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -39,8 +38,7 @@ pub fn run(args: &Args) -> Result<()> {
         tracing::warn!("only root will be served; permit others with --users or --groups");
     }
     // A queue takes about six descriptors, and a NIC may have hundreds of queues.
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most).context("cannot raise the limit on open files")?;
+    crate::process::raise_limit_on_open_files()?;
 
     // As a container's first process, it would otherwise ignore them.
     let mut signals = Signals::new([SIGINT, SIGTERM]).context("cannot handle signals")?;

@@ -1,7 +1,5 @@
 //! `braid completions`: the completion script for a shell, made from the parser so that it cannot fall behind.
 
-use std::io::{self, ErrorKind, Write};
-
 use anyhow::{Context, Result};
 use clap::CommandFactory;
 use clap_complete::Shell;
@@ -21,8 +19,5 @@ pub fn run(args: &Args) -> Result<()> {
     // The generator panics when it cannot write.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut crate::Cli::command(), "braid", &mut script);
-    match io::stdout().write_all(&script) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write the script"),
-    }
+    crate::process::print(script).context("cannot write the script")
 }

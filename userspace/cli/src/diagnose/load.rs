@@ -38,12 +38,15 @@ impl Gathered {
 
     pub fn read_usual_directory(&mut self) {
         let chosen = std::env::var_os("BRAID_RECORD_DIR").filter(|name| !name.is_empty()).map(PathBuf::from);
-        let directory = chosen.clone().unwrap_or_else(default_record_dir);
-        match chosen.is_none().then(|| observe::check_private(&directory)) {
-            _ if !directory.exists() => {}
-            Some(Err(error)) => self.notes.push(format!("Skipped {}: {error}.", directory.display())),
-            _ => self.visit(&directory, 0),
+        let is_default = chosen.is_none();
+        let directory = chosen.unwrap_or_else(default_record_dir);
+        if !directory.exists() {
+            return;
         }
+        if is_default && let Err(error) = observe::check_private(&directory) {
+            return self.notes.push(format!("Skipped {}: {error}.", directory.display()));
+        }
+        self.visit(&directory, 0);
     }
 
     pub fn read(&mut self, path: &Path) -> Result<()> {

@@ -17,7 +17,7 @@ mod slow;
 mod stuck;
 
 use std::fs::File;
-use std::io::{self, BufWriter, ErrorKind, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -72,10 +72,7 @@ pub fn run(args: &Args) -> Result<()> {
     let findings = examine(&run, &mut notes);
     let report = Report::new(&run, &runs, findings, notes);
     let text = if args.json { serde_json::to_string(&report)? } else { report.text() };
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write the diagnosis"),
-    }
+    crate::process::print(text + "\n").context("cannot write the diagnosis")
 }
 
 fn gather(args: &Args) -> Result<Gathered> {

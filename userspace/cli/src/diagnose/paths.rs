@@ -13,7 +13,7 @@ use braid::observe::status::{Path, PathState, Peer, PeerState};
 use super::chance;
 use super::finding::{Cause, Finding, Route, percent, quantile};
 use super::run::Run;
-use crate::top::{bytes, time};
+use crate::figures::{bytes, time};
 
 /// Uses older than this say nothing of the network now.
 const RECENT_SECONDS: u32 = 120;
@@ -33,9 +33,11 @@ const DEAD_USES: usize = 30;
 /// Dead paths are told apart from slow ones only if there is one for this many. A spine at a fiftieth of its rate in
 /// the lab has about one for fifty.
 const SLOW_PER_DEAD: usize = 4;
-/// Loss on all paths alike is noted from the first share and a finding from the second. A healthy job that fills the
-/// lab's queues takes about 1% for lost.
-const EVEN_LOSS: [f64; 2] = [0.02, 0.05];
+/// The shares from which loss on all paths alike is a note, and a finding. A healthy job that fills the lab's queues
+/// takes about 1% for lost.
+const EVEN_LOSS_NOTED: f64 = 0.02;
+const EVEN_LOSS_FOUND: f64 = 0.05;
+/// Of fewer bytes than this, one lost burst is a large share.
 const EVEN_LOSS_SENT: f64 = 4e6;
 /// What a new connection may lose while it finds its rate: about two of the lab's queues.
 const START_UP_LOSS: u64 = 512 << 10;
@@ -86,19 +88,28 @@ fn mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     values.sum::<f64>() / count
 }
 
-/// A path, with the earlier and the later half of its uses.
-type Halves<'a> = (&'a Path, Vec<PathUse>, Vec<PathUse>);
+/// A path, with what is known of the earlier and the later half of its uses.
+struct Halves<'a, T> {
+    path: &'a Path,
+    earlier: T,
+    later: T,
+}
+
+/// The round trip from which a path is slow. In a busy queue they are spread wide, and only the slowest stand out.
+fn slow_from(rtts: impl Iterator<Item = f64> + Clone) -> f64 {
+    (RTT_FACTOR * quantile(rtts.clone(), 0.25)).max(quantile(rtts, 0.75))
+}
 
 impl<'a> Lane<'a> {
     /// Paths that reach the peer through its kernel are slower by right, so only the commoner kind is compared.
-    fn halves(&self, counts: fn(&PathUse) -> bool) -> Vec<Halves<'a>> {
+    fn halves(&self, counts: fn(&PathUse) -> bool) -> Vec<Halves<'a, Vec<PathUse>>> {
         let misses = |path: &Path| path.state == PathState::MissesXdp;
         let most_miss = 2 * self.paths.iter().filter(|(path, _)| misses(path)).count() > self.paths.len();
         let halve = |&(path, uses): &(&'a Path, &[PathUse])| {
             let is_recent = |used: &PathUse| self.last_second.saturating_sub(used.second) <= RECENT_SECONDS;
             let mut earlier: Vec<_> = uses.iter().copied().filter(is_recent).filter(counts).collect();
             let later = earlier.split_off(earlier.len() / 2);
-            (!earlier.is_empty() && misses(path) == most_miss).then_some((path, earlier, later))
+            (!earlier.is_empty() && misses(path) == most_miss).then_some(Halves { path, earlier, later })
         };
         self.paths.iter().filter_map(halve).collect()
     }
@@ -107,12 +118,12 @@ impl<'a> Lane<'a> {
     fn losing(&'a self) -> Option<Suspects<'a>> {
         let lost = |uses: &[PathUse]| uses.iter().any(|used| used.lost > 0);
         let (mut suspects, others): (Vec<_>, Vec<_>) =
-            self.halves(|_| true).into_iter().partition(|path| lost(&path.1));
-        let later = |paths: &[Halves]| loss(paths.iter().flat_map(|path| path.2.iter().copied()));
+            self.halves(|_| true).into_iter().partition(|it| lost(&it.earlier));
+        let later = |paths: &[Halves<Vec<PathUse>>]| loss(paths.iter().flat_map(|it| it.later.iter().copied()));
         let (theirs, usual, before) = (later(&suspects), later(&others), suspects.len());
-        suspects.retain(|path| lost(&path.2));
-        suspects.sort_by_key(|path| Reverse(path.0.bytes_lost));
-        let after = suspects.len() + others.iter().filter(|path| lost(&path.2)).count();
+        suspects.retain(|it| lost(&it.later));
+        suspects.sort_by_key(|it| Reverse(it.path.bytes_lost));
+        let after = suspects.len() + others.iter().filter(|it| lost(&it.later)).count();
         let matters = theirs >= LOSS_MIN && theirs >= LOSS_FACTOR * usual;
         (before > 0).then(|| Suspects {
             lane: self,
@@ -121,7 +132,7 @@ impl<'a> Lane<'a> {
             } else {
                 0.0
             },
-            paths: suspects.iter().map(|path| path.0).collect(),
+            paths: suspects.iter().map(|it| it.path).collect(),
             how: format!("lose {} or deliver it late (others {})", percent(theirs), percent(usual)),
         })
     }
@@ -138,27 +149,27 @@ impl<'a> Lane<'a> {
     fn lagging(&'a self) -> Option<Suspects<'a>> {
         let mut halves = self.halves(|used| used.rtt_us > 0);
         // Paths that leave together keep their places in a burst for a while, so the halves must be seconds apart.
-        for (_, earlier, later) in &mut halves {
+        for Halves { earlier, later, .. } in &mut halves {
             later.retain(|used| earlier.iter().all(|before| before.second < used.second));
         }
-        halves.retain(|(_, _, later)| !later.is_empty());
+        halves.retain(|it| !it.later.is_empty());
         let levels = self.levels();
         let level = quantile(levels.values().copied(), 0.5);
         let rtt =
             |uses: &[PathUse]| mean(uses.iter().map(|used| f64::from(used.rtt_us) * level / levels[&used.second]));
-        let mut paths: Vec<_> = halves.iter().map(|(path, earlier, later)| (*path, rtt(earlier), rtt(later))).collect();
-        let slow_before = RTT_FACTOR * quantile(paths.iter().map(|path| path.1), 0.25);
-        let slow_after = RTT_FACTOR * quantile(paths.iter().map(|path| path.2), 0.25);
-        // In a busy queue the round trips are spread wide, and only the slowest stand out.
-        let slow_before = slow_before.max(quantile(paths.iter().map(|path| path.1), 0.75));
-        let slow_after = slow_after.max(quantile(paths.iter().map(|path| path.2), 0.75));
-        paths.sort_by(|a, b| b.2.total_cmp(&a.2));
-        let (suspects, others): (Vec<_>, Vec<_>) = paths.iter().partition(|path| path.1 >= slow_before);
-        let later = |paths: &[&(&Path, f64, f64)]| mean(paths.iter().map(|path| path.2));
+        let mut paths: Vec<_> = halves
+            .iter()
+            .map(|it| Halves { path: it.path, earlier: rtt(&it.earlier), later: rtt(&it.later) })
+            .collect();
+        let slow_before = slow_from(paths.iter().map(|it| it.earlier));
+        let slow_after = slow_from(paths.iter().map(|it| it.later));
+        paths.sort_by(|a, b| b.later.total_cmp(&a.later));
+        let (suspects, others): (Vec<_>, Vec<_>) = paths.iter().partition(|it| it.earlier >= slow_before);
+        let later = |paths: &[&Halves<f64>]| mean(paths.iter().map(|it| it.later));
         let (theirs, usual) = (later(&suspects), later(&others));
-        let again: Vec<_> = suspects.iter().filter(|path| path.2 >= slow_after).map(|path| path.0).collect();
-        let after = paths.iter().filter(|path| path.2 >= slow_after).count();
-        let sent = |paths: &[&(&Path, f64, f64)]| mean(paths.iter().map(|path| path.0.bytes_sent as f64));
+        let again: Vec<_> = suspects.iter().filter(|it| it.later >= slow_after).map(|it| it.path).collect();
+        let after = paths.iter().filter(|it| it.later >= slow_after).count();
+        let sent = |paths: &[&Halves<f64>]| mean(paths.iter().map(|it| it.path.bytes_sent as f64));
         // The sender, which sees every round trip, favours no path that is really slow.
         let matters =
             theirs >= RTT_FACTOR * usual && theirs - usual >= RTT_EXCESS_US && sent(&suspects) <= sent(&others);
@@ -274,10 +285,10 @@ pub fn even_loss(run: &Run, notes: &mut Vec<String>) -> Option<Finding> {
         let lasting = peer.bytes_lost.saturating_sub(START_UP_LOSS) as f64 / peer.bytes_sent as f64;
         (lasting, format!("{own} took {} of the {sent} that it sent to {} for lost", percent(share), peer.name))
     };
-    let mut lossy: Vec<_> = busy.map(tell).filter(|&(share, _)| share >= EVEN_LOSS[0]).collect();
+    let mut lossy: Vec<_> = busy.map(tell).filter(|&(share, _)| share >= EVEN_LOSS_NOTED).collect();
     lossy.sort_by(|a, b| b.0.total_cmp(&a.0));
     let (worst, text) = lossy.first()?;
-    if *worst < EVEN_LOSS[1] {
+    if *worst < EVEN_LOSS_FOUND {
         notes.push(format!("Some loss, on all paths alike: {text}."));
         return None;
     }

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::finding::{Cause, Finding, ranks};
 use super::run::Run;
+use crate::figures::count;
 
 /// Of the findings, the notes and the other runs, the text gives this many each.
 pub const LISTED: usize = 8;
@@ -54,7 +55,7 @@ impl Summary {
         };
         let whose = match self.world {
             Some(world) => format!("{} of {world}", ranks(self.ranks.iter().copied())),
-            None => format!("{} endpoint{}", self.records, if self.records == 1 { "" } else { "s" }),
+            None => count(self.records, "endpoint"),
         };
         format!("{} ({}), {whose}, recorded {age} ago", self.id, self.program)
     }

@@ -7,7 +7,7 @@ use braid::observe::status::{Peer, PeerState};
 
 use super::finding::{Cause, Finding, ranks};
 use super::run::Run;
-use crate::top::time;
+use crate::figures::time;
 
 /// A pause that the shortest sensible peer time-out would take for death.
 const SUSPENDED_US: u64 = 1_000_000;

@@ -6,7 +6,7 @@ use braid::observe::record::{Operation, Outcome, Record, Sample};
 
 use super::finding::{Cause, Finding, percent, quantile, ranks};
 use super::run::{Member, Run};
-use crate::top::time;
+use crate::figures::time;
 
 /// A rank is slow if it loses this share of the time more than most ranks do, and this many times as much. Healthy
 /// ranks on an overloaded host differ by a few percent.

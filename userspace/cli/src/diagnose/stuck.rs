@@ -7,7 +7,7 @@ use braid::observe::status::PeerState;
 
 use super::finding::{Cause, Finding, ranks};
 use super::run::{Member, Run};
-use crate::top::{bytes, time};
+use crate::figures::{bytes, time};
 
 /// The live ranks' records are not of one instant, and a collective may be large: one that runs is stuck after this.
 const RUNNING_US: f64 = 2e6;
@@ -118,6 +118,9 @@ fn mismatch(calls: &[(usize, &Operation)], place: &str) -> Option<Finding> {
 
 /// A rank that is itself waiting elsewhere only passes the delay on.
 fn blame(run: &Run, waits: &[Wait]) -> Option<Finding> {
+    if waits.is_empty() {
+        return None;
+    }
     let waiting: BTreeSet<usize> = waits.iter().flat_map(|wait| &wait.waiters).map(|&(rank, _)| rank).collect();
     let behind: BTreeSet<usize> = waits.iter().flat_map(|wait| wait.behind.iter().copied()).collect();
     let unknown: BTreeSet<usize> = waits.iter().flat_map(|wait| wait.unknown.iter().copied()).collect();
@@ -133,9 +136,7 @@ fn blame(run: &Run, waits: &[Wait]) -> Option<Finding> {
     };
     let look = "See where it is: `py-spy dump --pid PID` or `gdb -p PID` on its host. Look for a stuck data loader, or \
                 a branch that skips the call.";
-    Some(if waits.is_empty() {
-        return None;
-    } else if !left.is_empty() {
+    Some(if !left.is_empty() {
         missing(left, "left while the others still needed it", "Read the end of its log, and look for uneven data.")
     } else if !idle.is_empty() {
         missing(idle, "never arrived where the others waited", look)

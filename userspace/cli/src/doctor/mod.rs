@@ -11,8 +11,6 @@ mod gather;
 mod job;
 mod report;
 
-use std::io::{self, Write};
-
 use anyhow::{Context, Result};
 use braid::{ConfigError, Membership};
 use clap::builder::BoolishValueParser;
@@ -96,7 +94,7 @@ impl Args {
 
     fn publish(&self, report: Report) -> Result<Status> {
         let text = if self.json { serde_json::to_string(&report)? + "\n" } else { report.to_string() };
-        io::stdout().write_all(text.as_bytes()).context("cannot write the report")?;
+        crate::process::print(text).context("cannot write the report")?;
         Ok(report.status)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use braid::observe::printable;
 use serde::{Deserialize, Serialize};
 
 use super::facts::{Cloud, Facts};
@@ -174,9 +175,4 @@ pub fn list_ranks(ranks: &[usize]) -> String {
         |run: &[usize]| if run.len() == 1 { run[0].to_string() } else { format!("{}-{}", run[0], run[run.len() - 1]) };
     let runs: Vec<_> = ranks.chunk_by(|a, b| a + 1 == *b).map(run).collect();
     format!("{} {}", if ranks.len() == 1 { "rank" } else { "ranks" }, runs.join(", "))
-}
-
-/// Another host's text must not drive this terminal.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
 }

@@ -12,7 +12,6 @@ mod session;
 mod variables;
 
 use std::ffi::OsString;
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -94,7 +93,7 @@ pub struct Args {
     #[arg(help_heading = "Connections", value_parser = value_parser!(u64).range(0..=MAX_SECONDS))]
     grace: u64,
 
-    /// The command and its arguments, which no shell interprets; `bench` and `doctor` are braid's own
+    /// The command and its arguments, which no shell interprets; `bench`, `doctor` and `stage` are braid's own
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     #[arg(value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
@@ -121,7 +120,7 @@ pub fn run(args: &Args) -> Result<()> {
     let plan = args.plan()?;
     if args.dry_run {
         let lines = plan.seats.iter().map(|seat| format!("rank {} on {}\n", seat.rank, seat.host));
-        return io::stdout().write_all(lines.collect::<String>().as_bytes()).context("cannot write the ranks");
+        return crate::process::print(lines.collect::<String>()).context("cannot write the ranks");
     }
     make_room_for(plan.seats.len())?;
     let Some(failure) = job::run(&plan)? else { return Ok(()) };

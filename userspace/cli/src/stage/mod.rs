@@ -4,7 +4,6 @@ mod priority;
 mod progress;
 mod serve;
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,6 +14,7 @@ use clap::builder::BoolishValueParser;
 use indicatif::HumanBytes;
 use serde::Serialize;
 
+use crate::figures::count;
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
@@ -75,19 +75,18 @@ fn copy(args: &Args, config: &Config, destination: &Path) -> Result<()> {
     let gbit = summary.bytes_sent as f64 * 8e-9 / summary.seconds;
     let row = Row { world: membership.world, class: config.class.to_string(), summary: &summary, gbit };
     let line = if args.json { serde_json::to_string(&row)? } else { sentence(&row) };
-    writeln!(io::stdout(), "{line}").context("cannot write the summary")
+    crate::process::print(line + "\n").context("cannot write the summary")
 }
 
 fn sentence(Row { summary, gbit, .. }: &Row) -> String {
-    let count = |count: u64, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let (what, receipts) =
-        (format!("{} ({})", count(summary.files, "file"), HumanBytes(summary.bytes)), summary.receipts);
+        (format!("{} ({})", count(summary.files as usize, "file"), HumanBytes(summary.bytes)), summary.receipts);
     if summary.chain.len() == 1 {
         return format!("Copied nothing: no other rank has a destination apart from the source's {what}.");
     }
     format!(
         "Staged {what} to {} in {:.1} s: {} written, {} already there; sent {} at {:.0} Mb/s.",
-        count(summary.chain.len() as u64 - 1, "destination"),
+        count(summary.chain.len() - 1, "destination"),
         summary.seconds,
         receipts.files_written,
         receipts.files_skipped,

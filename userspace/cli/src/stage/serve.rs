@@ -2,8 +2,7 @@
 
 use std::io::{self, Write};
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -16,10 +15,7 @@ use serde_json::json;
 const TICK: Duration = Duration::from_millis(100);
 
 pub fn run(directory: &Path, address: &str, config: &Config, as_json: bool) -> Result<()> {
-    let is_signalled = Arc::new(AtomicBool::new(false));
-    for signal in [libc::SIGINT, libc::SIGTERM] {
-        signal_hook::flag::register(signal, is_signalled.clone()).context("cannot handle signals")?;
-    }
+    let is_signalled = crate::process::flag_set_by(&[libc::SIGINT, libc::SIGTERM]).context("cannot handle signals")?;
     let say = |json: serde_json::Value, text: String| {
         writeln!(io::stdout(), "{}", if as_json { json.to_string() } else { text }).context("cannot write to stdout")
     };

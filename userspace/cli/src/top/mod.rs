@@ -14,7 +14,6 @@ use braid::observe::Survey;
 use clap::builder::BoolishValueParser;
 
 use self::frame::Frames;
-pub use self::table::{bytes, time};
 
 /// A process that runs at all answers in milliseconds; a stopped one holds up each refresh for this long.
 const PATIENCE: Duration = Duration::from_secs(1);

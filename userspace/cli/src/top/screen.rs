@@ -2,8 +2,7 @@
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
@@ -83,10 +82,7 @@ fn picture(lines: &[String], top: usize, (rows, columns): (usize, usize)) -> Str
 }
 
 pub fn show(mut frames: Frames, interval: Duration, mut all_paths: bool) -> io::Result<()> {
-    let stopped = Arc::new(AtomicBool::new(false));
-    for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM] {
-        signal_hook::flag::register(signal, stopped.clone())?;
-    }
+    let stopped = crate::process::flag_set_by(&[SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
     std::thread::sleep(interval.min(FIRST_INTERVAL));
     let (mut frame, mut refreshed) = (frames.next(), Instant::now());
     let (mut lines, mut top, mut shown) = (table::lines(&frame, all_paths), 0_usize, String::new());
