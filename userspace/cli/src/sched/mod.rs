@@ -1,5 +1,6 @@
 //! `braid sched`: scheduling between jobs.
 
+mod levels;
 mod output;
 mod plan;
 mod serve;
@@ -29,14 +30,5 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         Command::Serve(args) => serve::run(args),
         Command::Status(args) => serve::status::run(args),
         Command::Simulate(args) => simulate::run(args),
-    }
-}
-
-/// The class that serves a level of a three-level plan.
-fn class_of(level: Option<usize>) -> braid::Class {
-    match level {
-        Some(0) => braid::Class::High,
-        Some(1) | None => braid::Class::Normal,
-        Some(_) => braid::Class::Low,
     }
 }

@@ -1,11 +1,12 @@
-//! What `plan` and `simulate` print alike.
-
-use std::io::{self, Write};
+//! What the scheduling subcommands print alike.
 
 use anyhow::Context;
 use braid::observe::printable;
 use braid_sched::Origin;
 use serde::Serialize;
+
+use crate::figures::count;
+use crate::process;
 
 #[derive(Serialize)]
 struct Versioned<T> {
@@ -27,9 +28,7 @@ pub fn print(lines: &[String]) -> anyhow::Result<()> {
 }
 
 fn write(text: String) -> anyhow::Result<()> {
-    // A reader such as `head` may have seen enough.
-    let failure = io::stdout().write_all(text.as_bytes()).err().filter(|it| it.kind() != io::ErrorKind::BrokenPipe);
-    failure.map_or(Ok(()), Err).context("cannot write the results")
+    process::print(text).context("cannot write the results")
 }
 
 /// What the figures rest on.
@@ -55,10 +54,6 @@ pub fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [St
         _ => format!("  {text:>width$}"),
     };
     rows.iter().map(|row| row.iter().zip(&widths).enumerate().map(cell).collect()).collect()
-}
-
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 pub fn percent(share: f64) -> String {

@@ -2,12 +2,15 @@
 
 use std::path::PathBuf;
 
+use braid::Class;
+use braid::sched::message::Priority;
 use braid_sched::{JobPlan, LEVELS_MAX, Options, PlanReport, Routing, Trace, Utilisations};
 use clap::builder::BoolishValueParser;
 use clap::value_parser;
 
-use super::class_of;
+use super::levels::{CLASSES, class_of};
 use super::output::{self, change, percent};
+use crate::figures::count;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,7 +31,7 @@ pub struct Args {
 #[derive(clap::Args)]
 pub struct Common {
     /// Priority levels of the fabric; 3 are braid's classes high, normal and low
-    #[arg(long, env = "BRAID_SCHED_LEVELS", value_name = "N", default_value_t = CLASSES)]
+    #[arg(long, env = "BRAID_SCHED_LEVELS", value_name = "N", default_value_t = CLASSES.len() as u8)]
     #[arg(value_parser = value_parser!(u8).range(1..=LEVELS_MAX as i64))]
     pub levels: u8,
     /// Decides every random choice
@@ -39,15 +42,14 @@ pub struct Common {
     pub json: bool,
 }
 
-/// The levels that [`class_of`] names.
-const CLASSES: u8 = 3;
-
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let Common { levels, seed, json } = args.common;
     let routing = if args.single_path { Routing::SinglePath } else { Routing::Spray };
     let mut report = Trace::load(&args.files)?.plan(args.at, &Options { levels: levels.into(), routing, seed })?;
-    if levels == CLASSES {
-        report.jobs.iter_mut().for_each(|job| job.class = Some(class_of(job.level).to_string()));
+    if usize::from(levels) == CLASSES.len() {
+        for job in &mut report.jobs {
+            job.class = Some(Class::from(job.level.map_or(Priority::Normal, class_of)).to_string());
+        }
     }
     if json { output::print_json(&report, seed, levels) } else { output::print(&text(&report, routing)) }
 }
@@ -55,11 +57,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 fn text(report: &PlanReport, routing: Routing) -> Vec<String> {
     let mut lines = output::origin(&report.trace);
     let reference = report.reference.as_ref().map_or(String::new(), |name| format!("; k is relative to {name}"));
-    lines.push(format!(
-        "Plan for {} running at {} s{reference}",
-        output::count(report.jobs.len(), "job"),
-        report.at_seconds
-    ));
+    lines.push(format!("Plan for {} running at {} s{reference}", count(report.jobs.len(), "job"), report.at_seconds));
     lines.push(String::new());
     let mut jobs: Vec<_> = report.jobs.iter().collect();
     jobs.sort_by(|a, b| b.priority.total_cmp(&a.priority));

@@ -14,6 +14,8 @@ use braid_sched::{Decision, Fabric, LinkId, Options, PlanError};
 use super::governor::{Brief, Speeds};
 use super::job::{Hops, Job, Load, Sight};
 use super::vote::{self, Outcome};
+use crate::sched::levels::level_of;
+use crate::sched::output::change;
 
 /// The prediction simulates the jobs, which takes about a second at this many flows.
 const PREDICTED_FLOWS_MAX: usize = 200;
@@ -24,9 +26,17 @@ pub struct Verdict {
     pub class: Option<Priority>,
     /// The routes of each sender and receiver that are not to use all of theirs.
     pub routes: BTreeMap<(Name, Name), Vec<Hops>>,
-    /// Intensity, correction and priority.
-    pub rank: Option<[f64; 3]>,
+    /// Absent for a job that was not planned.
+    pub merit: Option<Merit>,
     pub reason: String,
+}
+
+/// The figures by which the planner orders jobs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Merit {
+    pub intensity: f64,
+    pub correction: f64,
+    pub priority: f64,
 }
 
 #[derive(Clone, Default)]
@@ -114,11 +124,7 @@ fn plan(
     let mut plan = braid_sched::plan(fabric, jobs, &Options::default())?;
     let outcomes = vote::confirm(fabric, jobs, plan.jobs.clone(), held)?;
     for (decision, outcome) in plan.jobs.iter_mut().zip(&outcomes) {
-        decision.level = Some(match outcome.class {
-            Some(Priority::High) => 0,
-            Some(Priority::Normal) | None => 1,
-            Some(Priority::Low) => 2,
-        });
+        decision.level = Some(level_of(outcome.class.unwrap_or(Priority::Normal)));
     }
     let is_small = jobs.iter().map(|job| job.flows.len()).sum::<usize>() <= PREDICTED_FLOWS_MAX;
     let gain = (jobs.len() > 1 && is_small).then(|| braid_sched::predict(fabric, jobs, &plan).gain());
@@ -135,7 +141,7 @@ fn verdict(job: &Job, load: Load, &Outcome { ref decision, class, is_tied }: &Ou
         load.compute,
         if load.is_hinted { "of computation" } else { "idle" },
     );
-    Verdict { class, routes: BTreeMap::new(), rank: Some([intensity, correction, priority]), reason }
+    Verdict { class, routes: BTreeMap::new(), merit: Some(Merit { intensity, correction, priority }), reason }
 }
 
 fn chosen_routes(job: &Job, decision: &Decision) -> BTreeMap<(Name, Name), Vec<Hops>> {
@@ -198,7 +204,7 @@ impl Verdict {
 impl Decisions {
     /// The plan's cause, and each verdict that is not what it was. The figures at the start of a reason do not count.
     pub fn log(&self, before: &Self) {
-        let gain = self.gain.map_or(String::new(), |gain| format!("; predicted gain {:+.1}%", 100.0 * gain));
+        let gain = self.gain.map_or(String::new(), |gain| format!("; predicted gain {}", change(gain)));
         tracing::info!("plan {}: {}{gain}", self.number, self.cause);
         let gist = |it: &'_ Verdict| (it.class, it.routes.clone(), it.reason.rsplit("; ").next().map(String::from));
         for (name, verdict) in &self.verdicts {

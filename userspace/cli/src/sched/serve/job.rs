@@ -73,7 +73,7 @@ impl Load {
 
 impl Job {
     pub fn bytes(&self) -> f64 {
-        self.flows.iter().map(|flow| flow.bytes).fold(0.0, |sum, bytes| sum + bytes)
+        self.flows.iter().map(|flow| flow.bytes).sum()
     }
 
     /// What the busiest host sends or receives in an iteration.

@@ -13,26 +13,25 @@ mod tests;
 mod vote;
 
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use braid::sched::{Event, Hub};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use self::decide::Decisions;
 use self::governor::Governor;
 use self::job::Job;
 use self::roster::Roster;
+use crate::{process, settings};
 
 /// How often the loop looks for a finished plan or a signal.
 const TICK: Duration = Duration::from_millis(50);
-/// How often the jobs are gone over: twice in each of their reports. In a large cluster it takes at most a fifth of the
-/// time.
+/// How often the jobs are gone over: twice in each of their reports.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
+/// A review is followed by this many times its length, so that in a large cluster reviews take a fifth of the time.
 const REVIEW_REST: u32 = 4;
 
 #[derive(clap::Args)]
@@ -47,8 +46,7 @@ pub struct Args {
 }
 
 fn key() -> Result<Option<String>> {
-    let key = std::env::var_os("BRAID_KEY").map(|key| key.into_string().map_err(|_| anyhow!("BRAID_KEY is not UTF-8")));
-    let key = key.transpose()?;
+    let key = settings::key()?;
     ensure!(key.as_deref() != Some(""), "BRAID_KEY is empty; set it to the jobs' secret, or unset it");
     Ok(key)
 }
@@ -56,13 +54,9 @@ fn key() -> Result<Option<String>> {
 pub fn run(args: &Args) -> Result<()> {
     let key = key()?;
     // Each endpoint takes a descriptor.
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most).context("cannot raise the limit on open files")?;
+    process::raise_limit_on_open_files()?;
     // As a container's first process, it would otherwise ignore them.
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, stop.clone()).context("cannot handle signals")?;
-    }
+    let stop = process::flag_set_by(&[SIGINT, SIGTERM]).context("cannot handle signals")?;
     let hub = Hub::listen(args.listen, key.as_deref()).map_err(|cause| {
         anyhow!("cannot listen on {}: {cause}; give --listen an address of this host and a free port", args.listen)
     })?;
@@ -132,10 +126,9 @@ impl Server<'_> {
         for job in &self.jobs {
             // A job that no plan has seen keeps what orders it has, which may be those from before a restart.
             let Some(verdict) = self.decisions.verdicts.get(&job.name) else { continue };
-            self.roster
-                .new_orders(job, verdict)
-                .into_iter()
-                .for_each(|(caller, orders)| self.hub.order(caller, orders));
+            for (caller, orders) in self.roster.new_orders(job, verdict) {
+                self.hub.order(caller, orders);
+            }
         }
         Ok(())
     }

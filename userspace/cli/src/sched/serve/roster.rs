@@ -11,6 +11,8 @@ use super::job::{Flow, Job, Load};
 
 /// Endpoints whose periods differ by less than this factor have measured the same iteration.
 const SAME_PERIOD: f64 = 1.5;
+/// An exabyte, the most that a report may claim. Scaling one to its job's period could exceed that.
+const FLOW_BYTES_MAX: f64 = 1e18;
 
 struct Member {
     join: Join,
@@ -18,6 +20,23 @@ struct Member {
     /// By peer, the latest last.
     routes: Vec<Routes>,
     ordered: Option<Orders>,
+}
+
+impl Member {
+    /// Shares out among its peers the `bytes` that it sends in one of its job's iterations.
+    fn flows(&self, bytes: f64) -> impl Iterator<Item = Flow> {
+        self.report.peers.iter().filter(|peer| peer.share > 0.0).map(move |peer| {
+            let routes = self.routes.iter().find(|routes| routes.peer == peer.name);
+            Flow {
+                sender: self.join.name,
+                receiver: peer.name,
+                from: self.join.ip,
+                to: peer.ip,
+                bytes: (bytes * peer.share).min(FLOW_BYTES_MAX),
+                routes: routes.map(|known| known.routes.iter().map(|Route { hops, .. }| hops.clone()).collect()),
+            }
+        })
+    }
 }
 
 #[derive(Default)]
@@ -106,20 +125,11 @@ fn job_of(group: &[(Caller, &Member)]) -> Job {
     let hint = foreground().filter_map(|member| member.join.compute).reduce(f64::max);
     let load = lead.map(|lead| Load::new(lead, hint));
     let mut flows = Vec::new();
-    for ((member, own), (lead, load)) in active().zip(lead.zip(load).into_iter().cycle()) {
-        let is_same = (1.0 / SAME_PERIOD..SAME_PERIOD).contains(&(own.period / lead.period));
-        let bytes = own.bytes * load.period / if is_same { lead.period } else { own.period };
-        flows.extend(member.report.peers.iter().filter(|peer| peer.share > 0.0).map(|peer| {
-            let routes = member.routes.iter().find(|routes| routes.peer == peer.name);
-            Flow {
-                sender: member.join.name,
-                receiver: peer.name,
-                from: member.join.ip,
-                to: peer.ip,
-                bytes: (bytes * peer.share).min(1e18),
-                routes: routes.map(|known| known.routes.iter().map(|Route { hops, .. }| hops.clone()).collect()),
-            }
-        }));
+    if let Some((lead, load)) = lead.zip(load) {
+        for (member, own) in active() {
+            let is_same = (1.0 / SAME_PERIOD..SAME_PERIOD).contains(&(own.period / lead.period));
+            flows.extend(member.flows(own.bytes * load.period / if is_same { lead.period } else { own.period }));
+        }
     }
     flows.sort_by_key(|flow| (flow.sender, flow.receiver));
     Job {

@@ -1,13 +1,12 @@
 //! `braid sched status`: what a running scheduler has measured and decided.
 
-use std::io::{self, Write};
-
 use anyhow::{Context, Result, anyhow};
 use braid::observe::printable;
 use serde::{Deserialize, Serialize};
 
 use super::decide::{Decisions, Verdict};
 use super::job::Job;
+use crate::sched::output::change;
 
 #[derive(clap::Args)]
 #[command(after_help = "It needs the scheduler's BRAID_KEY, if that has one.")]
@@ -54,7 +53,6 @@ pub(super) fn describe(jobs: &[Job], decisions: &Decisions) -> serde_json::Value
     let row = |job: &Job| {
         let verdict = decisions.verdicts.get(&job.name).unwrap_or(&waiting);
         let routes = job.flows.iter().filter_map(|flow| flow.routes.as_ref()).map(Vec::len).max().unwrap_or(0);
-        let [intensity, correction, priority] = [0, 1, 2].map(|at| verdict.rank.map(|rank| rank[at]));
         Row {
             name: job.name.clone(),
             endpoints: job.endpoints.len(),
@@ -65,9 +63,9 @@ pub(super) fn describe(jobs: &[Job], decisions: &Decisions) -> serde_json::Value
             routes,
             routes_used: verdict.routes.values().map(Vec::len).min().unwrap_or(routes),
             class: if job.is_background { Some("background".into()) } else { verdict.class_name() },
-            intensity,
-            correction,
-            priority,
+            intensity: verdict.merit.map(|merit| merit.intensity),
+            correction: verdict.merit.map(|merit| merit.correction),
+            priority: verdict.merit.map(|merit| merit.priority),
             reason: verdict.reason.clone(),
         }
     };
@@ -89,10 +87,7 @@ pub fn run(args: &Args) -> Result<()> {
         true => format!("{plan}\n"),
         false => table(&serde_json::from_value(plan).context("cannot read the plan; run the same braid release")?),
     };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error).context("cannot write the plan"),
-        _ => Ok(()),
-    }
+    crate::process::print(text).context("cannot write the plan")
 }
 
 fn table(status: &Status) -> String {
@@ -101,8 +96,7 @@ fn table(status: &Status) -> String {
     }
     let mut lines = Vec::new();
     if let Some(age) = status.plan_age_s {
-        let gain =
-            status.predicted_gain.map_or(String::new(), |gain| format!(" Predicted gain: {:+.1}%.", 100.0 * gain));
+        let gain = status.predicted_gain.map_or(String::new(), |gain| format!(" Predicted gain: {}.", change(gain)));
         lines.extend([format!("Plan {}, {age:.0} s ago: {}.{gain}", status.plan, status.cause), String::new()]);
     }
     let width = status.jobs.iter().map(|job| job.name.chars().count()).fold("job".len(), usize::max);

@@ -201,6 +201,6 @@ fn the_wildest_figures_that_an_endpoint_may_report_still_give_a_plan() {
         rig.report(2, iteration(seconds, seconds, bytes));
         rig.trace(2, &[0, 1]);
         rig.run(2);
-        assert!(rig.decisions.verdicts.values().all(|verdict| verdict.rank.is_some()), "{:?}", rig.decisions.verdicts);
+        assert!(rig.decisions.verdicts.values().all(|verdict| verdict.merit.is_some()), "{:?}", rig.decisions.verdicts);
     }
 }

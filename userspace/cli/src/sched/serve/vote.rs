@@ -4,11 +4,10 @@
 //! iterations jitter, and a class costs its job something. So the jobs are planned again with their figures a little
 //! off, and a job gets a class only if most of those plans agree on it.
 
-use braid::Class;
 use braid::sched::message::Priority;
 use braid_sched::{Decision, Fabric, Flow, Job, Options, PlanError};
 
-use crate::sched::class_of;
+use crate::sched::levels::{CLASSES, class_of};
 
 /// An even number: each trial is followed by its mirror image, so that like jobs win equally often.
 const TRIALS: usize = 16;
@@ -28,14 +27,6 @@ pub struct Outcome {
     pub is_tied: bool,
 }
 
-fn class(decision: &Decision) -> Option<Priority> {
-    decision.level.map(|_| match class_of(decision.level) {
-        Class::High => Priority::High,
-        Class::Low => Priority::Low,
-        _ => Priority::Normal,
-    })
-}
-
 /// `held` has each job's present class.
 pub fn confirm(
     fabric: &Fabric,
@@ -43,7 +34,7 @@ pub fn confirm(
     decisions: Vec<Decision>,
     held: &[Option<Priority>],
 ) -> Result<Vec<Outcome>, PlanError> {
-    let plain = |decision| Outcome { class: class(&decision), decision, is_tied: false };
+    let plain = |decision: Decision| Outcome { class: decision.level.map(class_of), decision, is_tied: false };
     let mut outcomes: Vec<Outcome> = decisions.into_iter().map(plain).collect();
     if jobs.len() > JOBS_MAX || outcomes.iter().all(|outcome| outcome.class.is_none()) {
         return Ok(outcomes);
@@ -59,9 +50,9 @@ pub fn confirm(
     };
     let trials = (0..TRIALS).map(trial).collect::<Result<Vec<_>, _>>()?;
     for (job, outcome) in outcomes.iter_mut().enumerate().filter(|(_, outcome)| outcome.class.is_some()) {
-        let votes = |wanted| trials.iter().filter(|plan| class(&plan.jobs[job]) == Some(wanted)).count();
+        let votes = |wanted| trials.iter().filter(|plan| plan.jobs[job].level.map(class_of) == Some(wanted)).count();
         let wins = |&class: &Priority| votes(class) >= if held[job] == Some(class) { TO_KEEP } else { TO_GET };
-        outcome.class = [Priority::High, Priority::Normal, Priority::Low].into_iter().find(wins);
+        outcome.class = CLASSES.into_iter().find(wins);
         outcome.is_tied = outcome.class.is_none();
         let mut corrections: Vec<f64> = trials.iter().map(|plan| plan.jobs[job].correction).collect();
         corrections.sort_by(f64::total_cmp);
