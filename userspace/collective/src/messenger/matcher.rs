@@ -129,11 +129,14 @@ impl Stream {
         if !self.from_self.is_empty() {
             return Ok(Some(members.group.rank()));
         }
-        let (world, first, mut left) = (members.group.world(), self.last_chosen + 1, 0);
-        for peer in (first..first + world).map(|rank| Rank(rank % world)).filter(|&rank| rank != members.group.rank()) {
+        // All are asked before one is chosen. Their envelopes keep this stream, and with it whose turn is next.
+        for peer in members.others() {
             if let Entry::Vacant(entry) = self.envelopes.entry(peer) {
                 entry.insert(Envelope::Awaited(members.channel(peer)?.recv(tag, Region::default())));
             }
+        }
+        let (world, first, mut left) = (members.group.world(), self.last_chosen + 1, 0);
+        for peer in (first..first + world).map(|rank| Rank(rank % world)).filter(|&rank| rank != members.group.rank()) {
             let envelope = match self.envelopes.remove(&peer).expect("it was just made") {
                 Envelope::Awaited(transfer) if transfer.is_done() => match transfer.wait() {
                     Ok(_) => Envelope::Arrived,

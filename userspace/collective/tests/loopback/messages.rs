@@ -55,6 +55,22 @@ fn a_receive_from_any_rank_goes_on_while_its_thread_is_in_a_collective() {
 }
 
 #[test]
+fn one_senders_backlog_does_not_keep_another_from_a_receive_from_any_rank() {
+    const BACKLOG: usize = 20;
+    on_ranks(3, |rank, communicator| {
+        let messenger = communicator.messenger();
+        if rank > 0 {
+            Request::wait_all((0..BACKLOG).map(|_| messenger.send(Rank(0), 0, room(1))).collect(), PATIENCE).unwrap();
+        }
+        communicator.barrier().unwrap();
+        let next_sender = |_| messenger.recv(None, 0, room(1)).wait(PATIENCE).unwrap().peer.0;
+        let senders: Vec<_> = (0..2 * BACKLOG).filter(|_| rank == 0).map(next_sender).collect();
+        communicator.barrier().unwrap();
+        assert!(rank > 0 || [1, 2].iter().all(|sender| senders[..BACKLOG].contains(sender)), "{senders:?}");
+    });
+}
+
+#[test]
 fn messages_meet_named_and_unnamed_receives_in_the_order_of_posting() {
     on_ranks(3, |rank, communicator| {
         let messenger = communicator.messenger();
