@@ -53,6 +53,8 @@ pub(super) struct Rhythm {
 
 impl Rhythm {
     pub fn record(&mut self, sample: Sample) {
+        // An engine that has stopped gives zeros.
+        let sample = if sample.bytes < self.latest.bytes { Sample { at: sample.at, ..self.latest } } else { sample };
         let before = std::mem::replace(&mut self.latest, sample);
         if sample.busy == before.busy && sample.bytes == before.bytes {
             return;
@@ -200,6 +202,17 @@ mod tests {
         }
         (0..20).for_each(|_| sender.run(60, 200, 5_000_000));
         sender.assert_measures(0.06, 5e6);
+    }
+
+    #[test]
+    fn the_zeros_of_a_stopped_engine_are_silence() {
+        let mut sender = Sender::default();
+        (0..20).for_each(|_| sender.run(200, 100, 1_000_000));
+        sender.now = Sample { at: sender.now.at, ..Sample::default() };
+        sender.run(100, 0, 0);
+        sender.assert_measures(0.2, 1e6);
+        sender.run(11_000, 0, 0);
+        assert_eq!(sender.rhythm.iteration(), None);
     }
 
     #[test]
