@@ -7,9 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use braid_proto::wire::VERSION;
-use mio::net::TcpStream;
 use mio::{Events, Poll, Token};
-use nix::sys::socket::{setsockopt, sockopt};
 
 use super::message::{Join, RENDEZVOUS, Reply, Request};
 use super::seal::Role;
@@ -129,12 +127,7 @@ impl<'a> Joiner<'a> {
         if is_guess || master.ip().is_unspecified() {
             master.set_ip(if master.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
         }
-        let socket = TcpStream::connect(master)?;
-        if socket.local_addr()? == master {
-            // The kernel drew the master's port as the source, so the socket met itself. Reset it to free the port.
-            setsockopt(&socket, sockopt::Linger, &nix::libc::linger { l_onoff: 1, l_linger: 0 })?;
-            return Ok(());
-        }
+        let Some(socket) = stream::connect(master)? else { return Ok(()) };
         if self.attempts.len() == MAX_ATTEMPTS {
             self.attempts.pop_front();
         }

@@ -1,7 +1,6 @@
 //! Rank 0's side: a single-threaded server that lives until every rank has the outcome.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
@@ -123,17 +122,14 @@ impl Master<'_> {
         true
     }
 
-    /// If there are more than `keep` strangers, closes the oldest of the host that has most, so that one host's flood
-    /// does not push out a rank whose request is on its way.
+    /// Closes a stranger if there are more than `keep`, and returns whether it did.
     fn evict_stranger(&mut self, keep: usize) -> bool {
-        let strangers = || self.callers.iter().filter(|(_, caller)| caller.join.is_none());
-        if strangers().count() <= keep {
+        let strangers = self.callers.iter().filter(|(_, caller)| caller.join.is_none());
+        if strangers.clone().count() <= keep {
             return false;
         }
-        let mut by_host = HashMap::<IpAddr, usize>::new();
-        strangers().for_each(|(_, caller)| *by_host.entry(caller.from.ip()).or_default() += 1);
-        let chosen = strangers().max_by_key(|(token, caller)| (by_host[&caller.from.ip()], Reverse(**token)));
-        chosen.map(|(token, _)| *token).and_then(|token| self.callers.remove(&token)).is_some()
+        let chosen = stream::stranger_to_evict(strangers.map(|(&token, caller)| (token, caller.from.ip())));
+        chosen.and_then(|token| self.callers.remove(&token)).is_some()
     }
 
     fn waiting(&self) -> impl Iterator<Item = &Join> {

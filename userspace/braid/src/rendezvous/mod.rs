@@ -22,7 +22,7 @@ pub use membership::Membership;
 pub(crate) use message::{Frame, GREETING_LEN, Greeting};
 pub(crate) use message::{Malformed, Protocol};
 pub(crate) use seal::Role;
-pub(crate) use stream::{Broken, Heard, Stream};
+pub(crate) use stream::{Broken, Heard, Stream, connect, stranger_to_evict};
 
 use crate::{Config, Rank, Result};
 

@@ -1,10 +1,14 @@
-//! One non-blocking TCP connection that carries sealed frames.
+//! Non-blocking TCP connections that carry sealed frames, for the rendezvous and the scheduler.
 
+use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
+use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use mio::net::TcpStream;
 use mio::{Events, Interest, Poll, Token};
+use nix::sys::socket::{setsockopt, sockopt};
 use serde::Serialize;
 
 use super::RendezvousError;
@@ -139,6 +143,25 @@ impl<'a> Stream<'a> {
         self.input.drain(..len);
         Ok(Some(Heard::Body(body)))
     }
+}
+
+/// Begins a connection. `None` if the kernel drew the listener's port as the source, so that the socket met itself.
+pub(crate) fn connect(to: SocketAddr) -> io::Result<Option<TcpStream>> {
+    let socket = TcpStream::connect(to)?;
+    if socket.local_addr()? != to {
+        return Ok(Some(socket));
+    }
+    // A reset frees the port at once, for the listener that is yet to start.
+    setsockopt(&socket, sockopt::Linger, &nix::libc::linger { l_onoff: 1, l_linger: 0 })?;
+    Ok(None)
+}
+
+/// The stranger to close for room: the oldest of the host that has most, so that one host's flood does not push out
+/// another's caller. A later connection has a greater key.
+pub(crate) fn stranger_to_evict<K: Ord + Copy>(strangers: impl Iterator<Item = (K, IpAddr)> + Clone) -> Option<K> {
+    let mut by_host = HashMap::<IpAddr, usize>::new();
+    strangers.clone().for_each(|(_, host)| *by_host.entry(host).or_default() += 1);
+    strangers.max_by_key(|&(key, host)| (by_host[&host], Reverse(key))).map(|(key, _)| key)
 }
 
 /// Sleeps until a socket is ready, a signal comes or `until` passes.

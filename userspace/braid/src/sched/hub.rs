@@ -10,7 +10,7 @@ use mio::{Events, Interest, Poll, Token};
 
 use super::FORGET_AFTER;
 use super::message::{Join, Name, Orders, PROTOCOL, Reply, Report, Request, Routes};
-use crate::rendezvous::{Broken, Heard, Role, Stream};
+use crate::rendezvous::{Broken, Heard, Role, Stream, stranger_to_evict};
 
 /// Four jobs of the largest world.
 const ENDPOINTS_MAX: usize = 16_384;
@@ -155,11 +155,9 @@ impl<'a> Hub<'a> {
         true
     }
 
-    /// Closes the oldest stranger of the host that has most, so that one host's flood does not keep the others out.
+    /// Returns whether there was one.
     fn evict_stranger(&mut self) -> bool {
-        let mut by_host = HashMap::<IpAddr, usize>::new();
-        self.strangers.values().for_each(|&ip| *by_host.entry(ip).or_default() += 1);
-        let chosen = self.strangers.iter().rev().max_by_key(|(_, ip)| by_host[ip]).map(|(caller, _)| *caller);
+        let chosen = stranger_to_evict(self.strangers.iter().map(|(&caller, &host)| (caller, host)));
         chosen.inspect(|&caller| drop(self.close(caller, ""))).is_some()
     }
 

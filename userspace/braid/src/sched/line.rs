@@ -6,12 +6,11 @@ use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use mio::net::TcpStream;
 use mio::{Events, Poll, Token};
 
 use super::message::{PROTOCOL, Reply, Request};
 use crate::observe::printable;
-use crate::rendezvous::{Broken, Heard, Role, Stream};
+use crate::rendezvous::{Broken, Heard, Role, Stream, connect};
 
 const TOKEN: Token = Token(1);
 /// How long an operator waits for the plan, and how often the resolver is looked at meanwhile.
@@ -57,9 +56,7 @@ pub(super) enum News {
 
 enum Stage<'a> {
     Resolving(Receiver<io::Result<Vec<SocketAddr>>>),
-    Calling(Box<Stream<'a>>),
-    Open(Box<Stream<'a>>),
-    Closed,
+    Dialled(Box<Stream<'a>>),
 }
 
 pub(super) struct Line<'a> {
@@ -67,6 +64,8 @@ pub(super) struct Line<'a> {
     /// Picks one of a name's addresses, so that successive calls try them all.
     attempt: usize,
     stage: Stage<'a>,
+    /// The scheduler has greeted, with a version and a need for a key that match.
+    is_greeted: bool,
 }
 
 impl<'a> Line<'a> {
@@ -80,7 +79,7 @@ impl<'a> Line<'a> {
                 thread::Builder::new().name("braid-resolve".into()).spawn(resolve)?;
             }
         }
-        Ok(Self { key, attempt, stage: Stage::Resolving(addresses) })
+        Ok(Self { key, attempt, stage: Stage::Resolving(addresses), is_greeted: false })
     }
 
     pub fn is_resolving(&self) -> bool {
@@ -89,11 +88,13 @@ impl<'a> Line<'a> {
 
     /// Whether a request would go out now, and not wait behind earlier ones.
     pub fn is_ready(&self) -> bool {
-        matches!(&self.stage, Stage::Open(stream) if stream.is_flushed())
+        self.is_greeted && matches!(&self.stage, Stage::Dialled(stream) if stream.is_flushed())
     }
 
     pub fn send(&mut self, request: &Request) {
-        if let Stage::Open(stream) = &mut self.stage {
+        if self.is_greeted
+            && let Stage::Dialled(stream) = &mut self.stage
+        {
             stream.send(request);
         }
     }
@@ -107,17 +108,13 @@ impl<'a> Line<'a> {
                 };
                 addresses.sort_by_key(SocketAddr::is_ipv6);
                 let address = addresses.get(self.attempt % addresses.len().max(1));
-                let socket = TcpStream::connect(*address.ok_or(Trouble::Away("the name has no address".into()))?)?;
-                if socket.local_addr().ok().as_ref() == address {
-                    // The kernel drew the scheduler's port as the source, so the socket met itself.
-                    return Err(Trouble::silence());
-                }
+                let address = *address.ok_or(Trouble::Away("the name has no address".into()))?;
+                let socket = connect(address)?.ok_or_else(Trouble::silence)?;
                 let stream = Stream::new(socket, &PROTOCOL, Role::Joiner, self.key, poll, TOKEN)?;
-                self.stage = Stage::Calling(Box::new(stream));
+                self.stage = Stage::Dialled(Box::new(stream));
                 return Ok(None);
             }
-            Stage::Calling(stream) | Stage::Open(stream) => stream,
-            Stage::Closed => return Ok(None),
+            Stage::Dialled(stream) => stream,
         };
         match stream.hear() {
             Ok(None) => Ok(None),
@@ -126,9 +123,7 @@ impl<'a> Line<'a> {
                 (true, false) => Err(Trouble::Unkeyed),
                 _ if theirs.version != PROTOCOL.version => Err(Trouble::Version(theirs.version)),
                 _ => {
-                    if let Stage::Calling(stream) = std::mem::replace(&mut self.stage, Stage::Closed) {
-                        self.stage = Stage::Open(stream);
-                    }
+                    self.is_greeted = true;
                     Ok(Some(News::Greeted))
                 }
             },
@@ -146,7 +141,7 @@ impl<'a> Line<'a> {
 impl Drop for Line<'_> {
     fn drop(&mut self) {
         // Closing would not end the connection while a forked data loader has a copy of it.
-        if let Stage::Calling(stream) | Stage::Open(stream) = &self.stage {
+        if let Stage::Dialled(stream) = &self.stage {
             let _ = stream.socket.shutdown(std::net::Shutdown::Both);
         }
     }
