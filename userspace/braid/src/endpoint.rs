@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use braid_proto::policy::{Builtin, Policy};
 
 use crate::engine::{Crew, Driver, Sharing};
-use crate::observe::{Observer, Recorder, Source};
+use crate::observe::{Observer, Recorder};
 use crate::sched::Client;
 use crate::{Address, Class, Config, Connection, Error, LinkKind, PeerStats, Result, Stats, Traffic};
 
@@ -45,7 +45,7 @@ impl Endpoint {
     pub fn listen_with<P: Policy>(config: &Config, make_policy: impl FnMut() -> P + Send + 'static) -> Result<Self> {
         config.validate()?;
         let crew = Arc::new(Crew::start(config, make_policy)?);
-        let observer = Some(Observer::start(config, Source(crew.clone())).inspect_err(|_| crew.stop())?);
+        let observer = Some(Observer::start(config, crew.clone()).inspect_err(|_| crew.stop())?);
         let scheduler = Client::start(config, &crew).inspect_err(|_| crew.stop())?;
         Ok(Self {
             driver: crew.driver().clone(),

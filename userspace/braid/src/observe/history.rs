@@ -7,7 +7,7 @@ use super::record::{PathHistory, PathUse, PeerSample, Sample};
 use super::status::micros;
 use crate::{PathStats, PeerStats};
 
-/// Two minutes of a busy endpoint.
+/// A minute and a half of a busy endpoint.
 const SAMPLES: usize = 480;
 /// Peers' rows in all samples together, 160 KiB; an endpoint with many busy peers remembers less time.
 const PEER_SAMPLES: usize = 4096;

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::record::{Group, Operation, Outcome};
 use super::status::{Operations, Running};
 
-/// 128 KiB: minutes of a training job that runs some ten collectives a second.
+/// 160 KiB: minutes of a training job that runs some ten collectives a second.
 const ENTRIES: usize = 2048;
 /// Operations kept past their turn in the ring because they still run: one group may hang while others go on.
 const STRAGGLERS: usize = 64;
@@ -22,13 +22,20 @@ pub(super) struct Members {
     begun: AtomicU64,
 }
 
+#[derive(Clone, Copy)]
+enum Place {
+    /// Its place among the group's collectives.
+    Collective(u64),
+    /// The one peer that it involves.
+    Peer(usize),
+}
+
 #[derive(Clone)]
 struct Entry {
     number: u64,
     group: Arc<Members>,
     name: &'static str,
-    /// Its place among the group's collectives, or else the one peer that it involves.
-    place: Result<u64, usize>,
+    place: Place,
     bytes: u64,
     begin_ns: u64,
     end_ns: u64,
@@ -63,7 +70,7 @@ impl Journal {
         let number = self.totals.begun;
         self.totals.begun += 1;
         self.totals.bytes = self.totals.bytes.wrapping_add(bytes);
-        let place = peer.map_or_else(|| Ok(group.begun.fetch_add(1, Relaxed)), Err);
+        let place = peer.map_or_else(|| Place::Collective(group.begun.fetch_add(1, Relaxed)), Place::Peer);
         let outcome = Outcome::Running;
         let entry = Entry { number, group: group.clone(), name, place, bytes, begin_ns: at, end_ns: at, outcome };
         match self.ring.get_mut(number as usize % ENTRIES) {
@@ -120,13 +127,17 @@ impl Journal {
                 counts.push((entry.group.clone(), 0));
                 counts.len() - 1
             });
-            counts[group].1 = counts[group].1.max(entry.place.map_or(0, |sequence| sequence + 1));
+            let (sequence, peer) = match entry.place {
+                Place::Collective(sequence) => (Some(sequence), None),
+                Place::Peer(peer) => (None, Some(peer)),
+            };
+            counts[group].1 = counts[group].1.max(sequence.map_or(0, |sequence| sequence + 1));
             let end_ns = if entry.outcome == Outcome::Running { now_ns } else { entry.end_ns };
             Operation {
                 group,
                 name: entry.name.into(),
-                sequence: entry.place.ok(),
-                peer: entry.place.err(),
+                sequence,
+                peer,
                 bytes: entry.bytes,
                 begin_us: entry.begin_ns as f64 / 1e3,
                 end_us: end_ns.max(entry.begin_ns) as f64 / 1e3,

@@ -11,7 +11,6 @@ mod metrics;
 pub mod record;
 mod recorder;
 mod server;
-mod source;
 pub mod status;
 mod store;
 mod subject;
@@ -21,13 +20,14 @@ mod watcher;
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
+
+use mio::net::TcpListener;
 
 pub use local::{AskError, Reply, Survey};
 pub use metrics::serve_metrics;
-use mio::net::TcpListener;
 pub use recorder::{GroupLog, Recorder, Ticket};
-pub(crate) use source::Source;
 pub use store::{check_private, default_record_dir, save};
 pub use text::printable;
 pub use trace::write_trace;
@@ -35,6 +35,7 @@ pub use trace::write_trace;
 use self::server::Server;
 use self::subject::Subject;
 use self::watcher::Watcher;
+use crate::engine::Crew;
 use crate::{Config, Error, Result};
 
 pub(crate) struct Observer {
@@ -43,14 +44,14 @@ pub(crate) struct Observer {
 }
 
 impl Observer {
-    pub fn start(config: &Config, source: Source) -> Result<Self> {
+    pub fn start(config: &Config, crew: Arc<Crew>) -> Result<Self> {
         let http = config.metrics.map(listen_for_scrapes).transpose()?;
-        Self::spawn(config, source, http).map_err(|cause| {
+        Self::spawn(config, crew, http).map_err(|cause| {
             Error::Engine(format!("cannot start the flight recorder: {cause}; check `ulimit -n` and `ulimit -u`"))
         })
     }
 
-    fn spawn(config: &Config, source: Source, http: Option<TcpListener>) -> io::Result<Self> {
+    fn spawn(config: &Config, crew: Arc<Crew>, http: Option<TcpListener>) -> io::Result<Self> {
         let metrics = http.as_ref().map(TcpListener::local_addr).transpose()?;
         metrics.inspect(|address| tracing::info!("metrics at http://{address}/metrics"));
         let local = local::bind().inspect_err(|cause| tracing::warn!("`braid top` cannot see this process: {cause}"));
@@ -58,7 +59,7 @@ impl Observer {
         let recorder = Recorder::new(server.waker()?);
         // The process may change its directory before it fails.
         let directory = config.record_dir.as_ref().map(std::path::absolute).transpose()?;
-        let watcher = Watcher::new(server, Subject::new(recorder.0.clone(), source, metrics), directory);
+        let watcher = Watcher::new(server, Subject::new(recorder.0.clone(), crew, metrics), directory);
         let thread = thread::Builder::new().name("braid-observe".into()).spawn(|| watcher.run())?;
         exit::finish_at_exit(&recorder.0);
         Ok(Self { recorder, thread: Some(thread) })

@@ -12,8 +12,9 @@ use super::history::History;
 use super::record::{Reason, Record};
 use super::recorder::Shared;
 use super::status::{Identity, Path, PathState, Peer, Status, Totals, VERSION, micros};
-use super::{Source, text};
+use super::text;
 use crate::PeerStats;
+use crate::engine::Crew;
 
 /// Reading the counters holds the engine, for longer with more peers. Samples are at least this many times their cost
 /// apart, so they take at most 0.2% of it.
@@ -25,7 +26,7 @@ const PEERS_WITH_PATHS: usize = 64;
 
 pub(super) struct Subject {
     pub shared: Arc<Shared>,
-    source: Source,
+    crew: Arc<Crew>,
     identity: Identity,
     opened: SystemTime,
     history: History,
@@ -46,28 +47,28 @@ fn starved() -> Duration {
 }
 
 impl Subject {
-    pub fn new(shared: Arc<Shared>, source: Source, metrics: Option<SocketAddr>) -> Self {
+    pub fn new(shared: Arc<Shared>, crew: Arc<Crew>, metrics: Option<SocketAddr>) -> Self {
         let identity = Identity {
-            id: text::fingerprint([&source.address()]),
+            id: text::fingerprint([&crew.address]),
             host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
             pid: std::process::id(),
             program: fs::read_to_string("/proc/self/comm").unwrap_or_default().trim_end().into(),
-            address: source.address().socket_addr().to_string(),
-            link: source.link().to_string(),
-            interface: source.interface().to_string(),
+            address: crew.address.socket_addr().to_string(),
+            link: crew.link.to_string(),
+            interface: crew.interface.clone(),
             metrics: metrics.map(|address| address.to_string()),
             ..Identity::default()
         };
         let (history, totals, peers, read_at, read_cost, paused) = Default::default();
         let (opened, sampled) = (SystemTime::now(), (Duration::ZERO, starved(), 0));
-        Self { shared, source, identity, opened, history, totals, peers, read_at, read_cost, paused, sampled }
+        Self { shared, crew, identity, opened, history, totals, peers, read_at, read_cost, paused, sampled }
     }
 
     fn read(&mut self) -> Duration {
         // Time on the wall would also count waiting for the engine or a core, which costs the engine nothing.
         let used = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default();
         let before = used();
-        (self.totals, self.peers) = (Totals::from(&self.source.stats()), self.source.peers());
+        (self.totals, self.peers) = (Totals::from(&self.crew.stats()), self.crew.peers());
         self.read_cost = used().saturating_sub(before);
         *self.read_at.insert(self.shared.uptime())
     }
