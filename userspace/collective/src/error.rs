@@ -98,7 +98,7 @@ impl fmt::Display for Absence<'_> {
 #[non_exhaustive]
 pub struct Failure<Buffers = Region> {
     pub error: Error,
-    /// Absent only if the transport could not give every part back.
+    /// Always present: a call has let go of its buffers by the time that it fails.
     pub buffers: Option<Buffers>,
 }
 

@@ -185,7 +185,11 @@ impl Communicator {
         let log = &self.runner.members.log;
         let ticket = match &mut self.whole {
             Some(Whole { ticket: Some(_), .. }) => None,
-            Some(whole) => whole.ticket.replace(log.begin(name, whole.len as u64)),
+            // The first part begins the whole's record, and `in_parts` ends it.
+            Some(whole) => {
+                whole.ticket = Some(log.begin(name, whole.len as u64));
+                None
+            }
             None => Some(log.begin(name, len as u64)),
         };
         self.runner.call += 1;
