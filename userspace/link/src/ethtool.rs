@@ -19,6 +19,9 @@ const GCHANNELS: u32 = 0x3c;
 const SET_STATISTICS: u32 = 1;
 const SET_FEATURES: u32 = 4;
 const STRING_BYTES: usize = 32;
+/// The sizes of `ethtool_drvinfo` and `ethtool_channels`.
+const DRVINFO_WORDS: usize = 49;
+const CHANNELS_WORDS: usize = 9;
 
 /// The kernel writes as many entries of a list as there are by then, whatever room it is told of. A change of queues
 /// between two requests can add this many at most: mlx5 has some 100 counters for each of 256.
@@ -41,12 +44,12 @@ pub(crate) fn text(bytes: &[u8]) -> String {
 }
 
 pub(crate) fn driver(socket: &impl AsRawFd, ifname: &str) -> io::Result<Driver> {
-    let answer = ask(socket, ifname, &[GDRVINFO], 49)?;
+    let answer = ask(socket, ifname, &[GDRVINFO], DRVINFO_WORDS)?;
     Ok(Driver { name: text(answer[1..9].as_bytes()), version: text(answer[9..17].as_bytes()) })
 }
 
 pub(crate) fn channels(socket: &impl AsRawFd, ifname: &str) -> io::Result<Channels> {
-    let answer = ask(socket, ifname, &[GCHANNELS], 9)?;
+    let answer = ask(socket, ifname, &[GCHANNELS], CHANNELS_WORDS)?;
     let [max_rx, max_tx, max_combined, rx, tx, combined] = [1, 2, 4, 5, 6, 8].map(|at| answer[at]);
     Ok(Channels { rx, tx, combined, max_rx, max_tx, max_combined })
 }

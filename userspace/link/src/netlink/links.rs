@@ -57,6 +57,13 @@ impl Netlink {
         let name = text(find(attributes, libc::IFLA_IFNAME).ok_or(io::ErrorKind::InvalidData)?);
         Ok(KernelLink { name, vlan: vlan(attributes), program: program(attributes) })
     }
+
+    /// Sends a command with one attribute, whose length is a multiple of four, and returns the answer's attributes.
+    fn ask_generic(&mut self, family: u16, command: u8, kind: u16, value: &[u8]) -> io::Result<&[u8]> {
+        let attribute = [4 + value.len() as u16, kind].map(u16::to_ne_bytes);
+        let answer = self.exchange(family, &[&[command, 1, 0, 0], attribute.as_flattened(), value].concat())?;
+        Ok(answer.get(HEADER + GENLMSGHDR..).unwrap_or_default())
+    }
 }
 
 fn vlan(attributes: &[u8]) -> Option<(Vlan, u32)> {
@@ -93,15 +100,6 @@ pub(crate) fn xdp_features(ifindex: u32) -> io::Result<XdpFeatures> {
         zero_copy: has(XDP_ACT_XSK_ZEROCOPY),
         multi_buffer: has(XDP_ACT_RX_SG),
     })
-}
-
-impl Netlink {
-    /// Sends a command with one attribute, whose length is a multiple of four, and returns the answer's attributes.
-    fn ask_generic(&mut self, family: u16, command: u8, kind: u16, value: &[u8]) -> io::Result<&[u8]> {
-        let attribute = [4 + value.len() as u16, kind].map(u16::to_ne_bytes);
-        let answer = self.exchange(family, &[&[command, 1, 0, 0], attribute.as_flattened(), value].concat())?;
-        Ok(answer.get(HEADER + GENLMSGHDR..).unwrap_or_default())
-    }
 }
 
 fn find(attributes: &[u8], kind: u16) -> Option<&[u8]> {

@@ -97,7 +97,7 @@ fn what_a_killed_process_left_harms_neither_its_neighbour_nor_the_next_user_of_i
 }
 
 #[test]
-pub fn a_forked_child_neither_disturbs_its_parent_nor_keeps_what_that_held() {
+fn a_forked_child_neither_disturbs_its_parent_nor_keeps_what_that_held() {
     let Some((a, b)) = pair() else { return };
     let (mut parent, port, _) = Process::holder(&b);
     parent.fork("drop");
