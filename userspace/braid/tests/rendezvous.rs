@@ -261,12 +261,12 @@ fn ids_show_on_the_wire(key: Option<&str>) -> bool {
 }
 
 #[test]
-fn with_a_key_the_traffic_shows_no_endpoint_s_id() {
+fn with_a_key_the_traffic_shows_no_endpoints_id() {
     assert!(ids_show_on_the_wire(None) && !ids_show_on_the_wire(Some("key")));
 }
 
 #[test]
-fn one_host_s_flood_does_not_push_out_another_host_s_slow_caller() {
+fn one_hosts_flood_does_not_push_out_another_hosts_slow_caller() {
     let master = free_master();
     let first = start(0, 2, master);
     drop(call(master));

@@ -25,6 +25,10 @@ fn every_variable_reaches_its_field() {
         ("BRAID_DETERMINISTIC", "1"),
         ("BRAID_METRICS", "[::1]:9464"),
         ("BRAID_RECORD_DIR", "records"),
+        ("BRAID_CLASS", "low"),
+        ("BRAID_RDMA_DEVICE", "mlx5_0:1"),
+        ("BRAID_RDMA_GID", "3"),
+        ("BRAID_RDMA_MODE", "ud"),
     ]))
     .unwrap();
     assert_eq!(config.ifname.as_deref(), Some("eth1"));
@@ -35,6 +39,8 @@ fn every_variable_reaches_its_field() {
     assert_eq!((config.encrypt, config.engines, config.shm, config.deterministic), (true, 4, Some(true), true));
     assert_eq!((config.advertise, config.metrics), ("192.0.2.1:9000".parse().ok(), "[::1]:9464".parse().ok()));
     assert_eq!((config.agent, config.record_dir), (Some("/run/agent".into()), Some("records".into())));
+    assert_eq!((config.class, config.rdma_device.as_deref()), (Class::Low, Some("mlx5_0:1")));
+    assert_eq!((config.rdma_gid, config.rdma_mode), (Some(3), Some(RdmaMode::Ud)));
 }
 
 #[test]

@@ -25,7 +25,8 @@ fn a_subgroup_renumbers_its_ranks_and_errors_keep_the_jobs_numbers() {
 #[test]
 fn a_subgroup_must_hold_this_rank_and_each_member_once() {
     let job = job(2);
-    for (ranks, cause) in [(&[1][..], "not in the group"), (&[0, 1, 1], "rank 1 is in the group twice"), (&[0, 2], "2")]
+    for (ranks, cause) in
+        [(&[1][..], "not in the group"), (&[0, 1, 1], "rank 1 is in the group twice"), (&[0, 2], "to rank 2")]
     {
         let error = job[0].subgroup(&ranks.iter().copied().map(Rank).collect::<Vec<_>>()).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
