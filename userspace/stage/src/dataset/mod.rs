@@ -16,6 +16,7 @@ mod tests;
 mod unshared;
 mod waiter;
 
+use std::num::NonZeroU16;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -70,10 +71,8 @@ impl Dataset {
     /// Sends nothing. `server` is `HOST:PORT`. The processes of one loader give the same `opened`, and then trust what
     /// each other have learnt.
     pub fn open(server: &str, cache: &Path, max_bytes: u64, opened: SystemTime, config: Config) -> Result<Self> {
-        if server
-            .rsplit_once(':')
-            .is_none_or(|(host, port)| host.is_empty() || !port.parse::<u16>().is_ok_and(|port| port > 0))
-        {
+        let is_address = |(host, port): (&str, &str)| !host.is_empty() && port.parse::<NonZeroU16>().is_ok();
+        if !server.rsplit_once(':').is_some_and(is_address) {
             return Err(Error::Invalid(format!("bad address {server:?}; expected HOST:PORT, such as 10.0.0.1:29700")));
         }
         let client = Client::new(server, config, Cache::open(cache, max_bytes, opened)?);
@@ -92,7 +91,7 @@ impl Dataset {
 
     pub fn file(&self, name: &Path, interrupt: Interrupt) -> Result<LocalFile> {
         self.with_file(name, interrupt, |file, waiter| {
-            self.prefetcher.forget(&(file.name.clone(), None));
+            self.prefetcher.forget(file, &(0..file.size));
             self.client.whole(file, Purpose::Read, waiter)
         })
     }
@@ -102,7 +101,7 @@ impl Dataset {
         self.with_file(name, interrupt, |file, waiter| {
             let range = offset.min(file.size)..offset.saturating_add(buffer.len() as u64).min(file.size);
             let len = (range.end - range.start) as usize;
-            self.prefetcher.forget(&(file.name.clone(), Some(range.clone()).filter(|range| *range != (0..file.size))));
+            self.prefetcher.forget(file, &range);
             self.client.range(file, range, Some(&mut buffer[..len]), Purpose::Read, waiter).map(|()| len)
         })
     }

@@ -1,13 +1,13 @@
 //! Fetching ahead of the reader, on threads of its own, as far as the cache has room.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::SystemTime;
 
-use super::client::Client;
+use super::client::{Client, Known};
 use super::eviction::Purpose;
 use super::waiter::Waiter;
 use crate::error::{Error, Result};
@@ -18,6 +18,14 @@ const THREADS: usize = 4;
 
 /// A file, or a range of it.
 pub(super) type Wish = (Name, Option<Range<u64>>);
+
+/// A wish's name, start and end, so that those which differ only in their end are neighbours.
+type Key = (Name, u64, u64);
+
+fn key((name, range): &Wish) -> Key {
+    let Range { start, end } = range.clone().unwrap_or(0..u64::MAX);
+    (name.clone(), start, end)
+}
 
 #[derive(Default)]
 pub(super) struct Prefetcher {
@@ -30,7 +38,7 @@ pub(super) struct Prefetcher {
 struct Queue {
     wishes: VecDeque<Wish>,
     /// When each was made, until it is fetched or the reader has got there first.
-    open: HashMap<Wish, SystemTime>,
+    open: BTreeMap<Key, SystemTime>,
     /// They end when no wish is left.
     threads: usize,
 }
@@ -39,7 +47,7 @@ impl Prefetcher {
     pub fn add(self: &Arc<Self>, client: &Arc<Client>, wishes: Vec<Wish>) -> Result<()> {
         let mut queue = self.queue();
         let now = SystemTime::now();
-        queue.open.extend(wishes.iter().map(|wish| (wish.clone(), now)));
+        queue.open.extend(wishes.iter().map(|wish| (key(wish), now)));
         queue.wishes.extend(wishes);
         while queue.threads < THREADS.min(queue.wishes.len()) {
             let (this, client) = (self.clone(), client.clone());
@@ -52,8 +60,11 @@ impl Prefetcher {
         Ok(())
     }
 
-    pub fn forget(&self, wish: &Wish) {
-        self.queue().open.remove(wish);
+    /// Drops the wishes for the bytes that are being `read`. Those that run past the file's end count as ending there.
+    pub fn forget(&self, file: &Known, read: &Range<u64>) {
+        let ending_at = |end| (file.name.clone(), read.start, end);
+        let farthest = if read.end == file.size { u64::MAX } else { read.end };
+        self.queue().open.extract_if(ending_at(read.end)..=ending_at(farthest), |_, _| true).for_each(drop);
     }
 
     pub fn close(&self) {
@@ -80,15 +91,16 @@ impl Prefetcher {
         let is_closed = || self.is_closed.load(Relaxed);
         let waiter = Waiter::new(&is_closed);
         while let Some(wish) = self.next() {
+            let key = key(&wish);
             // No turn is held while it waits for room, so the reader can fetch the same file.
             let outcome = loop {
-                let Some(asked) = self.queue().open.get(&wish).copied() else { break Ok(()) };
+                let Some(asked) = self.queue().open.get(&key).copied() else { break Ok(()) };
                 match fetch(client, &wish, Purpose::Prefetch(asked), &waiter) {
                     Err(Error::CacheFull(_)) if waiter.pause().is_ok() => {}
                     outcome => break outcome,
                 }
             };
-            self.forget(&wish);
+            self.queue().open.remove(&key);
             if let Err(error) = outcome
                 && !is_closed()
                 && !self.has_warned.swap(true, Relaxed)

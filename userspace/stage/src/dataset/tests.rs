@@ -171,6 +171,20 @@ fn a_prefetch_runs_only_as_far_ahead_as_the_cache_has_room() {
 }
 
 #[test]
+fn a_read_ends_the_prefetch_of_a_range_that_reaches_the_end_of_its_file() {
+    let rig = Rig::new(&[B; 2]);
+    let dataset = rig.open(BLOCK + BLOCK / 2);
+    dataset.size("0".as_ref(), NEVER).unwrap();
+    // This leaves no room, so a prefetch ends only when its wish is dropped.
+    let _held = dataset.file("1".as_ref(), NEVER).unwrap();
+    for (offset, len) in [(0, BLOCK), (5, 2 * BLOCK)] {
+        dataset.prefetch([("0".into(), Some((offset, len)))]).unwrap();
+        assert!(matches!(dataset.read("0".as_ref(), offset, &mut vec![0; B], &|| true), Err(Error::Interrupted)));
+        eventually(|| dataset.prefetcher.is_idle());
+    }
+}
+
+#[test]
 fn a_file_that_changes_never_gives_bytes_of_both_versions() {
     let mut rig = Rig::new(&[3 * B, 10]);
     let (old, new, before) = (noise(3 * B, 0), noise(3 * B, 9), rig.open(AMPLE));
@@ -233,8 +247,7 @@ fn clients_find_the_server_again_when_it_opens_a_new_endpoint() {
     let mut rig = Rig::new(&[4; 4]);
     rig.server = Server::start_for(&rig.path("served"), "127.0.0.1:0", &config(), 3).unwrap();
     let datasets = [rig.open(AMPLE), rig.open(AMPLE), rig.open(AMPLE)];
-    for (index, dataset) in datasets.iter().zip(0..).map(|(dataset, index)| (index, dataset)).chain([(3, &datasets[0])])
-    {
+    for (index, dataset) in (0..4).zip(datasets.iter().cycle()) {
         assert_eq!(whole(dataset, index).unwrap(), noise(4, index));
     }
     assert!(rig.server.stats().clients > 3);
