@@ -17,6 +17,7 @@ use nix::fcntl::{OFlag, openat, renameat};
 use nix::sys::stat::{Mode, mkdirat};
 use nix::unistd::{UnlinkatFlags, unlinkat};
 
+use super::offer::PERMISSIONS;
 use crate::digest::label;
 use crate::error::{Error, OnFile, Result, shown};
 use crate::name::{Name, RESERVED};
@@ -26,6 +27,7 @@ const FORMAT_FILE: &str = "format";
 const FORMAT: &str = "braid-stage 1\n";
 /// A directory always lets its owner in, or the next run could not write to it.
 const OWNER: u32 = 0o700;
+/// A lock cannot be waited for with a deadline, so it is tried this often.
 const LOCK_RETRY: Duration = Duration::from_millis(50);
 
 pub(super) struct Destination {
@@ -136,7 +138,7 @@ impl Destination {
         let directory = make_directory(&self.directory(name.parent())?, name.last(), mode | OWNER, &path)?;
         let present = directory.metadata().on("examine", &path)?.mode();
         // A set-group-id bit that it has inherited stays.
-        let wanted = present & !0o777 | mode | OWNER;
+        let wanted = present & !PERMISSIONS | mode | OWNER;
         if present == wanted {
             Ok(())
         } else {

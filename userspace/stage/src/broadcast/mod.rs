@@ -134,7 +134,7 @@ fn lead(communicator: &mut Communicator, source: &Path, progress: &Progress, fai
     if let Some(&first) = ring.get(1) {
         progress.begin(outline.bytes);
         let (file, next) = (file_name(&outline)?, Downstream(channel(group, first)?));
-        let sent = sender::send(source, file.as_ref(), (&next, ring.len() - 1), progress, failure)?;
+        let sent = sender::send(source, file.as_ref(), &next, ring.len() - 1, progress, failure)?;
         (summary.files, summary.bytes, summary.bytes_sent) = (sent.files, sent.bytes, sent.wanted);
     }
     for rank in others() {
@@ -164,7 +164,7 @@ fn follow(communicator: &mut Communicator, path: &Path, progress: &Progress, fai
         let previous = Upstream(channel(group, place.previous)?);
         let next = place.next.map(|rank| channel(group, rank).map(Downstream)).transpose()?;
         progress.begin(outline.bytes);
-        receipt = receiver::receive(&destination, (&previous, next.as_ref()), progress, failure)?;
+        receipt = receiver::receive(&destination, &previous, next.as_ref(), progress, failure)?;
         destination.tidy()?;
     }
     drop(tell(group, 0, &receipt)?);

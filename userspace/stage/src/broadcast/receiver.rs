@@ -25,7 +25,8 @@ const UNCOMMITTED: usize = 128;
 
 pub(super) fn receive(
     destination: &Destination,
-    (previous, next): (&Upstream, Option<&Downstream>),
+    previous: &Upstream,
+    next: Option<&Downstream>,
     progress: &Progress,
     failure: &Failure,
 ) -> Result<Receipt> {

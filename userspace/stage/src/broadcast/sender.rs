@@ -46,7 +46,8 @@ struct Batch {
 pub(super) fn send(
     source: &Path,
     file: Option<&Name>,
-    (next, receivers): (&Downstream, usize),
+    next: &Downstream,
+    receivers: usize,
     progress: &Progress,
     failure: &Failure,
 ) -> Result<Sent> {

@@ -66,9 +66,13 @@ impl Cache {
         Ok(Self { entries: own.join("entries"), ledger: Ledger(own.join("ledger")), max_bytes, since })
     }
 
+    fn version_path(&self, key: u128) -> PathBuf {
+        self.entries.join(format!("version.{key:032x}"))
+    }
+
     /// The version and size of the file with this key, if the server has vouched for them since the data set was opened.
     pub fn version(&self, key: u128) -> Option<(Version, u64)> {
-        let target = fs::read_link(self.entries.join(format!("version.{key:032x}"))).ok()?;
+        let target = fs::read_link(self.version_path(key)).ok()?;
         let mut fields = target.to_str()?.split('.').map(|field| u128::from_str_radix(field, 36).ok());
         let (version, size, seen) = (fields.next()??, fields.next()??, fields.next()??);
         (seen >= nanos(self.since).into()).then_some((Version(version), size.try_into().ok()?))
@@ -81,7 +85,7 @@ impl Cache {
         purpose: Purpose,
         waiter: &Waiter,
     ) -> Result<()> {
-        let path = self.entries.join(format!("version.{key:032x}"));
+        let path = self.version_path(key);
         // In base 36 the target is under 60 bytes, which ext4 keeps in the inode.
         let target = [version.0, size.into(), nanos(self.since.max(SystemTime::now())).into()].map(base36).join(".");
         self.ledger.update(waiter, |totals| {

@@ -1,5 +1,6 @@
 //! Making room in a cache: the entries that were used longest ago go first, and none that is held.
 
+use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -32,6 +33,18 @@ pub(super) fn cost(entry: &Metadata) -> u64 {
     if entry.is_file() { cost_of_len(entry.len()) } else { INODE }
 }
 
+/// An entry. They sort in the order in which they are evicted.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate {
+    /// Prefetched, and still to be read.
+    is_awaited: bool,
+    /// The time of its last use, negated if it is awaited: of those, the newest is needed last.
+    turn: i128,
+    name: OsString,
+    cost: u64,
+    is_file: bool,
+}
+
 /// Removes entries until they take at most `wanted` bytes, and beyond that until `hoped`, of those that are cheap to
 /// lose. Returns what they take then. What was prefetched before `since` was for another job.
 pub(super) fn evict(directory: &Path, [wanted, hoped]: [u64; 2], purpose: Purpose, since: SystemTime) -> Result<u64> {
@@ -42,19 +55,18 @@ pub(super) fn evict(directory: &Path, [wanted, hoped]: [u64; 2], purpose: Purpos
         let Ok(metadata) = entry.metadata() else { continue };
         let used = metadata.modified().unwrap_or(UNIX_EPOCH);
         let is_awaited = metadata.mode() & 0o777 == UNREAD && used >= since;
-        // Of those that are still to be read, the newest is needed last.
-        let age = used.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as i128;
-        entries.push((
+        let nanos = used.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as i128;
+        entries.push(Candidate {
             is_awaited,
-            if is_awaited { -age } else { age },
-            entry.file_name(),
-            cost(&metadata),
-            metadata.is_file(),
-        ));
+            turn: if is_awaited { -nanos } else { nanos },
+            name: entry.file_name(),
+            cost: cost(&metadata),
+            is_file: metadata.is_file(),
+        });
     }
     entries.sort_unstable();
-    let mut used = entries.iter().map(|entry| entry.3).sum();
-    for (is_awaited, _, name, cost, is_file) in entries {
+    let mut used = entries.iter().map(|entry| entry.cost).sum();
+    for Candidate { is_awaited, name, cost, is_file, .. } in entries {
         if used <= hoped || (is_awaited && (used <= wanted || purpose != Purpose::Read)) {
             break;
         }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::net::{IpAddr, TcpStream, ToSocketAddrs};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use braid::{Channel, Config, Endpoint, Region, Transfer};
@@ -25,9 +25,23 @@ const PATHS: usize = 16;
 
 pub(super) struct Link {
     channel: Channel,
-    /// The highest tag so far, and those that are free again. One whose reply was not waited for is never used again.
-    tags: Mutex<(u32, Vec<u32>)>,
+    tags: Mutex<Tags>,
     _endpoint: Endpoint,
+}
+
+/// The tags of replies. One whose reply was not waited for is never used again.
+struct Tags {
+    highest: u32,
+    free: Vec<u32>,
+}
+
+impl Tags {
+    fn take(&mut self) -> u32 {
+        self.free.pop().unwrap_or_else(|| {
+            self.highest += 1;
+            self.highest
+        })
+    }
 }
 
 struct Asked {
@@ -56,7 +70,7 @@ impl Link {
         (config.route_to, config.paths) = (config.route_to.or(Some(ip)), config.paths.min(PATHS));
         let endpoint = Endpoint::listen(&config)?;
         let channel = endpoint.connect_named(&address, "the data set's server")?.channel(CHANNEL);
-        Ok(Self { channel, tags: Mutex::new((REQUEST_TAG, Vec::new())), _endpoint: endpoint })
+        Ok(Self { channel, tags: Mutex::new(Tags { highest: REQUEST_TAG, free: Vec::new() }), _endpoint: endpoint })
     }
 
     pub fn describe(&self, name: &Name, waiter: &Waiter) -> Result<(Version, u64)> {
@@ -99,12 +113,12 @@ impl Link {
         Ok(())
     }
 
+    fn tags(&self) -> MutexGuard<'_, Tags> {
+        self.tags.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn ask(&self, request: Request) -> Result<Asked> {
-        let tag = {
-            let (highest, free) = &mut *self.tags.lock().unwrap_or_else(PoisonError::into_inner);
-            *highest += u32::from(free.is_empty());
-            free.pop().unwrap_or(*highest)
-        };
+        let tag = self.tags().take();
         let body = if matches!(request, Request::Read { .. }) { BLOCK as usize } else { CAUSE_MAX };
         let reply = self.channel.recv(tag, Region::zeroed(1 + body)?);
         // If this fails, so does the reply.
@@ -117,7 +131,7 @@ impl Link {
         let body = message::read_reply(&reply.region[..reply.len], &asked.request);
         let (is_refusal, outcome) = (body.is_err(), body.and_then(|body| read(body, asked.tag)));
         if is_refusal || outcome.is_ok() {
-            self.tags.lock().unwrap_or_else(PoisonError::into_inner).1.push(asked.tag);
+            self.tags().free.push(asked.tag);
         }
         outcome
     }

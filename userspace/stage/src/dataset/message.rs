@@ -26,6 +26,10 @@ pub(super) const CAUSE_MAX: usize = 1000;
 /// Bytes of a list of names: some ten million of them.
 pub(super) const LIST_MAX: usize = 1 << 30;
 
+const LIST: u8 = 0;
+const DESCRIBE: u8 = 1;
+const READ: u8 = 2;
+
 const DONE: u8 = 0;
 const MISSING: u8 = 1;
 const CHANGED: u8 = 2;
@@ -53,13 +57,13 @@ impl Request {
     pub fn encode(&self, reply_tag: u32) -> Vec<u8> {
         let mut message = reply_tag.to_le_bytes().to_vec();
         match self {
-            Self::List => message.push(0),
+            Self::List => message.push(LIST),
             Self::Describe(name) => {
-                message.push(1);
+                message.push(DESCRIBE);
                 put_name(&mut message, name);
             }
             Self::Read { name, version, block } => {
-                message.push(2);
+                message.push(READ);
                 put_name(&mut message, name);
                 message.extend(version.0.to_le_bytes());
                 message.extend(block.to_le_bytes());
@@ -71,9 +75,9 @@ impl Request {
     /// Reads what follows the reply's tag.
     pub fn decode(reader: &mut Reader) -> Result<Self> {
         let request = match reader.u8()? {
-            0 => Self::List,
-            1 => Self::Describe(reader.name()?),
-            2 => Self::Read { name: reader.name()?, version: read_version(reader)?, block: reader.u64()? },
+            LIST => Self::List,
+            DESCRIBE => Self::Describe(reader.name()?),
+            READ => Self::Read { name: reader.name()?, version: read_version(reader)?, block: reader.u64()? },
             _ => return Err(Error::Malformed("a request is of no known kind")),
         };
         if reader.0.is_empty() { Ok(request) } else { Err(Error::Malformed("a request is too long")) }

@@ -21,6 +21,8 @@ use crate::wire::Reader;
 
 /// How often new clients are looked for.
 const TICK: Duration = Duration::from_millis(20);
+/// Callers that are greeted in one tick, so that a flood of them cannot keep the thread from its clients.
+const GREETINGS_MAX: usize = 1024;
 /// Enough reads at once to keep an NVMe disk busy.
 const READERS: usize = 8;
 /// Replies that are being read or sent, for one client and for all: 8 and 512 MiB of blocks.
@@ -181,7 +183,7 @@ impl Desk<'_> {
         // A new socket always has room for the line, and a caller that misses it calls again.
         let greeting = message::greeting(&endpoint.address());
         let greet = |door: &TcpListener| door.accept().map(|(mut caller, _)| drop(caller.write(greeting.as_bytes())));
-        (0..REPLIES_MAX).map_while(|_| door.with(greet).ok()).for_each(drop);
+        (0..GREETINGS_MAX).map_while(|_| door.with(greet).ok()).for_each(drop);
         loop {
             let channel = match endpoint.accept(Duration::ZERO) {
                 Err(braid::Error::AcceptTimedOut(_)) => return Ok(()),
@@ -206,10 +208,14 @@ impl Desk<'_> {
         }
     }
 
+    fn replies(&self) -> usize {
+        self.clients.values().map(Client::replies).sum()
+    }
+
     /// Takes one from each client that has one, and says whether there is room for more.
     fn take_requests(&mut self) -> Result<bool> {
         self.clients.values_mut().for_each(|client| client.sending.retain(|reply| !reply.is_done()));
-        let room = REPLIES_MAX.saturating_sub(self.clients.values().map(Client::replies).sum());
+        let room = REPLIES_MAX.saturating_sub(self.replies());
         let mut ready: Vec<_> =
             self.clients.iter().filter(|(_, it)| it.has_request()).map(|(&id, it)| (it.replies(), id)).collect();
         ready.sort_unstable();
@@ -227,7 +233,7 @@ impl Desk<'_> {
             (client.request, client.reading) = (next_request(&client.channel)?, client.reading + 1);
             self.clients.insert(id, client);
         }
-        Ok(self.clients.values().map(Client::replies).sum::<usize>() < REPLIES_MAX)
+        Ok(self.replies() < REPLIES_MAX)
     }
 }
 
