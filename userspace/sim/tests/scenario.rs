@@ -97,6 +97,12 @@ fn a_mistake_is_reported_with_its_line_its_value_and_the_fix() {
 }
 
 #[test]
+fn an_unknown_table_cannot_command_a_terminal() {
+    let error = changed("[links]", r#"["\u001b[2J"]"#).parse::<Scenario>().unwrap_err().to_string();
+    assert!(error.starts_with("line 6, ") && !error.contains(char::is_control), "{error:?}");
+}
+
+#[test]
 fn a_scenario_past_a_limit_is_refused() {
     let all_to_all = changed("\"incast\"\nfrom = \"1-3\"\nto = 0", "\"all-to-all\"");
     for (text, limit) in [

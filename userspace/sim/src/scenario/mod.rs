@@ -79,8 +79,9 @@ fn parse(bytes: &[u8]) -> Result<Scenario, ScenarioError> {
         let Some(span) = span else { return ScenarioError(message) };
         let number = text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
         let line = text.lines().nth(number).unwrap_or_default().trim();
-        let line: String = line.chars().take(100).map(|c| if c.is_control() { ' ' } else { c }).collect();
-        ScenarioError(format!("line {}, `{line}`: {message}", number + 1))
+        let line: String = line.chars().take(100).collect();
+        // The message may quote a key too, with its escapes decoded.
+        ScenarioError(format!("line {}, `{line}`: {message}", number + 1).replace(char::is_control, " "))
     })
 }
 
