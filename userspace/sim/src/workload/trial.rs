@@ -9,7 +9,7 @@ use super::RunError;
 use super::flows::Flow;
 use crate::cluster::{Application, Cluster, host_settings};
 use crate::network::{Counters, HostId, NetworkSpec, Packet, Priority};
-use crate::scenario::Scenario;
+use crate::scenario::{Scenario, Workload};
 use crate::units::Time;
 
 /// Above every priority that a workload can have.
@@ -30,9 +30,9 @@ pub(crate) struct Progress {
     pub delivered: u64,
     pub longest_pause: Time,
     pub last_delivery: Time,
-    sent: u64,
+    sends_posted: u64,
     acknowledged: u64,
-    posted: u64,
+    receives_posted: u64,
 }
 
 pub(crate) struct Trial {
@@ -158,29 +158,26 @@ struct Runner<'a, P> {
 }
 
 impl<P: Policy> Runner<'_, P> {
+    /// Posts nothing once the flow has posted all its messages.
     fn post(&mut self, role: Role, index: usize) {
-        let Flow { workload, from, to, .. } = self.traffic.flows[index];
+        let Flow { workload: &Workload { size, messages, .. }, from, to, .. } = self.traffic.flows[index];
         let ((out, back), progress) = (self.connections[index], &mut self.traffic.progress[index]);
         let (stream, op) = (role.stream(index), role.op(index));
-        let (size, send, receive) = match role {
+        match role {
             Role::Greeting => {
                 self.traffic.greetings += 2;
-                (0, true, true)
+                self.cluster.act(to, &mut self.traffic, |transport, _| transport.recv(back, stream, 0, op));
+                self.cluster.act(from, &mut self.traffic, |transport, _| transport.send(out, stream, 0, op));
             }
-            Role::Send => {
-                progress.sent += 1;
-                (workload.size, progress.sent <= workload.messages, false)
+            Role::Send if progress.sends_posted < messages => {
+                progress.sends_posted += 1;
+                self.cluster.act(from, &mut self.traffic, |transport, _| transport.send(out, stream, size, op));
             }
-            Role::Receive => {
-                progress.posted += 1;
-                (workload.size, false, progress.posted <= workload.messages)
+            Role::Receive if progress.receives_posted < messages => {
+                progress.receives_posted += 1;
+                self.cluster.act(to, &mut self.traffic, |transport, _| transport.recv(back, stream, size, op));
             }
-        };
-        if receive {
-            self.cluster.act(to, &mut self.traffic, |transport, _| transport.recv(back, stream, size, op));
-        }
-        if send {
-            self.cluster.act(from, &mut self.traffic, |transport, _| transport.send(out, stream, size, op));
+            Role::Send | Role::Receive => {}
         }
     }
 
