@@ -48,6 +48,10 @@ impl Demand {
         Self::new(fabric, job, &job.all_paths())
     }
 
+    pub fn all_sprayed(fabric: &Fabric, jobs: &[Job]) -> Vec<Self> {
+        jobs.iter().map(|job| Self::sprayed(fabric, job)).collect()
+    }
+
     /// Seconds from the start of an iteration to the start of its traffic.
     pub fn lead(&self) -> f64 {
         self.compute * (1.0 - self.overlap)

@@ -1,5 +1,7 @@
 //! The plan for one moment of a trace, with the reason for each decision.
 
+use std::cmp::Ordering;
+
 use serde::Serialize;
 
 use crate::crux::{self, Options, Plan, Routing};
@@ -74,12 +76,12 @@ pub struct FlowPlan {
 impl Trace {
     /// Plans the jobs that run `at` seconds into the trace, or else when the most GPUs are in use.
     pub fn plan(&self, at: Option<f64>, options: &Options) -> Result<PlanReport, PlanError> {
-        let busiest = || self.stretches().iter().rev().max_by_key(|stretch| stretch.2).map_or(0.0, |stretch| stretch.0);
+        let busiest = || self.stretches().iter().rev().max_by_key(|it| it.gpus).map_or(0.0, |it| it.start);
         let (at_seconds, fabric) = (at.unwrap_or_else(busiest), self.topology.fabric());
         let moment = self.moment(at_seconds)?;
         let plan = crux::plan(&fabric, &moment.jobs, options)?;
         let planned = plan.demands(&fabric, &moment.jobs);
-        let sprayed: Vec<_> = moment.jobs.iter().map(|job| Demand::sprayed(&fabric, job)).collect();
+        let sprayed = Demand::all_sprayed(&fabric, &moment.jobs);
         let hashed = Demand::of_all(&fabric, &moment.jobs, &replay::hashed(&moment, options.seed));
         let mut jobs = Explainer::new(self, &moment, &plan, &planned, &sprayed, options.routing).jobs();
         let (mut trace, mut utilisation, mut gain) = (self.origin(), None, None);
@@ -159,10 +161,10 @@ impl<'a> Explainer<'a> {
     fn job(&self, job: usize, hottest: Option<&SharedLink>) -> JobPlan {
         let decision = &self.plan.jobs[job];
         let flows = self.moment.hops[job].iter().zip(&decision.paths).map(|(hop, paths)| FlowPlan {
-            from_host: hop.from.0,
-            from_nic: hop.from.1,
-            to_host: hop.to.0,
-            to_nic: hop.to.1,
+            from_host: hop.from.host,
+            from_nic: hop.from.nic,
+            to_host: hop.to.host,
+            to_nic: hop.to.nic,
             bytes: hop.bytes,
             via: hop.via.name(),
             paths: paths.clone(),
@@ -200,14 +202,13 @@ impl<'a> Explainer<'a> {
         let pcie = if topology.is_pcie(link.link) { " (PCIe: modelled, not enforced)" } else { "" };
         let mut reason =
             format!("{}{pcie} is asked for {:.1} times its rate", topology.describe(link.link), link.asked());
-        let relations = ["yields to", "shares a level with", "goes before"];
-        let causes = ["of higher priority", "as the levels are too few", "of lower priority"];
-        for (order, (relation, cause)) in (-1..).zip(relations.iter().zip(causes)) {
-            let rivals = self
-                .contenders
-                .of(job)
-                .filter(|&rival| decisions[rival].level.cmp(&decisions[job].level) as i8 == order);
-            let rivals: Vec<_> = rivals.collect();
+        for (order, relation, cause) in [
+            (Ordering::Less, "yields to", "of higher priority"),
+            (Ordering::Equal, "shares a level with", "as the levels are too few"),
+            (Ordering::Greater, "goes before", "of lower priority"),
+        ] {
+            let stands_so = |&rival: &usize| decisions[rival].level.cmp(&decisions[job].level) == order;
+            let rivals: Vec<_> = self.contenders.of(job).filter(stands_so).collect();
             if let Some(&top) = rivals.iter().max_by(|&&a, &&b| decisions[a].priority.total_cmp(&decisions[b].priority))
             {
                 let others = if rivals.len() > 1 { format!(" and {} more", rivals.len() - 1) } else { String::new() };

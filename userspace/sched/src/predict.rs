@@ -55,7 +55,7 @@ impl Prediction {
 ///
 /// Its time grows with the square of the number of jobs that contend with each other.
 pub fn predict(fabric: &Fabric, jobs: &[Job], plan: &Plan) -> Prediction {
-    let sprayed: Vec<_> = jobs.iter().map(|job| Demand::sprayed(fabric, job)).collect();
+    let sprayed = Demand::all_sprayed(fabric, jobs);
     Prediction {
         unscheduled: Outcome::simulate(&sprayed, &vec![0; jobs.len()]),
         planned: Outcome::simulate(&plan.demands(fabric, jobs), &plan.ranks()),

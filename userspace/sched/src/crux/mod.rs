@@ -82,7 +82,7 @@ impl Plan {
 /// Gives each job the paths and the level that keep the most GPUs busy.
 pub fn plan(fabric: &Fabric, jobs: &[Job], options: &Options) -> Result<Plan, PlanError> {
     model::check(fabric, jobs, options.levels)?;
-    let sprayed: Vec<_> = jobs.iter().map(|job| Demand::sprayed(fabric, job)).collect();
+    let sprayed = Demand::all_sprayed(fabric, jobs);
     if options.routing == Routing::SinglePath {
         let choices = paths::least_loaded(fabric, jobs, &paths::by_intensity(&sprayed));
         return Ok(rank(jobs, &Demand::of_all(fabric, jobs, &choices), choices, options));

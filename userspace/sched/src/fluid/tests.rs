@@ -2,8 +2,7 @@ use super::*;
 use crate::model::{Fabric, Flow, Job, LinkId};
 
 fn demands(links: usize, jobs: &[Job]) -> Vec<Demand> {
-    let fabric = Fabric { capacities: vec![1.0; links] };
-    jobs.iter().map(|job| Demand::sprayed(&fabric, job)).collect()
+    Demand::all_sprayed(&Fabric { capacities: vec![1.0; links] }, jobs)
 }
 
 fn always_sending(links: &[u32]) -> Job {

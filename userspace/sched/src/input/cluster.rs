@@ -4,7 +4,7 @@ use super::lingjun::Hosts;
 use super::record::Record;
 use super::toml_file::Document;
 use super::{InputError, values};
-use crate::trace::{HOSTS_MAX, Host, Network, Topology};
+use crate::trace::{GBIT, HOSTS_MAX, Host, Network, Topology};
 
 /// GPUs of one host. A worker's PCIe switches are the bits of one word.
 const GPUS_MAX: usize = 64;
@@ -29,17 +29,16 @@ pub(super) fn topology(
         }
         network = links(section, network)?;
     }
-    let gbit = |rate: f64| rate * 8.0 / 1e9;
     notes.push(format!(
         "topo.csv has no links, so these are assumed or from the TOML file: {} GPUs and {} NICs of {} Gb/s a host, \
          {} spines a pod at {} Gb/s, {} cores at {} Gb/s",
         host.gpus,
         host.nics,
-        gbit(host.nic_rate),
+        host.nic_rate / GBIT,
         network.spines,
-        gbit(network.rate),
+        network.rate / GBIT,
         network.spines * network.cores_per_spine,
-        gbit(network.core_rate)
+        network.core_rate / GBIT
     ));
     Ok(Topology { host, network, leaf_of_host: listed.leaf_of_host.clone(), pod_of_leaf: listed.pod_of_leaf.clone() })
 }

@@ -14,7 +14,7 @@ pub use self::schedulers::Scheduler;
 pub(crate) use self::schedulers::hashed;
 use crate::demand::Demand;
 use crate::model::{self, PlanError};
-use crate::trace::{Origin, Trace};
+use crate::trace::{Origin, Stretch, Trace};
 
 #[derive(Clone, Debug)]
 pub struct ReplayOptions {
@@ -71,7 +71,7 @@ impl Trace {
         let (mut totals, mut gpu_seconds) = (vec![alone.clone(); options.schedulers.len()], 0.0);
         for (number, &(time, seconds)) in moments.iter().enumerate() {
             let moment = self.moment(time)?;
-            let sprayed: Vec<_> = moment.jobs.iter().map(|job| Demand::sprayed(&fabric, job)).collect();
+            let sprayed = Demand::all_sprayed(&fabric, &moment.jobs);
             let add = |totals: &mut Totals, periods: Vec<f64>| {
                 for ((demand, &id), period) in sprayed.iter().zip(&moment.ids).zip(periods) {
                     totals.busy_gpu_seconds += seconds * demand.busy_gpus(period);
@@ -98,7 +98,7 @@ impl Trace {
         };
         Ok(Replay {
             trace: self.origin(),
-            seconds: stretches.iter().map(|(start, end, _)| end - start).sum(),
+            seconds: stretches.iter().map(|stretch| stretch.seconds).sum(),
             stretches: stretches.len(),
             moments: moments.len(),
             jobs_seen: seen.len(),
@@ -109,8 +109,8 @@ impl Trace {
 }
 
 /// Each moment's time, and the seconds that it stands for.
-fn moments(stretches: &[(f64, f64, usize)], limit: usize) -> Vec<(f64, f64)> {
-    let all = stretches.iter().map(|&(start, end, _)| (start, end - start));
+fn moments(stretches: &[Stretch], limit: usize) -> Vec<(f64, f64)> {
+    let all = stretches.iter().map(|stretch| (stretch.start, stretch.seconds));
     if stretches.len() <= limit {
         return all.collect();
     }

@@ -27,7 +27,8 @@ fn sincronia_scales_the_weights_after_each_choice() {
 
 #[test]
 fn few_moments_stand_for_equal_shares_of_the_busy_time() {
-    let stretches = [(0.0, 1.0, 8), (1.0, 7.0, 8), (20.0, 21.0, 8), (21.0, 25.0, 8)];
+    let stretches =
+        [(0.0, 1.0), (1.0, 6.0), (20.0, 1.0), (21.0, 4.0)].map(|(start, seconds)| Stretch { start, seconds, gpus: 8 });
     assert_eq!(moments(&stretches, 4), [(0.0, 1.0), (1.0, 6.0), (20.0, 1.0), (21.0, 4.0)]);
     assert_eq!(moments(&stretches, 3), [(1.0, 4.0), (1.0, 4.0), (21.0, 4.0)]);
 }

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 pub use self::generate::Generator;
 pub(crate) use self::ring::Hop;
-pub(crate) use self::topology::{HOSTS_MAX, Host, Network, Topology};
+pub(crate) use self::topology::{GBIT, HOSTS_MAX, Host, Network, Topology};
 pub(crate) use self::workload::{Model, Workload};
 use crate::model::{JOBS_MAX, Job, PlanError};
 
@@ -75,6 +75,15 @@ impl TraceJob {
     }
 }
 
+/// A time in which the same jobs run.
+pub(crate) struct Stretch {
+    /// Seconds into the trace.
+    pub start: f64,
+    pub seconds: f64,
+    /// In use.
+    pub gpus: usize,
+}
+
 /// The jobs that run at one time.
 pub(crate) struct Moment {
     /// Indices into the trace's jobs.
@@ -122,8 +131,8 @@ impl Trace {
         overbooked
     }
 
-    /// Each stretch of time in which the same jobs run: its start, its end, and the GPUs in use.
-    pub(crate) fn stretches(&self) -> Vec<(f64, f64, usize)> {
+    /// In order, and without the times in which no job runs.
+    pub(crate) fn stretches(&self) -> Vec<Stretch> {
         let last =
             |time: fn(&TraceJob) -> f64| self.jobs.iter().map(time).filter(|it| it.is_finite()).fold(0.0, f64::max);
         let close = last(|job| job.end).max(last(|job| job.start) + OPEN_END);
@@ -132,9 +141,10 @@ impl Trace {
         changes.sort_by(|a, b| a.0.total_cmp(&b.0));
         let (mut gpus, mut stretches) = (0, Vec::new());
         for pair in changes.windows(2) {
-            gpus += pair[0].1;
-            if gpus > 0 && pair[1].0 > pair[0].0 {
-                stretches.push((pair[0].0, pair[1].0, gpus as usize));
+            let ((start, change), (end, _)) = (pair[0], pair[1]);
+            gpus += change;
+            if gpus > 0 && end > start {
+                stretches.push(Stretch { start, seconds: end - start, gpus: gpus as usize });
             }
         }
         stretches

@@ -21,31 +21,40 @@ impl Via {
     }
 }
 
-/// One step of a ring. Each end is a host and one of its PCIe switches, which is also the number of a NIC.
+/// One of a host's PCIe switches, by the number of its NIC.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct End {
+    pub host: usize,
+    pub nic: usize,
+}
+
+/// One step of a ring.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Hop {
-    pub from: (usize, usize),
-    pub to: (usize, usize),
+    pub from: End,
+    pub to: End,
     pub via: Via,
     pub bytes: f64,
 }
 
 pub(super) fn hops(topology: &Topology, job: &TraceJob) -> Vec<Hop> {
-    let switches = |worker: &Worker| -> Vec<(usize, usize)> {
+    let switches = |worker: &Worker| -> Vec<End> {
         (0..topology.host.nics)
             .filter(|switch| worker.switches >> switch & 1 == 1)
-            .map(|it| (worker.host, it))
+            .map(|nic| End { host: worker.host, nic })
             .collect()
     };
     let hosts: Vec<_> = job.workers.iter().map(switches).collect();
     let (rings, traffic) = (hosts.iter().map(Vec::len).min().unwrap_or(0), job.workload.traffic);
     let mut hops = Vec::new();
     for (here, next) in cycle(&hosts) {
-        let (a, b) = (here[0].0, next[0].0);
-        let via = match () {
-            () if topology.leaf_of_host[a] == topology.leaf_of_host[b] => Via::Leaf,
-            () if topology.pod_of_host(a) == topology.pod_of_host(b) => Via::Spines,
-            () => Via::Cores,
+        let (a, b) = (here[0].host, next[0].host);
+        let via = if topology.leaf_of_host[a] == topology.leaf_of_host[b] {
+            Via::Leaf
+        } else if topology.pod_of_host(a) == topology.pod_of_host(b) {
+            Via::Spines
+        } else {
+            Via::Cores
         };
         hops.extend((0..rings).map(|ring| Hop {
             from: here[ring],
@@ -80,9 +89,8 @@ impl Hop {
     pub(super) fn flow(&self, topology: &Topology) -> Flow {
         let (network, count) = (&topology.network, self.path_count(topology));
         let path = |index: usize| {
-            let climb = |(host, switch): (usize, usize)| {
-                let (switch, uplinks) =
-                    (host * topology.host.nics + switch, topology.leaf_of_host[host] * network.spines);
+            let climb = |End { host, nic }: End| {
+                let (switch, uplinks) = (host * topology.host.nics + nic, topology.leaf_of_host[host] * network.spines);
                 match self.via {
                     Via::Pcie => vec![(Tier::Root, switch)],
                     Via::Leaf => vec![(Tier::Nic, switch)],

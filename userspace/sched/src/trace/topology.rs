@@ -6,7 +6,7 @@ use crate::model::{Fabric, LinkId};
 pub(crate) const HOSTS_MAX: usize = 16_384;
 
 /// One Gb/s, in bytes a second.
-const GBIT: f64 = 1e9 / 8.0;
+pub(crate) const GBIT: f64 = 1e9 / 8.0;
 
 /// The inside of every host. Each NIC is under a PCIe switch of its own, with an equal share of the GPUs.
 #[derive(Clone, Copy, Debug, PartialEq)]

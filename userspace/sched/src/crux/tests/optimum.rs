@@ -42,7 +42,7 @@ impl Case {
     }
 
     fn crux_paths(&self) -> Vec<Choice> {
-        let sprayed: Vec<_> = self.jobs.iter().map(|job| Demand::sprayed(&self.fabric, job)).collect();
+        let sprayed = Demand::all_sprayed(&self.fabric, &self.jobs);
         paths::least_loaded(&self.fabric, &self.jobs, &paths::by_intensity(&sprayed))
     }
 
