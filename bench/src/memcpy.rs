@@ -21,7 +21,7 @@ pub fn run(options: &Options) -> Result<()> {
     for case in options.cases() {
         let measurement = measure(case);
         report.print(&measurement)?;
-        ensure!(measurement.wrong == 0, "{} messages were copied wrong", measurement.wrong);
+        ensure!(measurement.wrong == 0, "{} messages arrived wrong", measurement.wrong);
     }
     Ok(())
 }

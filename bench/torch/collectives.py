@@ -110,7 +110,7 @@ def main() -> None:
             print(json.dumps(result), flush=True)
     dist.destroy_process_group()
     if is_wrong:
-        raise SystemExit("error: some results were wrong")
+        raise SystemExit("error: some results arrived wrong")
 
 
 if __name__ == "__main__":
