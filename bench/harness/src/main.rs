@@ -3,6 +3,7 @@
 //! It times nothing itself, and links none of braid's transport. `docs/comparison.md` has the method.
 
 mod contender;
+mod finalists;
 mod job;
 mod kit;
 mod machine;
@@ -27,6 +28,9 @@ use xtask::process::output_of;
 use crate::kit::Kit;
 use crate::rounds::Contest;
 use crate::site::{Hosts, InLab};
+
+/// In the error of every contender whose data fails its check.
+const WRONG_DATA: &str = "arrived wrong";
 
 /// Compares braid with its peers. `cargo xtask bench` builds what it needs and starts it.
 #[derive(Parser)]
@@ -79,7 +83,7 @@ fn compare(flags: &Flags) -> Result<()> {
     outcome?;
     ensure!(!is_empty, "nothing was measured; the reasons are above");
     let is_fatal = |absence: &&Absence| {
-        absence.failed && (absence.contender.starts_with("braid") || absence.reason.contains("arrived wrong"))
+        absence.failed && (absence.contender.starts_with("braid") || absence.reason.contains(WRONG_DATA))
     };
     let fatal = run.absences.iter().filter(is_fatal).count();
     ensure!(fatal == 0, "braid failed, or data arrived wrong, in {fatal} of the jobs above");
@@ -131,4 +135,17 @@ fn write(directory: &Path, name: &str, text: &str) -> Result<PathBuf> {
 fn give_to_user(path: &Path) -> Result<()> {
     let id = |name| env::var(name).ok()?.parse().ok().filter(|_| nix::unistd::geteuid().is_root());
     chown(path, id("SUDO_UID"), id("SUDO_GID")).with_context(|| format!("cannot give {} to you", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_peer_reports_wrong_data_in_the_words_that_fail_the_run() {
+        for program in ["mpi/peer.c", "src/memcpy.rs", "src/tcp/mod.rs", "torch/collectives.py"] {
+            let source = fs::read_to_string(xtask::cargo::root().join("bench").join(program)).unwrap();
+            assert!(source.contains(WRONG_DATA), "{program}");
+        }
+    }
 }

@@ -129,7 +129,7 @@ fn workloads(flags: &Flags, kind: Kind, ops: &[Op], ranks: usize) -> Vec<Workloa
 
 /// Iterations that fill a fixed time at a rough rate. `overhead_us` is what one costs besides its bytes.
 ///
-/// The times and rates make the default comparison take about ten minutes on two cores.
+/// The times and rates make the default comparison take about 15 minutes on two cores.
 pub fn case(kind: Kind, op: Op, bytes: u64, overhead_us: f64, effort_percent: f64) -> Case {
     let (budget_us, bytes_per_us) = match (kind, op) {
         (Kind::Fabric(_), Op::Stream) => (850_000.0, 50.0),

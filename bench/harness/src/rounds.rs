@@ -8,24 +8,18 @@ use braid_results::{Absence, Run, Series, merge};
 use clap::ValueEnum;
 use xtask::bench_flags::{Condition, Contender, Flags, Op, name};
 
-use crate::contender::{self, RAW_WINDOW, Setting, Variant};
+use crate::contender::{self, RAW_WINDOW, Setting};
+use crate::finalists::{self, Entry, LARGEST_TRIAL, PATIENCE, TRIAL_EFFORT, Trial};
 use crate::job::{self, Job, Overdue};
 use crate::kit::Kit;
 use crate::plan::{self, Case, Kind, Network, Workload};
 use crate::site::Site;
 use crate::{machine, report};
 
-/// A trial has this share of a round's iterations, and stands in for any larger size at this one, which no cache holds.
-const TRIAL_EFFORT: f64 = 0.25;
-const LARGEST_TRIAL: u64 = 32 << 20;
-/// A trial that takes this many times as long as the quickest, and a second more, has lost and is stopped.
-const TRIAL_PATIENCE: u32 = 2;
-/// A short trial is noisy, so up to this size, where a job is cheap, its runner-up goes on to the rounds too.
-const LARGEST_WITH_RUNNER_UP: u64 = 1 << 20;
+/// For the jitter of starting a job. A trial that is far behind the quickest has lost anyway.
+const TRIAL_SLACK: Duration = Duration::from_secs(1);
 /// A peer's collective takes over a second under a slow spine, so it gets this share of the iterations.
 const CRAWLING_EFFORT: f64 = 0.6;
-/// After this many failed jobs an entry is withdrawn.
-const MAX_FAILURES: u32 = 2;
 
 pub struct Contest<'a> {
     flags: &'a Flags,
@@ -34,14 +28,6 @@ pub struct Contest<'a> {
     /// Those that cannot run on these machines, and why.
     lacking: Vec<(Contender, String)>,
     clock: Instant,
-}
-
-/// One job of each round.
-struct Entry {
-    contender: Contender,
-    variant: Variant,
-    workload: Workload,
-    failures: u32,
 }
 
 impl<'a> Contest<'a> {
@@ -61,7 +47,7 @@ impl<'a> Contest<'a> {
             let mut entries = Vec::new();
             for &contender in Contender::value_variants() {
                 if self.admits(contender, network, workload.op) {
-                    entries.extend(self.finalists(site, network, contender, workload)?);
+                    entries.extend(self.first_pass(site, network, contender, workload)?);
                 }
             }
             for round in 1..=self.flags.rounds {
@@ -71,10 +57,17 @@ impl<'a> Contest<'a> {
                     name(workload.op),
                     self.flags.rounds
                 ));
-                for entry in entries.iter_mut().filter(|entry| entry.failures < MAX_FAILURES) {
-                    match self.play(site, network, entry, 1.0, self.limit()) {
+                while let Some(index) = entries.iter().position(|entry| entry.is_due_in(round)) {
+                    let limit = entries[index].limit(&entries, self.limit());
+                    let entry = &mut entries[index];
+                    entry.last_round = round;
+                    match self.play(site, network, entry, 1.0, limit) {
                         Ok(all) => all.into_iter().for_each(|series| merge(&mut self.run.series, series)),
-                        Err(error) => self.fail(network, entry, &error)?,
+                        Err(error) => {
+                            self.fail(network, entry, &error)?;
+                            let contender = entry.contender;
+                            finalists::promote(&mut entries, contender, &workload.sizes);
+                        }
                     }
                 }
                 // Nobody always follows the same rival.
@@ -129,8 +122,7 @@ impl<'a> Contest<'a> {
     fn fail(&mut self, network: &Network, entry: &mut Entry, error: &anyhow::Error) -> Result<()> {
         job::check_interruption()?;
         entry.failures += 1;
-        let place = format!("{} {} {}", network.facts.name, name(entry.workload.op), entry.variant.name);
-        self.note(name(entry.contender), place.trim_end().into(), format!("{error:#}"), true);
+        self.note(name(entry.contender), place_of(network, entry), format!("{error:#}"), true);
         Ok(())
     }
 
@@ -150,8 +142,8 @@ impl<'a> Contest<'a> {
         false
     }
 
-    /// The variants that go on to the rounds, each with the sizes at which it did best.
-    fn finalists(
+    /// Every variant of the contender, each with the sizes at which it did best.
+    fn first_pass(
         &mut self,
         site: &dyn Site,
         network: &Network,
@@ -159,10 +151,8 @@ impl<'a> Contest<'a> {
         workload: &Workload,
     ) -> Result<Vec<Entry>> {
         let variants = contender::variants(contender, workload.op, network.kind, network.facts.pinned, self.flags);
-        let mut entries: Vec<Entry> = variants
-            .into_iter()
-            .map(|variant| Entry { contender, variant, workload: workload.clone(), failures: 0 })
-            .collect();
+        let mut entries: Vec<Entry> =
+            variants.into_iter().map(|variant| Entry::new(contender, variant, workload.clone())).collect();
         if entries.len() == 1 {
             return Ok(entries);
         }
@@ -173,43 +163,31 @@ impl<'a> Contest<'a> {
             entries.len(),
             name(contender)
         ));
-        let (first, mut limit) = (self.run.trials.len(), self.limit());
+        let mut limit = self.limit();
         for entry in &mut entries {
             entry.workload.sizes.iter_mut().for_each(|size| *size = LARGEST_TRIAL.min(*size));
             entry.workload.sizes.dedup();
             let start = Instant::now();
             match self.play(site, network, entry, TRIAL_EFFORT, limit) {
-                Ok(trials) => {
-                    self.run.trials.extend(trials);
-                    limit = limit.min(start.elapsed() * TRIAL_PATIENCE + Duration::from_secs(1));
+                Ok(series) => {
+                    let took = start.elapsed();
+                    limit = limit.min(took * PATIENCE + TRIAL_SLACK);
+                    self.run.trials.extend_from_slice(&series);
+                    entry.trial = Some(Trial { took, series });
                 }
                 Err(error) if error.is::<Overdue>() && limit < self.limit() => {
-                    let place = format!("{} {} {}", network.facts.name, name(workload.op), entry.variant.name);
-                    self.note(
-                        name(contender),
-                        place,
-                        "stopped in the first pass, far behind another variant".into(),
-                        false,
-                    );
+                    let reason = format!("stopped in the first pass after {limit:.1?}, far behind another variant");
+                    self.note(name(contender), place_of(network, entry), reason, false);
                 }
                 Err(error) => self.fail(network, entry, &error)?,
             }
+            entry.workload.sizes.clear();
         }
-        for (index, entry) in entries.iter_mut().enumerate() {
-            let is_finalist = |&size: &u64| {
-                // Many sockets can win the largest trial and then fall behind one, which has less in flight.
-                if index == 0 && size > LARGEST_TRIAL && contender == Contender::Tcp {
-                    return true;
-                }
-                let places = if size <= LARGEST_WITH_RUNNER_UP { 2 } else { 1 };
-                let trials = self.run.trials[first..].iter().filter(|trial| trial.bytes == size.min(LARGEST_TRIAL));
-                let mut trials: Vec<&Series> = trials.collect();
-                trials.sort_by(|a, b| a.time_us().median.total_cmp(&b.time_us().median));
-                trials.iter().take(places).any(|trial| trial.variant == entry.variant.name)
-            };
-            entry.workload.sizes = workload.sizes.iter().copied().filter(is_finalist).collect();
+        if contender == Contender::Tcp {
+            // Many sockets can win the largest trial and then fall behind one, which has less in flight.
+            entries[0].workload.sizes.extend(workload.sizes.iter().filter(|&&size| size > LARGEST_TRIAL));
         }
-        entries.retain(|entry| !entry.workload.sizes.is_empty());
+        finalists::promote(&mut entries, contender, &workload.sizes);
         Ok(entries)
     }
 
@@ -266,6 +244,10 @@ impl<'a> Contest<'a> {
         }
         Ok(all)
     }
+}
+
+fn place_of(network: &Network, entry: &Entry) -> String {
+    format!("{} {} {}", network.facts.name, name(entry.workload.op), entry.variant.name).trim_end().into()
 }
 
 /// A job whose bytes went round the network, as by shared memory, has no result.

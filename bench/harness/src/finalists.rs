@@ -1,0 +1,145 @@
+//! Which variants of a peer run in the rounds, at which sizes, and for how long. One that fails costs only itself.
+
+use std::time::Duration;
+
+use braid_results::Series;
+use xtask::bench_flags::Contender;
+
+use crate::contender::Variant;
+use crate::plan::Workload;
+
+/// A trial has this share of a round's iterations, and stands in for any larger size at this one, which no cache holds.
+pub const TRIAL_EFFORT: f64 = 0.25;
+pub const LARGEST_TRIAL: u64 = 32 << 20;
+/// A job is stopped once it has taken this many times what a trial that worked suggests, and some slack.
+pub const PATIENCE: u32 = 2;
+/// Room for a round whose flows hash worse than its trial's did, or that backs off after losses.
+const ROUND_SLACK: Duration = Duration::from_secs(10);
+/// A short trial is noisy, so up to this size, where a job is cheap, its runner-up goes on to the rounds too.
+const LARGEST_WITH_RUNNER_UP: u64 = 1 << 20;
+/// After this many failed jobs an entry is withdrawn.
+const MAX_FAILURES: u32 = 2;
+
+/// One variant of one contender. With no sizes it is in reserve.
+pub struct Entry {
+    pub contender: Contender,
+    pub variant: Variant,
+    pub workload: Workload,
+    /// Absent if it failed or was stopped, and for a contender's only variant.
+    pub trial: Option<Trial>,
+    pub failures: u32,
+    /// The latest round in which it ran; 0 before the first.
+    pub last_round: u16,
+}
+
+pub struct Trial {
+    pub took: Duration,
+    pub series: Vec<Series>,
+}
+
+impl Entry {
+    pub fn new(contender: Contender, variant: Variant, workload: Workload) -> Entry {
+        Entry { contender, variant, workload, trial: None, failures: 0, last_round: 0 }
+    }
+
+    pub fn is_due_in(&self, round: u16) -> bool {
+        self.last_round < round && self.failures < MAX_FAILURES && !self.workload.sizes.is_empty()
+    }
+
+    fn is_sound_variant_of(&self, contender: Contender) -> bool {
+        self.contender == contender && self.failures == 0
+    }
+
+    fn trial_us(&self, size: u64) -> Option<f64> {
+        let series = self.trial.as_ref()?.series.iter().find(|series| series.bytes == size.min(LARGEST_TRIAL))?;
+        Some(series.time_us().median)
+    }
+
+    /// For one round. A hang is cut short only while another variant can give the figure.
+    pub fn limit(&self, entries: &[Entry], longest: Duration) -> Duration {
+        let can_stand_in = |other: &Entry| {
+            other.is_sound_variant_of(self.contender) && other.trial.is_some() && other.variant != self.variant
+        };
+        let Some(trial) = self.trial.as_ref().filter(|_| entries.iter().any(can_stand_in)) else { return longest };
+        let tried: u64 = trial.series.iter().map(|series| series.bytes).sum();
+        let growth = (self.workload.sizes.iter().sum::<u64>() as f64 / tried as f64).max(1.0) / TRIAL_EFFORT;
+        longest.min(trial.took.mul_f64(growth) * PATIENCE + ROUND_SLACK)
+    }
+}
+
+/// Gives each size to the contender's variants that did best in their trials and have not failed. Nobody loses a size,
+/// so after a failure the next best runs beside the one that failed. One whose trial was stopped is the last resort.
+pub fn promote(entries: &mut [Entry], contender: Contender, sizes: &[u64]) {
+    for &size in sizes {
+        let sound = entries.iter_mut().filter(|entry| entry.is_sound_variant_of(contender));
+        let mut ranked: Vec<_> = sound.map(|entry| (entry.trial_us(size).unwrap_or(f64::INFINITY), entry)).collect();
+        ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let has_runner_up = size <= LARGEST_WITH_RUNNER_UP && ranked.get(1).is_some_and(|(time, _)| time.is_finite());
+        for (_, entry) in ranked.into_iter().take(if has_runner_up { 2 } else { 1 }) {
+            if let Err(at) = entry.workload.sizes.binary_search(&size) {
+                entry.workload.sizes.insert(at, size);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use braid_results::Sample;
+    use xtask::bench_flags::Op;
+
+    use super::*;
+
+    const SIZE: u64 = 4 << 20;
+    const LONGEST: Duration = Duration::from_secs(90);
+
+    /// Open MPI's variants after trials of two seconds, which the second won.
+    fn after_the_trials() -> [Entry; 2] {
+        let mut entries = [("default", 300.0), ("16 sockets", 200.0)].map(|(name, time_us)| {
+            let mut variant = Variant::default();
+            variant.name.push_str(name);
+            let samples = vec![Sample { time_us, ..Sample::default() }];
+            let series = vec![Series { bytes: SIZE, samples, ..Series::default() }];
+            let workload = Workload { op: Op::Alltoall, world: 4, sizes: Vec::new() };
+            let trial = Some(Trial { took: Duration::from_secs(2), series });
+            Entry { trial, ..Entry::new(Contender::Mpi, variant, workload) }
+        });
+        promote(&mut entries, Contender::Mpi, &[SIZE]);
+        entries
+    }
+
+    #[test]
+    fn the_next_best_variant_steps_in_during_the_round_in_which_the_winner_fails() {
+        let mut entries = after_the_trials();
+        let due = |entries: &[Entry; 2], round| entries.each_ref().map(|entry| entry.is_due_in(round));
+        assert_eq!(due(&entries, 1), [false, true]);
+        (entries[1].last_round, entries[1].failures) = (1, 1);
+        promote(&mut entries, Contender::Mpi, &[SIZE]);
+        assert_eq!((due(&entries, 1), due(&entries, 2)), ([true, false], [true, true]));
+        entries[1].failures = MAX_FAILURES;
+        promote(&mut entries, Contender::Mpi, &[SIZE]);
+        assert_eq!((due(&entries, 3), &entries[0].workload.sizes[..]), ([true, false], &[SIZE][..]));
+    }
+
+    #[test]
+    fn a_variant_whose_trial_was_stopped_runs_only_when_every_other_has_failed() {
+        let mut entries = after_the_trials();
+        entries[0].trial = None;
+        entries[1].trial.as_mut().unwrap().series[0].bytes = LARGEST_WITH_RUNNER_UP;
+        promote(&mut entries, Contender::Mpi, &[LARGEST_WITH_RUNNER_UP]);
+        assert!(!entries[0].is_due_in(1));
+        assert_eq!(entries[1].limit(&entries, LONGEST), LONGEST);
+        entries[1].failures = 1;
+        promote(&mut entries, Contender::Mpi, &[LARGEST_WITH_RUNNER_UP]);
+        assert!(entries[0].is_due_in(1));
+    }
+
+    #[test]
+    fn a_round_is_limited_by_its_trial_only_while_another_variant_can_stand_in() {
+        let mut entries = after_the_trials();
+        assert_eq!(entries[1].limit(&entries, LONGEST), Duration::from_secs(26));
+        entries[1].failures = 1;
+        promote(&mut entries, Contender::Mpi, &[SIZE]);
+        assert_eq!(entries.each_ref().map(|it| it.limit(&entries, LONGEST)), [LONGEST, Duration::from_secs(26)]);
+    }
+}
