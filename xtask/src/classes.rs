@@ -1,23 +1,21 @@
 //! `cargo xtask lab classes`: what a bulk copy costs the collectives beside it, by `braid stage` and by TCP.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
-use std::{env, process, thread};
+use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use serde_json::Value;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use tempfile::TempDir;
 use xtask::cargo;
 use xtask::lab::{Fault, Lab, Settings, TemporaryLab};
 use xtask::process::{Background, POLL_INTERVAL, clear_braid_variables};
 
-use crate::packages;
 use crate::privilege::{Privilege, become_command};
+use crate::{interruption, packages};
 
 const WORLD: usize = 4;
 const BULK_PORT: u16 = 29500;
@@ -70,20 +68,10 @@ impl Case {
     }
 }
 
-/// A directory for the copies, which goes with its owner.
-struct Scratch(PathBuf);
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
-    }
-}
-
 struct Experiment {
     lab: TemporaryLab,
     programs: PathBuf,
     link: String,
-    interrupted: Arc<AtomicBool>,
 }
 
 pub fn run(Args { link, cases, programs }: Args) -> Result<()> {
@@ -99,12 +87,8 @@ pub fn run(Args { link, cases, programs }: Args) -> Result<()> {
     if privilege == Privilege::Sudo {
         return become_command(&mut again);
     }
-    // A signal only raises this flag, so that the ranks, the copies and the lab go by being dropped.
-    let interrupted = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
-        signal_hook::flag::register(signal, Arc::clone(&interrupted))?;
-    }
-    let experiment = Experiment { lab: Lab::temporary(Settings::fabric())?, programs, link, interrupted };
+    interruption::catch()?;
+    let experiment = Experiment { lab: Lab::temporary(Settings::fabric())?, programs, link };
     experiment.report(if cases.is_empty() { Case::value_variants() } else { &cases })
 }
 
@@ -165,7 +149,7 @@ impl Experiment {
         let under_way = if case == Case::Tcp { UNDER_WAY / 4 } else { UNDER_WAY };
         while !bulk.is_empty() && crossed()? - before < under_way {
             check_running(&mut bulk)?;
-            self.pause(deadline)?;
+            pause(deadline)?;
         }
         let arguments = format!("bench {workload} --link {}", self.link);
         let result = self.finish(self.start("braid", WORLD, FOREGROUND_PORT, |_| words(&arguments))?)?;
@@ -174,13 +158,11 @@ impl Experiment {
     }
 
     /// The source is a hole, which is sent like any data and spares the disk.
-    fn start_stage(&self, world: usize, len: u64) -> Result<(Vec<Background>, Scratch)> {
-        let path = env::temp_dir().join(format!("braid-classes-{}", process::id()));
-        fs::create_dir(&path).with_context(|| format!("cannot make {}; set TMPDIR", path.display()))?;
-        let scratch = Scratch(path);
-        let source = scratch.0.join("checkpoint");
+    fn start_stage(&self, world: usize, len: u64) -> Result<(Vec<Background>, TempDir)> {
+        let scratch = TempDir::with_prefix("braid-classes-").context("cannot make a directory; set TMPDIR")?;
+        let source = scratch.path().join("checkpoint");
         File::create(&source)?.set_len(len)?;
-        let arguments = |rank| vec!["stage".into(), source.clone(), scratch.0.join(format!("copy{rank}"))];
+        let arguments = |rank| vec!["stage".into(), source.clone(), scratch.path().join(format!("copy{rank}"))];
         Ok((self.start("braid", world, BULK_PORT, arguments)?, scratch))
     }
 
@@ -205,7 +187,7 @@ impl Experiment {
     fn finish(&self, mut ranks: Vec<Background>) -> Result<Value> {
         let deadline = Instant::now() + RUN_LIMIT;
         while ranks.iter_mut().any(Background::is_running) {
-            self.pause(deadline)?;
+            pause(deadline)?;
         }
         let ends = ranks.into_iter().map(|rank| rank.finish(deadline)).collect::<Result<Vec<_>>>()?;
         if let Some((rank, end)) = ends.iter().enumerate().find(|(_, end)| !end.status.success()) {
@@ -213,13 +195,13 @@ impl Experiment {
         }
         serde_json::from_str(&ends[0].stdout).with_context(|| format!("rank 0 printed {:?}", ends[0].stdout))
     }
+}
 
-    fn pause(&self, deadline: Instant) -> Result<()> {
-        ensure!(!self.interrupted.load(Ordering::Relaxed), "interrupted");
-        ensure!(Instant::now() < deadline, "it ran for over {RUN_LIMIT:?}");
-        thread::sleep(POLL_INTERVAL);
-        Ok(())
-    }
+fn pause(deadline: Instant) -> Result<()> {
+    interruption::check()?;
+    ensure!(Instant::now() < deadline, "it ran for over {RUN_LIMIT:?}");
+    thread::sleep(POLL_INTERVAL);
+    Ok(())
 }
 
 /// A figure taken after the copy had stopped would flatter it.

@@ -4,16 +4,15 @@ use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::Path;
 use std::process::Command;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use xtask::lab::{Fabric, Lab, Settings, TemporaryLab};
 use xtask::process::{Background, POLL_INTERVAL, clear_braid_variables};
+
+use crate::interruption;
 
 const WORLD: usize = 4;
 const OPS: [&str; 2] = ["allreduce", "alltoall"];
@@ -64,18 +63,13 @@ struct Demo<'a> {
     peers: &'a Path,
     /// Without one, the ranks talk over loopback.
     lab: Option<TemporaryLab>,
-    interrupted: Arc<AtomicBool>,
 }
 
 pub fn run(braid: &Path, peers: &Path) -> Result<()> {
-    // A signal only raises this flag, so that the ranks and the lab go the ordinary way: by being dropped.
-    let interrupted = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
-        signal_hook::flag::register(signal, Arc::clone(&interrupted))?;
-    }
+    interruption::catch()?;
     let no_lab = Lab::check_available().err();
     let lab = no_lab.is_none().then(|| Lab::temporary(Settings::fabric())).transpose()?;
-    let demo = Demo { braid, peers, lab, interrupted };
+    let demo = Demo { braid, peers, lab };
 
     let mut rows = Vec::new();
     for transport in TRANSPORTS.into_iter().filter(|&transport| demo.lab.is_some() || transport != XDP) {
@@ -110,11 +104,11 @@ impl Demo<'_> {
         let start = |rank| Background::start(&mut self.rank_command(op, transport, rank, master)?);
         let mut ranks = (0..WORLD).map(start).collect::<Result<Vec<_>>>()?;
         let deadline = Instant::now() + RUN_LIMIT;
-        let is_interrupted = || self.interrupted.load(Ordering::Relaxed);
-        while ranks.iter_mut().any(Background::is_running) && Instant::now() < deadline && !is_interrupted() {
+        while ranks.iter_mut().any(Background::is_running) && Instant::now() < deadline && interruption::check().is_ok()
+        {
             thread::sleep(POLL_INTERVAL);
         }
-        ensure!(!is_interrupted(), "interrupted");
+        interruption::check()?;
 
         let ends = ranks.into_iter().map(|rank| rank.finish(deadline)).collect::<Result<Vec<_>>>()?;
         if let Some((rank, end)) =

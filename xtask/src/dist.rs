@@ -2,10 +2,11 @@
 
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::process::{self, Command};
+use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
 use xtask::cargo;
 use xtask::process::{clear_braid_variables, output_of};
 
@@ -20,11 +21,9 @@ const CHECKSUMS: &str = "SHA256SUMS";
 
 pub fn run(wheel: Option<PathBuf>) -> Result<()> {
     let wheel = wheel.map_or_else(python::wheel, Ok)?;
-    let (dist, scratch) = (cargo::root().join("dist"), env::temp_dir().join(format!("braid-dist-{}", process::id())));
-    fs::create_dir(&scratch).with_context(|| format!("cannot make {}", scratch.display()))?;
-    let packed = pack(&wheel, &scratch, &dist);
-    let _ = fs::remove_dir_all(&scratch);
-    packed?.iter().for_each(|name| println!("{}", dist.join(name).display()));
+    let dist = cargo::root().join("dist");
+    let scratch = TempDir::with_prefix("braid-dist-").context("cannot make a directory; set TMPDIR")?;
+    pack(&wheel, scratch.path(), &dist)?.iter().for_each(|name| println!("{}", dist.join(name).display()));
     Ok(())
 }
 

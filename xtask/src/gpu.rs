@@ -5,12 +5,12 @@ mod pack;
 mod suites;
 
 use std::path::{Path, PathBuf};
-use std::process::{self, Command};
+use std::process::Command;
 use std::time::{Duration, Instant};
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use tempfile::TempDir;
 use xtask::cargo;
 use xtask::process::{Background, Finished, POLL_INTERVAL, clear_braid_variables};
 
@@ -92,17 +92,8 @@ struct Machine<'a> {
     args: &'a Args,
     pack: Pack,
     gpu: Gpu,
-    scratch: &'a Scratch,
+    scratch: &'a Path,
     nccl_times: Vec<(nccl::Net, Vec<nccl::Row>)>,
-}
-
-struct Scratch(PathBuf);
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        // It is in the temporary directory in any case.
-        let _ = fs::remove_dir_all(&self.0);
-    }
 }
 
 pub fn test(arguments: &[String]) -> Result<()> {
@@ -114,9 +105,8 @@ pub fn test(arguments: &[String]) -> Result<()> {
     let suites: Vec<_> = SUITES.into_iter().filter(|(name, _)| is_chosen(name)).collect();
     ensure!(!suites.is_empty(), "no suite has such a name; they are: {}", SUITES.map(|(name, _)| name).join(", "));
 
-    let scratch = env::temp_dir().join(format!("braid-gpu-{}", process::id()));
-    fs::create_dir(&scratch).with_context(|| format!("cannot create {}", scratch.display()))?;
-    let verdicts = run(&args, &Scratch(scratch), &suites)?;
+    let scratch = TempDir::with_prefix("braid-gpu-").context("cannot make a directory; set TMPDIR")?;
+    let verdicts = run(&args, scratch.path(), &suites)?;
 
     println!("\n{}", if args.rehearse { "A rehearsal, which says nothing about any GPU:" } else { "Summary:" });
     for ((name, _), verdict) in suites.iter().zip(&verdicts) {
@@ -134,17 +124,17 @@ pub fn test(arguments: &[String]) -> Result<()> {
     Ok(())
 }
 
-fn run(args: &Args, scratch: &Scratch, suites: &[(&str, Suite)]) -> Result<Vec<Result<Verdict>>> {
+fn run(args: &Args, scratch: &Path, suites: &[(&str, Suite)]) -> Result<Vec<Result<Verdict>>> {
     // Looking first saves a machine with no GPU the whole build.
     let packed = args.from.as_deref().map(Pack::at).transpose()?;
     let prober =
-        packed.as_ref().map_or_else(|| pack::compile_nccl_rank(&scratch.0), |pack| Ok(pack.program("nccl-rank")))?;
+        packed.as_ref().map_or_else(|| pack::compile_nccl_rank(scratch), |pack| Ok(pack.program("nccl-rank")))?;
     let gpu = match probe(&prober, args)? {
         Ok(gpu) => gpu,
         Err(why) => return Ok(suites.iter().map(|_| Ok(Verdict::Skipped(format!("no GPU: {why}")))).collect()),
     };
     println!("GPU: {}", gpu.name);
-    let pack = packed.map_or_else(|| Pack::build(&scratch.0.join("pack"), &args.profile), Ok)?;
+    let pack = packed.map_or_else(|| Pack::build(&scratch.join("pack"), &args.profile), Ok)?;
     let mut machine = Machine { args, pack, gpu, scratch, nccl_times: Vec::new() };
     let run = |(name, suite): &(&str, Suite)| {
         println!("\n== {name}");

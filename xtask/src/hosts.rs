@@ -22,8 +22,8 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
 
 fn launch_arguments(arguments: &[OsString]) -> Vec<OsString> {
     let list_is_attached = arguments[0].as_encoded_bytes().contains(&b'=');
-    let rest = arguments.iter().skip(if list_is_attached { 1 } else { 2 });
-    let names_a_job = rest.into_iter().any(|word| word != "--sudo");
+    let mut rest = arguments.iter().skip(if list_is_attached { 1 } else { 2 });
+    let names_a_job = rest.any(|word| word != "--sudo");
     let job = DEFAULT_JOB.into_iter().filter(|_| !names_a_job).map(OsString::from);
     ["launch".into(), "--copy".into()].into_iter().chain(arguments.iter().cloned()).chain(job).collect()
 }

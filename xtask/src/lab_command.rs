@@ -73,15 +73,21 @@ fn stress(task: &str, profile: &str, Forwarded { arguments }: &Forwarded) -> Res
     become_command(Privilege::acquire(PURPOSE).command(programs.path("braid-stress")?).arg(task).args(arguments))
 }
 
+/// As `stress`, with `braid` for the scheduler. The links set the pace, so the tests' build will do.
+fn sched(Forwarded { arguments }: &Forwarded) -> Result<()> {
+    packages::ensure_installed(&[packages::BUILD, packages::LAB].concat())?;
+    let programs = cargo::build(&["--package", "braid-tests", "--package", "braid-cli", "--bins"])?;
+    let mut command = Privilege::acquire(PURPOSE).command(programs.path("braid-stress")?);
+    become_command(command.args(["sched", "--braid"]).arg(programs.path("braid")?).args(arguments))
+}
+
 pub fn run(Args { name, action }: Args) -> Result<()> {
-    if let Action::Classes(args) = action {
-        return crate::classes::run(args);
-    }
-    match &action {
+    match action {
         // The soak keeps the debug assertions; the crowd is timed.
-        Action::Soak(forwarded) => return stress("soak", "dev", forwarded),
-        Action::Crowd(forwarded) => return stress("crowd", "release", forwarded),
-        Action::Sched(forwarded) => return crate::sched_command::run(&forwarded.arguments, PURPOSE),
+        Action::Soak(forwarded) => return stress("soak", "dev", &forwarded),
+        Action::Crowd(forwarded) => return stress("crowd", "release", &forwarded),
+        Action::Sched(forwarded) => return sched(&forwarded),
+        Action::Classes(args) => return crate::classes::run(args),
         _ => {}
     }
     match Privilege::acquire(PURPOSE) {

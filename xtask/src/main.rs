@@ -8,12 +8,12 @@ mod ebpf;
 mod gpu;
 mod guard;
 mod hosts;
+mod interruption;
 mod lab_command;
 mod packages;
 mod privilege;
 mod python;
 mod run;
-mod sched_command;
 mod test;
 
 use std::ffi::OsString;

@@ -1,11 +1,12 @@
 //! `cargo xtask test --python` and `cargo xtask wheel`.
 
+use std::env;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
 use xtask::cargo;
 use xtask::process::find_program;
 
@@ -94,11 +95,10 @@ pub fn wheel() -> Result<PathBuf> {
     let glibc = oldest_glibc_minor(&audit);
     ensure!(glibc.is_some_and(|minor| minor <= 28), "the wheel needs more than {platform} gives:\n{audit}");
 
-    let scratch = env::temp_dir().join(format!("braid-wheel-{}", std::process::id()));
-    let checked = install(&scratch, &[wheel.as_os_str()])
-        .and_then(|python| run(Command::new(python).args(["-I", "-c", CHECK_INSTALLATION]).current_dir(&scratch)));
-    let _ = fs::remove_dir_all(&scratch);
-    checked.context("the wheel does not work as installed")?;
+    let scratch = TempDir::with_prefix("braid-wheel-").context("cannot make a directory; set TMPDIR")?;
+    install(scratch.path(), &[wheel.as_os_str()])
+        .and_then(|python| run(Command::new(python).args(["-I", "-c", CHECK_INSTALLATION]).current_dir(&scratch)))
+        .context("the wheel does not work as installed")?;
     Ok(wheel)
 }
 

@@ -46,7 +46,7 @@ pub fn run(machine: &mut Machine, net: Net, protocol: Option<&str>) -> Result<Ve
         return Ok(Verdict::Skipped("NCCL passes device pointers only on a GPU that supports GPUDirect RDMA".into()));
     }
     println!("NCCL: {}", library.display());
-    let file = |name: &str| machine.scratch.0.join(format!("nccl-{}-{}-{name}", net as u8, protocol.unwrap_or("any")));
+    let file = |name: &str| machine.scratch.join(format!("nccl-{}-{}-{name}", net as u8, protocol.unwrap_or("any")));
     let rank = |rank: usize| {
         let mut command = launcher(machine, net);
         command.arg(machine.pack.program("nccl-rank")).arg(&library);

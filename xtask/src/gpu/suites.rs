@@ -41,7 +41,7 @@ pub fn torch(machine: &mut Machine) -> Result<Verdict> {
         command.arg("-B").arg(machine.pack.python().join("torch_cuda.py"));
         command
             .args([format!("cuda:{}", machine.args.gpus[rank]), rank.to_string()])
-            .arg(machine.scratch.0.join("store"));
+            .arg(machine.scratch.join("store"));
         command
     };
     print!("{}", machine.run([rank(0), rank(1)])?[0].stdout);

@@ -1,6 +1,7 @@
 //! Debian's kernel, fetched once and kept, and the initramfs that boots it.
 
 use std::env;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -23,7 +24,12 @@ pub(super) struct Kernel {
 }
 
 fn cache() -> Result<PathBuf> {
-    let home = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
+    cache_under(env::var_os("XDG_CACHE_HOME"))
+}
+
+fn cache_under(setting: Option<OsString>) -> Result<PathBuf> {
+    let home =
+        setting.filter(|path| !path.is_empty()).map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
     Ok(home.context("the guest's kernel has nowhere to go; set XDG_CACHE_HOME")?.join("braid/guest"))
 }
 
@@ -123,4 +129,14 @@ fn only_entry(directory: &Path) -> Result<PathBuf> {
     let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     ensure!(paths.len() == 1, "{} should hold one entry; remove the guest's cache", directory.display());
     Ok(paths.remove(0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_empty_cache_variable_counts_as_unset() {
+        assert_eq!(cache_under(Some("".into())).ok(), cache_under(None).ok());
+    }
 }

@@ -18,16 +18,17 @@ mod kernel;
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{self, Child, ExitStatus, Stdio};
+use std::process::{Child, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use tempfile::TempDir;
 
 use self::kernel::Kernel;
 use crate::lab::{Lab, runs_or_is_skipped};
@@ -38,7 +39,7 @@ const QEMU: &str = "qemu-system-x86_64";
 /// On a busy machine the kernel's check of its timer fails, and it panics. The last two options save emulated work.
 const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests";
 
-/// Numbers guests and their jobs.
+/// Numbers the jobs.
 static SERIAL: AtomicUsize = AtomicUsize::new(0);
 
 /// What to boot.
@@ -64,7 +65,7 @@ impl Default for Machine<'_> {
 pub struct Guest {
     qemu: Mutex<Child>,
     deadline: Instant,
-    directory: Scratch,
+    directory: TempDir,
 }
 
 /// A script that is running in a guest.
@@ -92,9 +93,11 @@ impl Guest {
     /// Returns once the guest can run scripts. The first call on a machine downloads the kernel.
     pub fn boot(machine: &Machine) -> Result<Guest> {
         Guest::check_available()?;
-        let (kernel, directory) = (Kernel::get()?, Scratch::new()?);
-        fs::write(directory.0.join("serve.sh"), include_str!("serve.sh"))?;
-        let initramfs = kernel.initramfs(&directory.0, machine.modules, include_str!("init.sh"))?;
+        let kernel = Kernel::get()?;
+        let private = fs::Permissions::from_mode(0o700);
+        let directory = tempfile::Builder::new().prefix("braid-guest-").permissions(private).tempdir()?;
+        fs::write(directory.path().join("serve.sh"), include_str!("serve.sh"))?;
+        let initramfs = kernel.initramfs(directory.path(), machine.modules, include_str!("init.sh"))?;
 
         let mut command = match machine.in_place_of {
             Some((lab, host)) => lab.command(host, "setpriv")?,
@@ -114,15 +117,15 @@ impl Guest {
         let limit = machine.limit.as_secs();
         command.args(["-append", &format!("{KERNEL_OPTIONS} limit={limit}")]);
         command.args(["-virtfs", "local,path=/,mount_tag=machine,security_model=none,readonly=on,multidevs=remap"]);
-        command.args(["-virtfs", "local,path=.,mount_tag=jobs,security_model=none"]).current_dir(&directory.0);
+        command.args(["-virtfs", "local,path=.,mount_tag=jobs,security_model=none"]).current_dir(directory.path());
         let network = machine.in_place_of.map(|(lab, host)| Network::lay(lab, host)).transpose()?;
         command.args(network.iter().flat_map(|network| &network.arguments));
-        let console = File::create(directory.0.join("console"))?;
+        let console = File::create(directory.path().join("console"))?;
         command.stdin(Stdio::piped()).stdout(console.try_clone()?).stderr(console);
 
         let qemu = Mutex::new(command.spawn().context("cannot start QEMU")?);
         let guest = Guest { qemu, deadline: Instant::now() + machine.limit, directory };
-        guest.wait_for(&guest.directory.0.join("ready")).context("the guest did not boot")?;
+        guest.wait_for(&guest.directory.path().join("ready")).context("the guest did not boot")?;
         if let Some(network) = network {
             guest.output_of(&network.configuration)?;
         }
@@ -153,7 +156,7 @@ impl Guest {
             let overdue = Instant::now() >= self.deadline;
             if overdue || self.qemu().try_wait()?.is_some() {
                 let why = if overdue { "its time is up" } else { "it has ended" };
-                bail!("{why}; its console showed:\n{}", text_of(&self.directory.0.join("console")));
+                bail!("{why}; its console showed:\n{}", text_of(&self.directory.path().join("console")));
             }
             thread::sleep(POLL_INTERVAL);
         }
@@ -172,7 +175,7 @@ impl Drop for Guest {
 
 impl Job<'_> {
     fn file(&self, extension: &str) -> PathBuf {
-        self.guest.directory.0.join(format!("{}.{extension}", self.name))
+        self.guest.directory.path().join(format!("{}.{extension}", self.name))
     }
 
     /// Waits for the script to end. It is an error if the guest does first.
@@ -217,23 +220,5 @@ impl Network {
         configuration.extend((queues > 1).then(|| format!("ethtool -L eth0 combined {queues}\n")));
         configuration.extend(lab.gateway(host).map(|gateway| format!("ip route add default via {gateway}\n")));
         Ok(Network { arguments: ["-netdev".into(), tap, "-device".into(), nic], configuration })
-    }
-}
-
-/// A private directory that goes when dropped.
-struct Scratch(PathBuf);
-
-impl Scratch {
-    fn new() -> Result<Scratch> {
-        let name = format!("braid-guest-{}-{}", process::id(), SERIAL.fetch_add(1, Ordering::Relaxed));
-        let path = env::temp_dir().join(name);
-        fs::DirBuilder::new().mode(0o700).create(&path).with_context(|| format!("cannot make {}", path.display()))?;
-        Ok(Scratch(path))
-    }
-}
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
     }
 }
