@@ -1,7 +1,7 @@
 //! The harness of the end-to-end tests, which run the real `braid` command in the lab, as a user would.
 //!
-//! It links no braid crate: a test sees only exit statuses, output, and what the kernel reports. Tests check results
-//! and never speed, so every time limit here is far above what a working run needs.
+//! It calls no braid crate: it shows a test only exit statuses, output, and what the kernel reports. Tests check
+//! results and never speed, so every time limit here is far above what a working run needs.
 
 mod job;
 mod ranks;

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use braid_tests::{Testbed, eventually, on_both_links};
 use xtask::lab::{Fault, HostSettings, Settings};
+use xtask::process::output_of;
 
 use crate::child::{ask_all, finish_all, set_to_work};
 use crate::messages::Order;
@@ -65,16 +66,7 @@ fn a_job_starts_with_its_first_nic_dead(link: &str) {
 fn a_job_runs_over_ipv6(link: &str) {
     let Some(testbed) = fabric_with(HostSettings { ipv6: true, ..HostSettings::default() }) else { return };
     for host in 0..4 {
-        assert!(
-            testbed
-                .lab()
-                .command(host, "ip")
-                .unwrap()
-                .args(["-4", "route", "flush", "all"])
-                .status()
-                .unwrap()
-                .success()
-        );
+        output_of(testbed.lab().command(host, "ip").unwrap().args(["-4", "route", "flush", "all"]), "").unwrap();
     }
     let master = SocketAddr::from((testbed.lab().ipv6_address(0).unwrap(), testbed.master().port()));
     let rows = testbed.job("alltoall", link).set("--master", master).set("BRAID_KEY", "a secret").run_exact();

@@ -31,7 +31,8 @@ fn skip(why: &str) {
 }
 
 fn install(version: &str) -> Result<PathBuf, String> {
-    let home = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
+    let setting = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty());
+    let home = setting.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
     let cache = home.ok_or("NCCL has nowhere to go; set XDG_CACHE_HOME")?.join("braid/nccl");
     fs::create_dir_all(&cache).unwrap();
     let turn = File::open(&cache).unwrap();
