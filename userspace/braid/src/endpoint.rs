@@ -149,6 +149,13 @@ impl Endpoint {
         self.driver.wait(&done, deadline)
     }
 
+    /// What `post` posts on this thread goes out when it returns, in as few packets as can be. It is for a caller that
+    /// then waits for all of it; `post` itself must not.
+    #[doc(hidden)]
+    pub fn together<T>(&self, post: impl FnOnce() -> T) -> T {
+        self.driver.together(post)
+    }
+
     /// Makes every [`wait_until`](Self::wait_until) ask its condition again.
     pub fn wake(&self) {
         self.driver.wake();

@@ -8,6 +8,10 @@ use crate::signature::Collective;
 /// Seconds to copy a byte: 10 GB/s, one core's rate outside its cache.
 const COPY: f64 = 1e-10;
 
+/// Two ranks move the same bytes by any algorithm. Swapping whole buffers saves the ring's second phase and costs a copy,
+/// which measures cheaper while it stays in a core's cache.
+const SWAPPED_MAX: usize = 1 << 20;
+
 /// α in seconds, and β in seconds a byte while every rank is sending.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Costs {
@@ -57,6 +61,9 @@ impl Model {
 
     /// `len` is the whole buffer's, or that of all blocks together.
     pub fn choose(&self, collective: Collective, len: usize) -> Algorithm {
+        if collective == Collective::AllReduce && self.layout.order.len() == 2 {
+            return if len <= SWAPPED_MAX { RecursiveDoubling } else { Ring };
+        }
         let timed = algorithms(collective).iter().map(|&algorithm| (algorithm, self.time(collective, algorithm, len)));
         timed.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(Direct, |(algorithm, _)| algorithm)
     }
@@ -137,6 +144,12 @@ mod tests {
         assert_eq!(model.choose(Collective::Broadcast, 1024), Tree);
         assert_eq!(model.choose(Collective::AllGather, 1024), RecursiveDoubling);
         assert_eq!(model.choose(Collective::ReduceScatter, 1024), HalvingDoubling);
+    }
+
+    #[test]
+    fn two_ranks_swap_what_a_cache_holds_and_take_a_ring_above_that() {
+        let choose = |len| clustered(1, 2, Costs::ASSUMED).choose(Collective::AllReduce, len);
+        assert_eq!([256 << 10, 1 << 20, 2 << 20].map(choose), [RecursiveDoubling, RecursiveDoubling, Ring]);
     }
 
     #[test]

@@ -37,6 +37,21 @@ fn a_slow_spine_does_not_set_the_pace() {
 }
 
 #[test]
+fn new_lanes_waste_little_on_finding_every_path_of_a_slow_spine() {
+    let (network, _) = include_str!("../scenarios/lab-slow-spine.toml").split_once("[[workload]]").unwrap();
+    let work = "[[workload]]\nkind = 'all-to-all'\nsize = '1MiB'\nmessages = 7";
+    let fault = "[[fault]]\nkind = 'slow'\nat = 'spine 0'\nrate = '10Mb/s'";
+    let mut scenario: Scenario = format!("{network}{work}\n{fault}").parse().unwrap();
+    let slowest = [1, 2, 3, 4].map(|seed| {
+        scenario.seed = seed;
+        run(&scenario).unwrap().workloads[0].slowest_us.unwrap()
+    });
+    // Four flows cross the spines each way.
+    let wire_us = f64::from(4 * 7 * (8 << 20)) / (3.1 * SPINE * 1e3);
+    assert!(wire_us / mean(&slowest) > 0.83, "{slowest:?} against {wire_us}");
+}
+
+#[test]
 fn random_loss_costs_little() {
     assert_goodput("lab-loss-1", 0.85, 4.0 * SPINE);
     assert_goodput("lab-loss-5", 0.65, 4.0 * SPINE);

@@ -60,7 +60,15 @@ impl Crew {
             let reads_shared = !of_shared_links.is_empty();
             let descriptors = [nics.descriptors(), std::mem::take(&mut of_shared_links)].concat();
             let news = News::default();
-            let engine = Engine { nics, shared: shared.clone(), reads_shared, news, moved: 0, watched_until: None };
+            let engine = Engine {
+                nics,
+                shared: shared.clone(),
+                reads_shared,
+                news,
+                moved: 0,
+                is_idle: true,
+                watched_until: None,
+            };
             let (driver, thread) = Driver::start(Box::new(engine), &descriptors, placement).map_err(|cause| {
                 crew.stop();
                 Error::Engine(format!("cannot start the engine: {cause}; check `ulimit -n` and `ulimit -u`"))

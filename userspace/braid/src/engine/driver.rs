@@ -4,6 +4,7 @@
 //! the lead has news or leaves. A background thread runs it when nobody waits, so that transfers and keep-alives go on
 //! while the application computes. Nobody sleeps holding the engine, and whoever changes it rings the others' alarms.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -16,17 +17,19 @@ use std::time::{Duration, Instant};
 use super::affinity::Placement;
 use super::sleeper::{self, Alarm, Sleeper};
 use super::spin::Spin;
+use super::standby::Standby;
 use super::submissions::Submissions;
 use super::{Drive, News, Submission};
 use crate::transfer::SpareSlots;
 use crate::{Error, Result};
 
-/// While callers run the engine, the background thread stays off the sockets, since each packet would wake it. It looks
-/// this often whether they have left, which bounds the pause when an application turns from waiting to computing.
-const STANDBY_TICK: Duration = Duration::from_millis(1);
-
 /// A caller that left a wait this recently is probably about to begin the next.
 const BETWEEN_WAITS: Duration = Duration::from_micros(100);
+
+thread_local! {
+    /// The driver whose [`Driver::together`] this thread is in.
+    static GATHERING: Cell<*const Driver> = const { Cell::new(std::ptr::null()) };
+}
 
 /// The engine, or why it is gone.
 type Core = std::result::Result<Box<dyn Drive>, Error>;
@@ -58,6 +61,7 @@ pub(crate) struct Driver {
 
     background: OnceLock<Thread>,
     background_alarm: Alarm,
+    standby: Standby,
     /// The background thread has stopped ticking, and the lead must wake it on leaving.
     background_dozes: AtomicBool,
     stopped: AtomicBool,
@@ -94,6 +98,7 @@ impl Driver {
             news_arrived: Condvar::new(),
             background: OnceLock::new(),
             background_alarm,
+            standby: Standby::default(),
             background_dozes: AtomicBool::new(false),
             stopped: AtomicBool::new(false),
             crew: OnceLock::new(),
@@ -121,7 +126,34 @@ impl Driver {
 
     /// Posts an operation, and sends what it can at once unless another thread has the engine.
     pub fn submit(&self, submission: Submission) {
+        let len = submission.operation.len();
         self.submissions.push(submission);
+        if GATHERING.get() == self {
+            return self.standby.on_attended_post();
+        }
+        self.send_submitted();
+        if self.standby.must_wake_for(len) {
+            self.background.get().into_iter().for_each(Thread::unpark);
+        }
+    }
+
+    /// Runs `post`, and only then sends what it submitted, so that it shares packets and system calls. The caller must
+    /// go on to wait for it.
+    pub fn together<T>(&self, post: impl FnOnce() -> T) -> T {
+        struct Gathering<'a>(&'a Driver, *const Driver);
+        impl Drop for Gathering<'_> {
+            fn drop(&mut self) {
+                GATHERING.set(self.1);
+                if !self.0.submissions.is_empty() {
+                    self.0.send_submitted();
+                }
+            }
+        }
+        let _until_return = Gathering(self, GATHERING.replace(self));
+        post()
+    }
+
+    fn send_submitted(&self) {
         if self.stopped.load(SeqCst) {
             let _ = self.with_engine(|_| ());
         } else {
@@ -301,7 +333,8 @@ impl Driver {
         let mut core = lock(&self.core);
         let (now, submitted) = (Instant::now(), !self.submissions.is_empty());
         let pass = |engine: &mut dyn Drive| {
-            (engine.receive(now, thorough) | engine.transmit() | submitted).then(|| engine.take_moved())
+            let worked = engine.receive(now, thorough) | engine.transmit() | submitted;
+            (worked || engine.on_idle(now)).then(|| engine.take_moved())
         };
         let moved = self.act(&mut core, pass).unwrap_or(submitted.then_some(0));
         drop(core);
@@ -334,7 +367,7 @@ impl Driver {
                     thread::park();
                 }
             } else if has_lead || self.started.elapsed() < Duration::from_nanos(left) + BETWEEN_WAITS {
-                thread::park_timeout(STANDBY_TICK);
+                self.standby.rest();
             } else {
                 let relieved = || self.has_lead.load(SeqCst) || self.lead_left.load(Relaxed) != left;
                 self.run(&mut runner, &self.background_alarm, &|| relieved() || self.stopped.load(SeqCst), None);

@@ -18,6 +18,7 @@ mod prefetch;
 mod seal;
 mod sleeper;
 mod spin;
+mod standby;
 mod state;
 mod submissions;
 
@@ -79,6 +80,8 @@ pub(crate) trait Drive: Send {
     fn receive(&mut self, now: Instant, thorough: bool) -> bool;
     /// Sends a batch. Returns whether there was anything to send.
     fn transmit(&mut self) -> bool;
+    /// Follows a pass that found nothing. Returns whether it sent an acknowledgement that had waited for a reply.
+    fn on_idle(&mut self, now: Instant) -> bool;
     /// Bytes that have crossed the network either way since the last call.
     fn take_moved(&mut self) -> usize;
     /// What has happened since the last call.
@@ -113,6 +116,8 @@ struct Engine<P> {
     reads_shared: bool,
     news: News,
     moved: usize,
+    /// Nothing has been received since the protocol was told so.
+    is_idle: bool,
     /// Until when the links are known to have been watched, by polling or by a sleeper; `None` for no limit.
     watched_until: Option<Instant>,
 }
@@ -175,6 +180,7 @@ impl<P: Policy> Drive for Engine<P> {
         if timers_due {
             let _ = self.with_state(|state, _| state.on_timeout(now));
         }
+        self.is_idle &= !received;
         received || timers_due
     }
 
@@ -208,6 +214,12 @@ impl<P: Policy> Drive for Engine<P> {
             self.watched_until = self.watched_until.map(|until| until + took);
         }
         sent > 0
+    }
+
+    fn on_idle(&mut self, now: Instant) -> bool {
+        !std::mem::replace(&mut self.is_idle, true)
+            && self.shared.lock_at(now).is_ok_and(|mut state| state.on_idle())
+            && self.transmit()
     }
 
     fn take_moved(&mut self) -> usize {

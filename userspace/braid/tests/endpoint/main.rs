@@ -49,6 +49,24 @@ fn fails(transfer: Transfer) -> Error {
 }
 
 #[test]
+fn posts_made_together_leave_at_the_end_even_of_a_panic() {
+    let (left, right) = (endpoint(), endpoint());
+    let (out, back) = channels(&left, &right);
+    let mut sends = Vec::new();
+    let post = || {
+        sends.extend((0..3).map(|tag| out.send(tag, pattern(100, tag.into()))));
+        std::panic::resume_unwind(Box::new(()))
+    };
+    assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| left.together::<()>(post))).is_err());
+    sends.push(out.send(3, pattern(100, 3)));
+    // Nobody waits on the sender meanwhile.
+    for tag in 0..4 {
+        assert!(succeeds(back.recv(tag, Region::zeroed(100).unwrap())) == *pattern(100, tag.into()));
+    }
+    sends.into_iter().for_each(|send| drop(succeeds(send)));
+}
+
+#[test]
 fn messages_of_every_size_arrive_whole_in_larger_receives() {
     let (left, right) = (endpoint(), endpoint());
     let (out, back) = channels(&left, &right);

@@ -114,8 +114,14 @@ impl Runner {
         let (mut patience, mut ticks) = (Patience::new(self.timeout), false);
         let mut wrong_length = None;
         loop {
-            let agreed = agreement.advance(&self.hops, &self.members, &mut self.pool)?;
-            match execution.as_mut().map_or(Ok(true), |execution| execution.advance(&mut self.pool, ticks)) {
+            let (members, pool) = (&*self.members, &mut self.pool);
+            let (agreed, executed) = match &mut execution {
+                None => (agreement.advance(&self.hops, members, pool)?, Ok(true)),
+                Some(execution) => members.endpoint().together(|| {
+                    agreement.advance(&self.hops, members, pool).map(|agreed| (agreed, execution.advance(pool, ticks)))
+                })?,
+            };
+            match executed {
                 Ok(false) => {}
                 Ok(true) => execution = None,
                 // The signatures will say more about it, if they differ.

@@ -63,8 +63,10 @@ impl Span {
     }
 
     pub(super) fn segments_of(self, segment: usize) -> impl Iterator<Item = Self> {
-        // A span too short for two full segments is still halved, while the halves stay above the eager limit.
-        let count = (self.len / segment).max((self.len / (EAGER_LIMIT + CUT)).clamp(1, 2));
+        // Unless nothing is forwarded, a span too short for two full segments is still halved, while the halves stay
+        // above the eager limit.
+        let least = if segment == LONG_SEGMENT { 1 } else { (self.len / (EAGER_LIMIT + CUT)).clamp(1, 2) };
+        let count = (self.len / segment).max(least);
         self.parts(count.min(self.len))
     }
 }

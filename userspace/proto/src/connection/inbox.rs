@@ -49,6 +49,8 @@ struct Counters {
     next: Sequence,
     /// The sender waits to hear of receives for the messages before this.
     announced: Option<Sequence>,
+    /// The sender has been told of the latest receive, and controls are repeated until they arrive.
+    told: bool,
 }
 
 #[derive(Debug)]
@@ -99,13 +101,6 @@ impl Inbox {
         self.partial > 0
     }
 
-    fn counters(&mut self, stream: Stream) -> Option<&mut Counters> {
-        if self.streams.len() >= STREAMS_MAX {
-            return self.streams.get_mut(&stream);
-        }
-        Some(self.streams.entry(stream).or_insert(Counters { next: self.first_sequence, announced: None }))
-    }
-
     fn next_of(&self, stream: Stream) -> Sequence {
         self.streams.get(&stream).map_or(self.first_sequence, |counters| counters.next)
     }
@@ -125,18 +120,21 @@ impl Inbox {
         op: OpId,
         events: &mut VecDeque<Event>,
     ) -> Result<Option<Control>, Failure> {
-        let counters = self.counters(stream).ok_or(Failure::TooManyStreams)?;
+        let counters = counters(&mut self.streams, stream, self.first_sequence).ok_or(Failure::TooManyStreams)?;
         let id = MessageId { stream, sequence: counters.next };
+        let early = self.messages.remove(&id);
         counters.next = id.sequence.next();
         let upto = MessageId { stream, sequence: counters.next };
         let awaited = counters.announced.is_some();
         counters.announced.take_if(|announced| *announced == upto.sequence);
+        // A small message comes eagerly unless it was announced, so telling would only cost a packet.
+        let tells = early.is_none() && (awaited || capacity > EAGER_MAX);
+        counters.told = tells;
 
         let target = Target::Receive { op, capacity };
-        let Some(early) = self.messages.remove(&id) else {
+        let Some(early) = early else {
             self.messages.insert(id, Message::new(target));
-            // A small message comes eagerly unless it was announced, so telling would only cost a packet.
-            return Ok((awaited || capacity > EAGER_MAX).then_some(Control::Posted(upto)));
+            return Ok(tells.then_some(Control::Posted(upto)));
         };
         let (Target::Stash(stash), Some(total)) = (early.target, early.total) else { return Ok(None) };
         self.stashed -= total + EAGER_OVERHEAD;
@@ -183,13 +181,14 @@ impl Inbox {
         Control::Cancel { id, capacity }
     }
 
-    /// Returns what to tell the sender: the receives that are posted already.
+    /// Returns what to tell the sender: the receives that are posted already, unless it has been told of them.
     pub fn on_announce(&mut self, upto: MessageId) -> Option<Control> {
-        let counters = self.counters(upto.stream)?;
+        let counters = counters(&mut self.streams, upto.stream, self.first_sequence)?;
         if counters.announced.unwrap_or(counters.next).precedes(upto.sequence) {
             counters.announced = Some(upto.sequence);
         }
-        Some(Control::Posted(MessageId { stream: upto.stream, sequence: counters.next }))
+        let is_news = !std::mem::replace(&mut counters.told, true);
+        is_news.then_some(Control::Posted(MessageId { stream: upto.stream, sequence: counters.next }))
     }
 
     /// `packet` is the payload's place in its packet, unless the NIC has `placed` it. Returns what to tell the sender, if anything.
@@ -310,4 +309,11 @@ impl Inbox {
         let unseen = spent.saturating_sub(self.charged.remove(&channel).unwrap_or(0));
         self.released += unseen.min(self.allowance);
     }
+}
+
+fn counters(streams: &mut FxHashMap<Stream, Counters>, stream: Stream, first: Sequence) -> Option<&mut Counters> {
+    if streams.len() >= STREAMS_MAX {
+        return streams.get_mut(&stream);
+    }
+    Some(streams.entry(stream).or_insert(Counters { next: first, announced: None, told: true }))
 }

@@ -55,6 +55,7 @@ pub(crate) struct Context {
     senders: [usize; Class::COUNT],
     pub paths_per_peer: usize,
     pub send_cost: f64,
+    pub crowded: bool,
     /// That of new connections.
     pub class: Class,
     pub scheduled: bool,
@@ -73,6 +74,7 @@ impl Context {
             stalled_at: Instant::default(),
             senders: [0; Class::COUNT],
             send_cost: 0.0,
+            crowded: false,
             class: Class::default(),
             scheduled: false,
             scratch: Scratch::default(),
@@ -204,6 +206,15 @@ impl<P: Policy> Connection<P> {
 
     pub fn owes_ack(&self) -> bool {
         self.lane.acks.is_pending()
+    }
+
+    /// Whether an acknowledgement waits for a reply, while the peer may be doing the same with this end's.
+    pub fn withholds_ack(&self) -> bool {
+        self.lane.acks.awaits_reply() && self.lane.in_flight() > 0
+    }
+
+    pub fn release_ack(&mut self, now: Instant) {
+        self.lane.acks.make_due(now);
     }
 
     pub fn has_unfinished_sends(&self) -> bool {

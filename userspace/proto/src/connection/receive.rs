@@ -3,6 +3,7 @@
 use super::{Connection, Context, State};
 use crate::ids::Token;
 use crate::lane::Received;
+use crate::limits::EAGER_MAX;
 use crate::policy::Policy;
 use crate::wire::{self, Control, Frame, Frames, Header};
 use crate::{Arrival, Discard, Event, Failure, Instant};
@@ -141,7 +142,7 @@ fn survey<'a>(
         number: header.number,
         ack_now: header.ack_now,
         eliciting: header.ack_now,
-        whole_message: false,
+        ends_small_message: false,
         steered: arrival.steered,
         stalled,
         marked_bytes: 0,
@@ -151,7 +152,8 @@ fn survey<'a>(
             Frame::Ack(_) | Frame::Grant(_) => {}
             Frame::Data(data, payload) => {
                 (received.eliciting, contents.data) = (true, true);
-                received.whole_message = payload.len() as u64 == data.total;
+                let len = payload.len() as u64;
+                received.ends_small_message = data.total <= EAGER_MAX.max(len) && data.offset + len == data.total;
                 received.marked_bytes = if arrival.congestion_experienced { payload.len() as u32 } else { 0 };
             }
             Frame::Close(_) => (received.eliciting, contents.close) = (true, true),

@@ -6,14 +6,14 @@ use super::{Connection, Context, HELLO_INTERVAL_MAX, State};
 use crate::ids::Token;
 use crate::lane::Cargo;
 use crate::policy::{Permit, Policy};
-use crate::wire::{self, ACK_MAX, CONTROL_MAX, Control, DATA_HEADER, Demand, Header, Hello, Kind, TRAILER, Writer};
+use crate::wire::{self, CONTROL_MAX, Control, DATA_HEADER, Demand, Header, Hello, Kind, TRAILER, Writer};
 use crate::{Ecn, Instant, PathId, Payload, Transmit};
 
 /// The most that a policy may put on one path at once.
 const CHUNK_MAX: u64 = 1 << 20;
 
-/// Room that a data packet must have to spare before it carries other frames: an acknowledgement, a grant and a control.
-const RIDERS: u64 = (ACK_MAX + 2 * CONTROL_MAX) as u64;
+/// More controls than this get packets of their own, so that a long queue is not measured for every packet.
+const RIDING_CONTROLS_MAX: usize = 16;
 
 /// Controls fill a packet without data only this far, which every IPv4 route carries. Only lost data puts the path MTU
 /// in doubt, so a larger packet of controls could be lost for ever.
@@ -34,6 +34,7 @@ pub(super) struct Chunk {
     purpose: Purpose,
     started: bool,
     bulk: bool,
+    /// Signals wait for its end.
     is_trailed: bool,
 }
 
@@ -129,20 +130,38 @@ impl<P: Policy> Connection<P> {
                 wire::write_padding(out, usize::from(probe.datagram).saturating_sub(TRAILER));
                 return Some(self.finish(now, out, probe.path, probe.cargo, None));
             }
-            self.lane.send_cost = context.send_cost;
+            (self.lane.send_cost, self.lane.crowded) = (context.send_cost, context.crowded);
             self.start_chunk(now);
             self.report_demand();
         }
-        let has_room = self
-            .chunk
-            .as_ref()
-            .is_some_and(|chunk| !chunk.started && u64::from(chunk.rest.len) + RIDERS <= self.lane.payload());
+        let has_room = (self.chunk.as_ref()).is_some_and(|chunk| {
+            (!chunk.started || chunk.is_trailed) && self.signals_fit_beside(chunk.rest.len.into())
+        });
         let signals_due = self.lane.acks.is_due(now) || !self.controls.is_empty();
         let may_wait = self.chunk.as_ref().is_some_and(|chunk| chunk.started || (chunk.is_trailed && !self.ping_owed));
         if (self.ping_owed || (signals_due && !has_room)) && !may_wait {
             return Some(self.write_signals(now, out, None, context));
         }
         self.write_data(now, out, has_room, context)
+    }
+
+    /// Whether a packet with this much payload has room for all the signals that are waiting.
+    #[inline]
+    fn signals_fit_beside(&self, payload: u64) -> bool {
+        let controls = || self.controls.iter().map(|&control| CONTROL_MAX + self.tail_of(control).len()).sum::<usize>();
+        // A grant may follow the acknowledgement, and is no longer than a control.
+        let signals = || (self.lane.acks.longest() + CONTROL_MAX + controls()) as u64;
+        payload < self.lane.payload()
+            && self.controls.len() <= RIDING_CONTROLS_MAX
+            && payload + signals() <= self.lane.payload()
+    }
+
+    fn tail_of(&self, control: Control) -> &[u8] {
+        match control {
+            Control::Reset { channel, .. } => self.closed_channels.cause_to_tell(channel).as_bytes(),
+            Control::Note { .. } => &self.notes.own,
+            _ => &[],
+        }
     }
 
     fn start_chunk(&mut self, now: Instant) {
@@ -171,8 +190,11 @@ impl<P: Policy> Connection<P> {
         }
         let len = u64::from(piece.len);
         let bulk = self.carrier.is_none() && len >= BULK_PACKETS * packet;
-        // The segments of one send have one size, but for the last.
-        let is_trailed = bulk && len > TRAILED_ABOVE && len.is_multiple_of(packet);
+        // The segments of one send have one size, but for the last: signals make that one, or ride in it.
+        let is_trailed = match len % packet {
+            0 => bulk && len > TRAILED_ABOVE,
+            last => self.carrier.is_none() && self.lane.is_quick() && self.signals_fit_beside(last),
+        };
         self.chunk = Some(Chunk { rest: piece, path, purpose, started: false, bulk, is_trailed });
     }
 
@@ -237,7 +259,7 @@ impl<P: Policy> Connection<P> {
         }
         let Chunk { path, bulk, .. } = chunk;
         let has_signals = || self.lane.acks.is_pending() || !self.controls.is_empty();
-        if chunk.is_trailed && chunk.rest.len == 0 && has_signals() {
+        if chunk.is_trailed && bulk && chunk.rest.len == 0 && has_signals() {
             self.bulk_ended_on = Some(path);
         }
         self.chunk = (chunk.rest.len > 0).then_some(Chunk { started: true, ..chunk });
@@ -275,11 +297,7 @@ impl<P: Policy> Connection<P> {
             self.write_ack(now, out, context);
         }
         while let Some(&control) = self.controls.front() {
-            let tail = match control {
-                Control::Reset { channel, .. } => self.closed_channels.cause_to_tell(channel).as_bytes(),
-                Control::Note { .. } => &self.notes.own,
-                _ => &[],
-            };
+            let tail = self.tail_of(control);
             if out.len() + CONTROL_MAX + tail.len() + TRAILER > room {
                 break;
             }

@@ -38,7 +38,7 @@ pub(crate) struct Received {
     pub ack_now: bool,
     /// It holds more than an acknowledgement.
     pub eliciting: bool,
-    pub whole_message: bool,
+    pub ends_small_message: bool,
     pub steered: bool,
     pub stalled: bool,
     pub marked_bytes: u32,
@@ -53,7 +53,7 @@ pub(crate) struct Acks {
     deadline: Option<Instant>,
     samples: Vec<(Received, Instant)>,
     marked: u32,
-    last_whole_message: Instant,
+    last_small_message: Instant,
     replies_fast: bool,
     awaiting_reply: bool,
 }
@@ -71,11 +71,11 @@ impl Acks {
         }
         self.unacked += 1;
         let mut due = if self.unacked >= UNACKED_MAX { now } else { now + DELAY_MAX };
-        if packet.whole_message {
-            self.last_whole_message = now;
+        if packet.ends_small_message {
+            self.last_small_message = now;
         }
         if packet.ack_now {
-            self.awaiting_reply = packet.whole_message && self.replies_fast && self.samples.len() < 2;
+            self.awaiting_reply = packet.ends_small_message && self.replies_fast && self.samples.len() < 2;
             due = due.min(if self.awaiting_reply { now + REPLY_WAIT } else { now });
             if self.samples.len() < SAMPLES_MAX {
                 self.samples.push((packet, now));
@@ -136,6 +136,15 @@ impl Acks {
         self.deadline.is_some()
     }
 
+    /// Whether the pending acknowledgement is waiting to ride on a reply.
+    pub fn awaits_reply(&self) -> bool {
+        self.awaiting_reply
+    }
+
+    pub fn make_due(&mut self, now: Instant) {
+        self.deadline = self.deadline.map(|deadline| deadline.min(now));
+    }
+
     /// Makes the next acknowledgement due at once, with every run that fits.
     pub fn repeat_everything(&mut self, now: Instant) {
         self.runs.iter_mut().for_each(|run| run.repeats = REPEATS);
@@ -143,7 +152,12 @@ impl Acks {
     }
 
     pub fn on_data_sent(&mut self, now: Instant) {
-        self.replies_fast = now - self.last_whole_message <= REPLY_WAIT;
+        self.replies_fast = now - self.last_small_message <= REPLY_WAIT;
+    }
+
+    /// The most that [`Self::write`] would write now.
+    pub fn longest(&self) -> usize {
+        Ack::len_with(self.runs.len(), self.samples.len())
     }
 
     pub fn write(&mut self, now: Instant, out: &mut Writer, credit: u64, senders: u16) {

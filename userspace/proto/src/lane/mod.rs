@@ -38,6 +38,9 @@ const LOSS_MEMORY: Duration = Duration::from_secs(2);
 /// Each chunk is acknowledged, so the writer of a ring refills one quarter while the reader empties the others.
 const LOCAL_CHUNKS_PER_WINDOW: u64 = 4;
 
+/// A round trip within a data centre, with little queued.
+const QUICK_RTT: Duration = Duration::from_micros(200);
+
 /// A reliable carrier's time to repeat a packet a few times.
 const RELIABLE_PATIENCE: Duration = Duration::from_millis(150);
 
@@ -58,8 +61,9 @@ pub(crate) struct Lane<P> {
     /// Payload bytes since the lane began.
     pub sent: u64,
     pub lost: u64,
-    /// The host's, as of the lane's last turn to send.
+    /// These two are the host's, as of the lane's last turn to send.
     pub send_cost: f64,
+    pub crowded: bool,
     marked: u32,
     senders: u16,
     peer_buffer: u64,
@@ -102,6 +106,7 @@ impl<P: Policy> Lane<P> {
             sent: 0,
             lost: 0,
             send_cost: 0.0,
+            crowded: false,
             marked: 0,
             senders: 1,
             peer_buffer: 0,
@@ -172,6 +177,9 @@ impl<P: Policy> Lane<P> {
             send_cost: self.send_cost,
             class: self.class,
             scheduled: self.scheduled,
+            crowded: self.crowded,
+            // Lower classes queue so little that any queue they meet is several round trips long.
+            uneven: self.paths.are_uneven() && matches!(self.class, Class::Normal | Class::High),
         }
     }
 
@@ -193,6 +201,11 @@ impl<P: Policy> Lane<P> {
 
     pub fn min_rtt(&self) -> Duration {
         self.rtt.min.min(self.rtt.smoothed)
+    }
+
+    /// Whether a chunk is through so soon that signals may as well wait for its end.
+    pub fn is_quick(&self) -> bool {
+        self.rtt.smoothed <= QUICK_RTT
     }
 
     /// The smoothed round trip and the least, once there has been a sample.

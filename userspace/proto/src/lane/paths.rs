@@ -32,6 +32,11 @@ const SLOW: f32 = 0.5;
 /// It is forgiven this share of that each time it is passed over, so it is tried again in time.
 const FORGIVEN: f32 = 1.0 / 16.0;
 
+/// A path this slow is on a bad link, and not only behind a passing queue. The lane then counts as uneven for this many
+/// packets of data, in which exploring meets that link again unless it has healed.
+const VERY_SLOW: f32 = 1.5;
+const UNEVEN_PACKETS: u32 = 4096;
+
 #[derive(Clone, Copy, Debug, Default)]
 struct Path {
     rtt_nanos: u32,
@@ -65,6 +70,7 @@ pub struct Paths {
     quarantine: VecDeque<PathId>,
     pub(super) prefers_steered: bool,
     packets_since_probe: u32,
+    uneven_for: u32,
     /// The path to scout next, while any is left.
     scout: Option<u8>,
     rng: fastrand::Rng,
@@ -101,6 +107,7 @@ impl Paths {
             quarantine: VecDeque::new(),
             prefers_steered,
             packets_since_probe: 0,
+            uneven_for: 0,
             scout: None,
             rng: fastrand::Rng::with_seed(seed),
         };
@@ -134,6 +141,15 @@ impl Paths {
             *slowness *= 1.0 - FORGIVEN;
         }
         self.better_of_two()
+    }
+
+    /// Whether some path has lately been far slower than the rest.
+    pub(crate) fn are_uneven(&self) -> bool {
+        self.uneven_for > 0
+    }
+
+    pub(crate) fn is_sound(&self, id: PathId) -> bool {
+        self.paths.get(id.index()).is_some_and(|path| path.usable && path.slowness <= SLOW)
     }
 
     /// A good path that is not `avoided`, if there is any other.
@@ -205,6 +221,9 @@ impl Paths {
         if let Some(path) = self.paths.get_mut(id.index()) {
             path.rtt_nanos = u32::try_from(rtt.as_nanos()).unwrap_or(u32::MAX).max(1);
             path.slowness = rtt.div_duration_f32(typical) - 1.0;
+            if path.slowness > VERY_SLOW {
+                self.uneven_for = UNEVEN_PACKETS;
+            }
         }
     }
 
@@ -270,6 +289,7 @@ impl Paths {
 
     pub(crate) fn on_data_packet(&mut self) {
         self.packets_since_probe = self.packets_since_probe.saturating_add(1);
+        self.uneven_for = self.uneven_for.saturating_sub(1);
     }
 
     /// A quarantined path that is due a probe, and the datagram size to probe it with (0 for any).

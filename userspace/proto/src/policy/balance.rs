@@ -7,8 +7,13 @@ use super::{Balancing, Feedback, Lane, PathId, Paths};
 /// Enough returned paths for a whole window of chunks.
 const RETURNED_MAX: usize = 128;
 
-/// One chunk in this many explores, also among the paths that were slow, so that a healed link is found.
+/// One chunk in this many explores, also among the paths that were slow, so that a healed link is found. Beside a
+/// bad link chunks are half the size, and half as many explore.
 const EXPLORE_EVERY: u32 = 32;
+
+/// Distinct paths that are remembered to have come back fast. Fewer than the least might miss some good links.
+const PROVEN_MAX: usize = 64;
+const PROVEN_MIN: usize = 16;
 
 #[derive(Debug)]
 pub(super) struct Balancer {
@@ -16,12 +21,21 @@ pub(super) struct Balancer {
     /// Paths whose last chunk came back no slower than the average. Sending one chunk for each that returns keeps
     /// every link's queue level, and gives a slow link only what it delivers (REPS, Bonato et al.).
     returned: VecDeque<PathId>,
+    /// Beside a bad link, these stand in for a returned path: each untried one may cost a chunk on that link.
+    proven: VecDeque<PathId>,
+    uneven: bool,
     chunks: u32,
 }
 
 impl Balancer {
     pub fn new(balancing: Balancing) -> Self {
-        Self { balancing, returned: VecDeque::new(), chunks: 0 }
+        Self {
+            balancing,
+            returned: VecDeque::new(),
+            proven: VecDeque::with_capacity(PROVEN_MAX),
+            uneven: false,
+            chunks: 0,
+        }
     }
 
     pub fn choose(&mut self, paths: &mut Paths) -> PathId {
@@ -36,23 +50,41 @@ impl Balancer {
     fn recycle(&mut self, paths: &mut Paths) -> PathId {
         self.chunks = self.chunks.wrapping_add(1);
         let returned = self.returned.pop_front().filter(|&path| paths.is_usable(path));
-        if self.chunks.is_multiple_of(EXPLORE_EVERY) {
+        if self.chunks.is_multiple_of(if self.uneven { 2 * EXPLORE_EVERY } else { EXPLORE_EVERY }) {
             return paths.better_of_two();
         }
-        returned.unwrap_or_else(|| paths.not_slow())
+        returned.or_else(|| self.next_proven(paths)).unwrap_or_else(|| paths.not_slow())
+    }
+
+    fn next_proven(&mut self, paths: &Paths) -> Option<PathId> {
+        while self.uneven && self.proven.len() >= PROVEN_MIN {
+            if let Some(path) = self.proven.pop_front().filter(|&path| paths.is_sound(path)) {
+                self.proven.push_back(path);
+                return Some(path);
+            }
+        }
+        None
     }
 
     pub fn on_ack(&mut self, lane: &Lane, feedback: &Feedback) {
         if self.balancing != Balancing::Recycle {
             return;
         }
-        let fast = lane.smoothed_rtt + lane.smoothed_rtt / 4;
+        self.uneven = lane.uneven;
+        // Beside a bad link, a path that is a little late is a better bet than another draw.
+        let fast = lane.smoothed_rtt + lane.smoothed_rtt / if lane.uneven { 2 } else { 4 };
         let timed = feedback.samples.iter().filter(|sample| sample.data && !sample.noisy && sample.rtt <= fast);
         for path in timed.map(|sample| sample.path).chain(feedback.kept_up.iter().copied()) {
             if self.returned.len() == RETURNED_MAX {
                 self.returned.pop_front();
             }
             self.returned.push_back(path);
+            if lane.uneven && !self.proven.contains(&path) {
+                if self.proven.len() == PROVEN_MAX {
+                    self.proven.pop_front();
+                }
+                self.proven.push_back(path);
+            }
         }
     }
 }

@@ -93,6 +93,10 @@ pub struct Lane {
     pub class: Class,
     /// A scheduler chose the class.
     pub(crate) scheduled: bool,
+    /// The host sends on so many lanes that this one's state leaves the cache between its turns.
+    pub(crate) crowded: bool,
+    /// Some path has lately been far slower than the rest.
+    pub(crate) uneven: bool,
 }
 
 /// What one acknowledgement or loss timer revealed. Sizes are bytes of payload.

@@ -38,6 +38,7 @@ const CHUNKS_PER_WINDOW: f64 = 64.0;
 const FULL_CHUNK_LOAD: f64 = 0.5;
 
 /// They stay this many to a window all the same, or one chunk on a slow link would hold up the end of a message.
+/// They are twice as many while such a link is known.
 const CHUNKS_PER_WINDOW_MIN: f64 = 16.0;
 
 /// A fast lane that is short of CPU takes chunks of this long, up to [`STRETCH_MAX`] full ones.
@@ -66,9 +67,12 @@ fn stretch(window: f64, lane: &Lane) -> f64 {
 pub(super) fn chunk(window: f64, lane: &Lane) -> u64 {
     let (stretch, (_, load)) = (stretch(window, lane), rate_and_load(window, lane));
     if stretch > 1.0 {
-        return (CHUNK_MAX * stretch).min(window / 2.0) as u64;
+        // Two chunks in flight keep a lane busy, but not if one would be its last, and not if other lanes do it.
+        let most = if lane.backlog as f64 <= window || lane.crowded { window } else { window / 2.0 };
+        return (CHUNK_MAX * stretch).min(most) as u64;
     }
-    let affordable = (CHUNK_MAX * load / FULL_CHUNK_LOAD).min(window / CHUNKS_PER_WINDOW_MIN);
+    let least = if lane.uneven { 2.0 * CHUNKS_PER_WINDOW_MIN } else { CHUNKS_PER_WINDOW_MIN };
+    let affordable = (CHUNK_MAX * load / FULL_CHUNK_LOAD).min(window / least);
     (window / CHUNKS_PER_WINDOW).max(affordable).min(CHUNK_MAX) as u64
 }
 

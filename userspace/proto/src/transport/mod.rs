@@ -28,6 +28,11 @@ use crate::{
 /// What a connection may send in one turn of the deficit round robin: a full chunk.
 const QUANTUM: i64 = 32 * 1024;
 
+/// Among this many busy connections, each one's state has left the cache by its next turn. Fetching it costs as much as
+/// sending ten packets, so turns are then longer.
+const CROWD: usize = 64;
+const CROWDED_QUANTUM: i64 = 3 * QUANTUM;
+
 /// However many peers there are, each keeps enough paths to route around a dead link.
 const PATHS_PER_PEER_MIN: usize = 8;
 
@@ -51,6 +56,8 @@ pub struct Transport<P> {
     turns: Turns,
     timers: BTreeSet<(Instant, ConnectionId)>,
     activity: Activity,
+    /// The latest connection to end a turn with an acknowledgement withheld. Earlier ones are left to their timers.
+    withholding: Option<ConnectionId>,
     /// Set by `close`: the cause to give to peers that connect later.
     closed: Option<String>,
 }
@@ -74,6 +81,7 @@ impl<P: Policy> Transport<P> {
             turns: Turns::default(),
             timers: BTreeSet::new(),
             activity: Activity::default(),
+            withholding: None,
             closed: None,
         }
     }
@@ -219,24 +227,39 @@ impl<P: Policy> Transport<P> {
         while let Some(id) = self.turns.current_or_next() {
             let entry = self.entries.get_mut(id).expect("a connection with a turn is not buried");
             let Some(transmit) = entry.connection.poll_transmit(now, buffer, &mut self.context) else {
-                (entry.in_turn, entry.deficit) = (false, QUANTUM);
-                self.activity.note(now, &mut entry.busy, entry.connection.loads_network());
-                self.turns.end();
-                self.arm(id);
+                (entry.in_turn, entry.deficit) = (false, quantum(&self.context));
+                self.end_turn(now, id);
                 continue;
             };
             entry.deficit -= transmit.body_len() as i64;
             if entry.deficit <= 0 && entry.connection.is_between_chunks() {
-                entry.deficit = (entry.deficit + QUANTUM).max(0);
-                self.activity.note(now, &mut entry.busy, entry.connection.loads_network());
-                self.turns.end();
+                entry.deficit = (entry.deficit + quantum(&self.context)).max(0);
                 self.turns.push(id, entry.connection.class());
-                self.arm(id);
+                self.end_turn(now, id);
             }
             self.context.stats.packets_sent += 1;
             return Some(transmit);
         }
         None
+    }
+
+    fn end_turn(&mut self, now: Instant, id: ConnectionId) {
+        let Some(entry) = self.entries.get_mut(id) else { return };
+        self.activity.note(now, &mut entry.busy, entry.connection.loads_network());
+        self.context.crowded = self.activity.busy_connections >= CROWD;
+        if entry.connection.withholds_ack() {
+            self.withholding = Some(id);
+        }
+        self.turns.end();
+        self.arm(id);
+    }
+
+    /// Says that the driver has nothing to do but wait, so no reply is about to carry an acknowledgement. Two ends that
+    /// each wait for their own sends would otherwise wait out a timer. Returns whether there is now something to send.
+    pub fn on_idle(&mut self, now: Instant) -> bool {
+        let withholds = |id: &ConnectionId| self.entries.get(*id).is_ok_and(|entry| entry.connection.withholds_ack());
+        let id = self.withholding.take().filter(withholds);
+        id.and_then(|id| self.with(id, |connection, _| connection.release_ack(now))).is_some()
     }
 
     /// Whether [`poll_transmit`](Self::poll_transmit) may have something.
@@ -336,4 +359,8 @@ impl<P: Policy> Transport<P> {
     pub fn is_closed(&self) -> bool {
         self.closed.is_some() && self.turns.is_empty() && self.entries.iter().all(|entry| entry.connection.is_closed())
     }
+}
+
+fn quantum(context: &Context) -> i64 {
+    if context.crowded { CROWDED_QUANTUM } else { QUANTUM }
 }

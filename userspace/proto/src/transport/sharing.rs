@@ -23,7 +23,7 @@ pub struct Traffic {
 
 #[derive(Debug, Default)]
 pub(super) struct Activity {
-    busy_connections: usize,
+    pub busy_connections: usize,
     /// When the endpoint last turned busy or idle.
     changed: Instant,
     busy: Duration,

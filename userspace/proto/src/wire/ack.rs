@@ -14,7 +14,7 @@ pub(crate) const WINDOW: u64 = u16::MAX as u64;
 
 const RANGE_LEN: usize = 4;
 const SAMPLE_LEN: usize = 7;
-pub(crate) const ACK_MAX: usize = 3 + 28 + RANGES_MAX * RANGE_LEN + SAMPLES_MAX * SAMPLE_LEN;
+const FIXED_LEN: usize = 3 + 28;
 
 const STEERED: u8 = 1;
 const STALLED: u8 = 2;
@@ -53,6 +53,11 @@ pub(crate) struct Ack<'a> {
 }
 
 impl<'a> Ack<'a> {
+    /// The frame's length, if it is offered this many ranges and samples.
+    pub fn len_with(ranges: usize, samples: usize) -> usize {
+        FIXED_LEN + ranges.min(RANGES_MAX) * RANGE_LEN + samples.min(SAMPLES_MAX) * SAMPLE_LEN
+    }
+
     /// Ranges and samples must lie within [`WINDOW`] of the largest number.
     pub fn write(
         out: &mut Writer,

@@ -7,7 +7,7 @@ mod hello;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use ack::{ACK_MAX, Ack, AckFields, AckSample, RANGES_MAX, SAMPLES_MAX, WINDOW};
+pub(crate) use ack::{Ack, AckFields, AckSample, RANGES_MAX, SAMPLES_MAX, WINDOW};
 pub(crate) use cursor::{Reader, Writer};
 pub(crate) use frame::{CONTROL_MAX, Control, DATA_HEADER, Data, Demand, Frame, Frames, write_padding};
 pub(crate) use frame::{printable, shorten, write_close, write_grant};

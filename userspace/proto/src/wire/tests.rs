@@ -129,13 +129,14 @@ fn an_ack_has_its_golden_bytes() {
 }
 
 #[test]
-fn the_largest_ack_is_as_long_as_the_room_kept_for_it() {
+fn an_ack_is_as_long_as_the_room_kept_for_it() {
     let fields = AckFields { largest: PacketNumber(9), credit: 0, marked: 0, senders: 1, clock: 0 };
     let sample = AckSample { number: PacketNumber(9), hold: Duration::MAX, steered: true, stalled: true };
-    assert_eq!(
-        written(|out| Ack::write(out, fields, std::iter::repeat(9..10), std::iter::repeat(sample))).len(),
-        ACK_MAX
-    );
+    for (ranges, samples) in [(1, 0), (3, 2), (1000, 1000)] {
+        let (all_ranges, all_samples) = (std::iter::repeat_n(9..10, ranges), std::iter::repeat_n(sample, samples));
+        let ack = written(|out| Ack::write(out, fields, all_ranges, all_samples));
+        assert_eq!(ack.len(), Ack::len_with(ranges, samples));
+    }
 }
 
 #[test]

@@ -34,6 +34,26 @@ fn its_chunks_fill_a_gso_send_and_take_signals_along() {
 }
 
 #[test]
+fn among_many_busy_peers_a_chunk_need_not_leave_half_of_the_window() {
+    let longest_turn = |peers: usize| {
+        let mut net = Net::with(peers + 1, |_, _| {});
+        net.hosts[A].transport.on_batch_sent(1, Duration::from_nanos(1));
+        (net.carries_payloads, net.nanos_per_byte) = (false, 0);
+        (1..=peers).for_each(|peer| _ = net.connect(A, peer));
+        net.run_for(200 * MS);
+        net.log.clear();
+        // With their receives known, all peers have data ready at one moment.
+        (1..=peers).for_each(|peer| _ = net.recv(peer, A, tag(1), MIB));
+        net.run_for(10 * MS);
+        (1..=peers).for_each(|peer| _ = net.send(A, peer, tag(1), MIB));
+        net.run_for(Duration::ZERO);
+        let sent: Vec<_> = net.data_sent_by(A).collect();
+        sent.chunk_by(|a, b| a.to == b.to && a.path == b.path).map(<[_]>::len).max().unwrap()
+    };
+    assert_eq!((longest_turn(8), longest_turn(80)), (23, 44));
+}
+
+#[test]
 fn it_stays_exact_under_faults() {
     let mut net = warm_pair(1);
     net.faults = Faults { loss: 0.01, duplication: 0.01, ..Faults::default() };

@@ -153,6 +153,10 @@ impl<P: Policy> State<P> {
         self.transport.on_polling_gap(self.now, gap);
     }
 
+    pub fn on_idle(&mut self) -> bool {
+        self.transport.on_idle(self.now)
+    }
+
     pub fn on_timeout(&mut self, now: Instant) {
         self.advance(now);
         self.transport.on_timeout(self.now);
