@@ -44,6 +44,18 @@ mod tests {
 
     #[test]
     fn every_length_and_split_agrees_with_crc_fast() {
+        agree_with_crc_fast(crc32c, copy_and_crc32c);
+        #[cfg(target_arch = "x86_64")]
+        if let Some(cpu) = x86::Cpu::detect().map(x86::Cpu::without_wide_vectors) {
+            let copy = |packet: &mut [u8], payload: &[u8]| {
+                let (head, room) = packet.split_at_mut(packet.len() - payload.len());
+                cpu.copy_and_crc32c(head, payload, room)
+            };
+            agree_with_crc_fast(|bytes| cpu.crc32c(bytes), copy);
+        }
+    }
+
+    fn agree_with_crc_fast(crc32c: impl Fn(&[u8]) -> u32, copy_and_crc32c: impl Fn(&mut [u8], &[u8]) -> u32) {
         let mut rng = fastrand::Rng::with_seed(1);
         let bytes: Vec<u8> = std::iter::repeat_with(|| rng.u8(..)).take(66_000).collect();
         for len in (0..1100).chain([3374, 8972, 65_503]) {

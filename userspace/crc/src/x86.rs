@@ -2,6 +2,7 @@
 //!
 //! Each takes 8 bytes a cycle, so each gets half of every block. The first half's sum is added to the front of the second
 //! half, where a CRC's state belongs, and that is folded into the next block. No constant depends on the length.
+//! With AVX-512 the second half is one vector, which saves about a fifth of the time.
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
@@ -15,46 +16,71 @@ const PREFETCH: usize = 4096;
 /// Castagnoli's, reflected.
 const POLYNOMIAL: u32 = 0x82f6_3b78;
 
+/// The truth table of `a ^ b ^ c`.
+const XOR_OF_THREE: i32 = 0x96;
+
 /// Proof that the instructions exist.
 #[derive(Clone, Copy)]
-pub struct Cpu(());
+pub struct Cpu {
+    has_wide_vectors: bool,
+}
 
 impl Cpu {
     #[inline]
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx2")).then_some(Self(()))
+        (is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx2"))
+            .then(|| Self { has_wide_vectors: is_x86_feature_detected!("avx512f") })
+    }
+
+    #[cfg(test)]
+    pub fn without_wide_vectors(self) -> Self {
+        Self { has_wide_vectors: false }
     }
 
     #[inline]
     pub fn crc32c(self, bytes: &[u8]) -> u32 {
         // SAFETY: `self` proves the features.
-        unsafe { crc32c(bytes) }
+        unsafe { if self.has_wide_vectors { crc32c_wide(bytes) } else { crc32c(bytes) } }
     }
 
     #[inline]
     pub fn copy_and_crc32c(self, head: &[u8], payload: &[u8], room: &mut [u8]) -> u32 {
         // SAFETY: `self` proves the features.
-        unsafe { copy_and_crc32c(head, payload, room) }
+        unsafe {
+            if self.has_wide_vectors {
+                copy_and_crc32c_wide(head, payload, room)
+            } else {
+                copy_and_crc32c(head, payload, room)
+            }
+        }
     }
 }
 
-#[target_feature(enable = "avx2,vpclmulqdq")]
-fn crc32c(bytes: &[u8]) -> u32 {
-    let (blocks, tail) = bytes.as_chunks();
-    !add_bytes(add_blocks(!0, blocks.iter()), tail)
+/// The two entry points for one width of vector. A macro, since a function's features cannot be generic.
+macro_rules! entry_points {
+    ($features:literal, $add_blocks:ident, $crc32c:ident, $copy_and_crc32c:ident) => {
+        #[target_feature(enable = $features)]
+        fn $crc32c(bytes: &[u8]) -> u32 {
+            let (blocks, tail) = bytes.as_chunks();
+            !add_bytes($add_blocks(!0, blocks.iter()), tail)
+        }
+
+        #[target_feature(enable = $features)]
+        fn $copy_and_crc32c(head: &[u8], payload: &[u8], room: &mut [u8]) -> u32 {
+            let ((blocks, tail), (rooms, tail_room)) = (payload.as_chunks::<BLOCK>(), room.as_chunks_mut::<BLOCK>());
+            // If the compiler could tell that the two do not overlap, it would turn the stores back into `memcpy`.
+            let copied = blocks.iter().zip(std::hint::black_box(rooms)).map(|(block, room)| {
+                *room = *block;
+                block
+            });
+            tail_room.copy_from_slice(tail);
+            !add_bytes($add_blocks(add_bytes(!0, head), copied), tail)
+        }
+    };
 }
 
-#[target_feature(enable = "avx2,vpclmulqdq")]
-fn copy_and_crc32c(head: &[u8], payload: &[u8], room: &mut [u8]) -> u32 {
-    let ((blocks, tail), (rooms, tail_room)) = (payload.as_chunks::<BLOCK>(), room.as_chunks_mut::<BLOCK>());
-    // If the compiler could tell that the two do not overlap, it would turn the stores back into a call of `memcpy`.
-    let copied = blocks.iter().zip(std::hint::black_box(rooms)).map(|(block, room)| {
-        *room = *block;
-        block
-    });
-    tail_room.copy_from_slice(tail);
-    !add_bytes(add_blocks(add_bytes(!0, head), copied), tail)
-}
+entry_points!("avx2,vpclmulqdq", add_blocks, crc32c, copy_and_crc32c);
+entry_points!("avx512f,vpclmulqdq", add_blocks_wide, crc32c_wide, copy_and_crc32c_wide);
 
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -72,8 +98,7 @@ fn add_blocks<'a>(mut state: u32, blocks: impl ExactSizeIterator<Item = &'a [u8;
     }
     let (mut front, mut back) = (_mm256_setzero_si256(), _mm256_setzero_si256());
     for block in blocks {
-        _mm_prefetch::<_MM_HINT_T0>(block.as_ptr().wrapping_add(PREFETCH).cast());
-        _mm_prefetch::<_MM_HINT_T0>(block.as_ptr().wrapping_add(PREFETCH + BLOCK / 2).cast());
+        prefetch_after(block);
         let first_half = add_bytes(std::mem::take(&mut state), &block[..BLOCK / 2]);
         // SAFETY: these are the block's last two quarters, and the loads need no alignment.
         let (third, fourth) = unsafe {
@@ -83,6 +108,39 @@ fn add_blocks<'a>(mut state: u32, blocks: impl ExactSizeIterator<Item = &'a [u8;
         let first_half = _mm256_zextsi128_si256(_mm_cvtsi32_si128(first_half.cast_signed()));
         (front, back) = (fold::<BLOCK>(front, _mm256_xor_si256(third, first_half)), fold::<BLOCK>(back, fourth));
     }
+    finish(front, back)
+}
+
+#[inline]
+#[target_feature(enable = "avx512f,vpclmulqdq")]
+fn add_blocks_wide<'a>(mut state: u32, blocks: impl ExactSizeIterator<Item = &'a [u8; BLOCK]>) -> u32 {
+    if blocks.len() == 0 {
+        return state;
+    }
+    let (factors, mut sum) = (_mm512_broadcast_i32x4(factors::<BLOCK>()), _mm512_setzero_si512());
+    for block in blocks {
+        prefetch_after(block);
+        let first_half = add_bytes(std::mem::take(&mut state), &block[..BLOCK / 2]);
+        // SAFETY: this is the block's second half, and the load needs no alignment.
+        let second_half = unsafe { _mm512_loadu_si512(block.as_ptr().cast::<__m512i>().add(1)) };
+        let later = _mm512_xor_si512(second_half, _mm512_zextsi128_si512(_mm_cvtsi32_si128(first_half.cast_signed())));
+        let low = _mm512_clmulepi64_epi128::<0x00>(sum, factors);
+        sum = _mm512_ternarylogic_epi64::<XOR_OF_THREE>(low, _mm512_clmulepi64_epi128::<0x11>(sum, factors), later);
+    }
+    finish(_mm512_castsi512_si256(sum), _mm512_extracti64x4_epi64::<1>(sum))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn prefetch_after(block: &[u8; BLOCK]) {
+    _mm_prefetch::<_MM_HINT_T0>(block.as_ptr().wrapping_add(PREFETCH).cast());
+    _mm_prefetch::<_MM_HINT_T0>(block.as_ptr().wrapping_add(PREFETCH + BLOCK / 2).cast());
+}
+
+/// The CRC's state after the 64 bytes that all blocks were folded into.
+#[inline]
+#[target_feature(enable = "avx2,vpclmulqdq")]
+fn finish(front: __m256i, back: __m256i) -> u32 {
     // SAFETY: both types are 32 bytes, with no invalid value.
     let rest = unsafe { std::mem::transmute::<__m256i, [u8; 32]>(fold::<32>(front, back)) };
     add_bytes(0, &rest)
@@ -92,11 +150,17 @@ fn add_blocks<'a>(mut state: u32, blocks: impl ExactSizeIterator<Item = &'a [u8;
 #[inline]
 #[target_feature(enable = "avx2,vpclmulqdq")]
 fn fold<const BYTES: usize>(earlier: __m256i, later: __m256i) -> __m256i {
-    // A lane's halves are 64 bits apart, and a reflected product with a 32-bit factor comes out 33 bits further on.
-    let (low, high) = const { (power_of_x(8 * BYTES + 64 - 33), power_of_x(8 * BYTES - 33)) };
-    let factors = _mm256_set_epi64x(high, low, high, low);
+    let factors = _mm256_broadcastsi128_si256(factors::<BYTES>());
     let low = _mm256_clmulepi64_epi128::<0x00>(earlier, factors);
     _mm256_xor_si256(_mm256_xor_si256(low, later), _mm256_clmulepi64_epi128::<0x11>(earlier, factors))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn factors<const BYTES: usize>() -> __m128i {
+    // A lane's halves are 64 bits apart, and a reflected product with a 32-bit factor comes out 33 bits further on.
+    let (low, high) = const { (power_of_x(8 * BYTES + 64 - 33), power_of_x(8 * BYTES - 33)) };
+    _mm_set_epi64x(high, low)
 }
 
 const fn power_of_x(mut exponent: usize) -> i64 {
