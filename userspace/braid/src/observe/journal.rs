@@ -77,12 +77,21 @@ impl Journal {
             None => self.ring.push(entry),
             Some(slot) => {
                 let oldest = std::mem::replace(slot, entry);
-                if oldest.outcome == Outcome::Running && self.stragglers.len() < STRAGGLERS {
-                    self.stragglers.push(oldest);
+                if oldest.outcome == Outcome::Running {
+                    self.keep_straggler(oldest);
                 }
             }
         }
         number
+    }
+
+    /// One that has failed since makes room for one that still runs.
+    fn keep_straggler(&mut self, entry: Entry) {
+        if self.stragglers.len() == STRAGGLERS {
+            let Some(ended) = self.stragglers.iter().rposition(|kept| kept.outcome != Outcome::Running) else { return };
+            self.stragglers.remove(ended);
+        }
+        self.stragglers.push(entry);
     }
 
     pub fn end(&mut self, number: u64, outcome: Outcome, at: u64) {
@@ -185,6 +194,26 @@ mod tests {
         assert_eq!((groups[0].begun, groups[1].begun), (1, 0));
         journal.end(stuck, Outcome::Done, 9000);
         assert!(journal.summary(9000).running.is_none() && journal.stragglers.is_empty());
+    }
+
+    #[test]
+    fn failed_operations_do_not_crowd_out_a_hung_one() {
+        let mut journal = Journal::default();
+        let group = journal.group(1, vec![0, 1]);
+        let begin_and_lap = |journal: &mut Journal| {
+            let number = journal.begin(&group, "recv", Some(1), 0, 0);
+            for _ in 0..ENTRIES {
+                let other = journal.begin(&group, "barrier", None, 0, 0);
+                journal.end(other, Outcome::Done, 0);
+            }
+            number
+        };
+        for _ in 0..STRAGGLERS {
+            let number = begin_and_lap(&mut journal);
+            journal.end(number, Outcome::Failed, 0);
+        }
+        let hung = begin_and_lap(&mut journal);
+        assert_eq!(journal.summary(0).running.map(|running| running.number), Some(hung));
     }
 
     #[test]
