@@ -37,6 +37,9 @@ const FORGIVEN: f32 = 1.0 / 16.0;
 const VERY_SLOW: f32 = 1.5;
 const UNEVEN_PACKETS: u32 = 4096;
 
+/// Such paths that are tried again: few, so that each is tried often, and enough to rule out chance.
+const SUSPECTS: usize = 16;
+
 #[derive(Clone, Copy, Debug, Default)]
 struct Path {
     rtt_nanos: u32,
@@ -150,6 +153,12 @@ impl Paths {
 
     pub(crate) fn is_sound(&self, id: PathId) -> bool {
         self.paths.get(id.index()).is_some_and(|path| path.usable && path.slowness <= SLOW)
+    }
+
+    /// One of the first few paths that were far slower than the rest.
+    pub(crate) fn suspect(&mut self) -> Option<PathId> {
+        let suspects = self.usable.iter().filter(|id| self.paths[id.index()].slowness > VERY_SLOW);
+        suspects.take(self.rng.usize(1..=SUSPECTS)).last().copied()
     }
 
     /// A good path that is not `avoided`, if there is any other.

@@ -11,6 +11,10 @@ const RETURNED_MAX: usize = 128;
 /// bad link chunks are half the size, and half as many explore.
 const EXPLORE_EVERY: u32 = 32;
 
+/// Beside a bad link, one in this many goes back to it. That shows when it heals, and `braid diagnose` blames only paths
+/// that were slow twice.
+const RETRY_EVERY: u32 = 256;
+
 /// Distinct paths that are remembered to have come back fast. Fewer than the least might miss some good links.
 const PROVEN_MAX: usize = 64;
 const PROVEN_MIN: usize = 16;
@@ -50,6 +54,12 @@ impl Balancer {
     fn recycle(&mut self, paths: &mut Paths) -> PathId {
         self.chunks = self.chunks.wrapping_add(1);
         let returned = self.returned.pop_front().filter(|&path| paths.is_usable(path));
+        if self.uneven
+            && self.chunks.is_multiple_of(RETRY_EVERY)
+            && let Some(suspect) = paths.suspect()
+        {
+            return suspect;
+        }
         if self.chunks.is_multiple_of(if self.uneven { 2 * EXPLORE_EVERY } else { EXPLORE_EVERY }) {
             return paths.better_of_two();
         }
