@@ -58,6 +58,16 @@ fn random_loss_costs_little() {
 }
 
 #[test]
+fn random_loss_is_not_taken_for_a_slow_link() {
+    let mut scenario = scenario("lab-loss-5");
+    let goodputs = [1, 2, 3, 4].map(|seed| {
+        scenario.seed = seed;
+        run(&scenario).unwrap().workloads[0].goodput_gbit
+    });
+    assert!(mean(&goodputs) > 0.885 * 4.0 * SPINE, "{goodputs:?}");
+}
+
+#[test]
 fn a_dead_spine_is_avoided_at_once_and_used_again_when_it_heals() {
     let report = finished("lab-dead-spine");
     let stream = &report.workloads[0];

@@ -290,6 +290,10 @@ impl Paths {
             return;
         }
         path.quarantined = true;
+        // Where quick paths lose packets too, long round trips come of the bursts that follow a loss, not of a bad link.
+        if path.rtt_nanos > 0 && path.slowness <= SLOW {
+            self.uneven_for = 0;
+        }
         path.relapses = path.relapses.saturating_add(1);
         (path.probes, path.probe_at, path.lost_end, path.lost_datagram) = (0, now, number.0 + 1, datagram);
         self.quarantine.push_front(id);
