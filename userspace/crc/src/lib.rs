@@ -1,7 +1,7 @@
 //! CRC32C of packets. It knows nothing of their layout.
 //!
 //! crc-fast is made for long buffers, and at a packet's size spends most of its time setting up and combining. On x86-64
-//! with VPCLMULQDQ a kernel of our own is three times as fast there, and hides the sum behind the payload's copy.
+//! with AVX2 a kernel of our own is up to three times as fast there, and hides the sum behind the payload's copy.
 //!
 //! This crate is internal.
 
@@ -46,7 +46,7 @@ mod tests {
     fn every_length_and_split_agrees_with_crc_fast() {
         agree_with_crc_fast(crc32c, copy_and_crc32c);
         #[cfg(target_arch = "x86_64")]
-        if let Some(cpu) = x86::Cpu::detect().map(x86::Cpu::without_wide_vectors) {
+        for cpu in std::iter::successors(x86::Cpu::detect(), x86::Cpu::narrower) {
             let copy = |packet: &mut [u8], payload: &[u8]| {
                 let (head, room) = packet.split_at_mut(packet.len() - payload.len());
                 cpu.copy_and_crc32c(head, payload, room)

@@ -2,7 +2,7 @@
 //!
 //! Each takes 8 bytes a cycle, so each gets half of every block. The first half's sum is added to the front of the second
 //! half, where a CRC's state belongs, and that is folded into the next block. No constant depends on the length.
-//! With AVX-512 the second half is one vector, which saves about a fifth of the time.
+//! The second half is four, two or one of the widest vectors that the CPU can multiply.
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
@@ -19,38 +19,59 @@ const POLYNOMIAL: u32 = 0x82f6_3b78;
 /// The truth table of `a ^ b ^ c`.
 const XOR_OF_THREE: i32 = 0x96;
 
-/// Proof that the instructions exist.
 #[derive(Clone, Copy)]
-pub struct Cpu {
-    has_wide_vectors: bool,
+enum Width {
+    Bits128,
+    Bits256,
+    Bits512,
 }
+
+/// Proof that the instructions of one width exist.
+#[derive(Clone, Copy)]
+pub struct Cpu(Width);
 
 impl Cpu {
     #[inline]
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx2"))
-            .then(|| Self { has_wide_vectors: is_x86_feature_detected!("avx512f") })
+        if !(is_x86_feature_detected!("avx2") && is_x86_feature_detected!("pclmulqdq")) {
+            return None;
+        }
+        Some(Self(match (is_x86_feature_detected!("vpclmulqdq"), is_x86_feature_detected!("avx512f")) {
+            (false, _) => Width::Bits128,
+            (true, false) => Width::Bits256,
+            (true, true) => Width::Bits512,
+        }))
     }
 
     #[cfg(test)]
-    pub fn without_wide_vectors(self) -> Self {
-        Self { has_wide_vectors: false }
+    pub fn narrower(&self) -> Option<Self> {
+        match self.0 {
+            Width::Bits128 => None,
+            Width::Bits256 => Some(Self(Width::Bits128)),
+            Width::Bits512 => Some(Self(Width::Bits256)),
+        }
     }
 
     #[inline]
     pub fn crc32c(self, bytes: &[u8]) -> u32 {
         // SAFETY: `self` proves the features.
-        unsafe { if self.has_wide_vectors { crc32c_wide(bytes) } else { crc32c(bytes) } }
+        unsafe {
+            match self.0 {
+                Width::Bits128 => crc32c_128(bytes),
+                Width::Bits256 => crc32c_256(bytes),
+                Width::Bits512 => crc32c_512(bytes),
+            }
+        }
     }
 
     #[inline]
     pub fn copy_and_crc32c(self, head: &[u8], payload: &[u8], room: &mut [u8]) -> u32 {
         // SAFETY: `self` proves the features.
         unsafe {
-            if self.has_wide_vectors {
-                copy_and_crc32c_wide(head, payload, room)
-            } else {
-                copy_and_crc32c(head, payload, room)
+            match self.0 {
+                Width::Bits128 => copy_and_crc32c_128(head, payload, room),
+                Width::Bits256 => copy_and_crc32c_256(head, payload, room),
+                Width::Bits512 => copy_and_crc32c_512(head, payload, room),
             }
         }
     }
@@ -79,8 +100,9 @@ macro_rules! entry_points {
     };
 }
 
-entry_points!("avx2,vpclmulqdq", add_blocks, crc32c, copy_and_crc32c);
-entry_points!("avx512f,vpclmulqdq", add_blocks_wide, crc32c_wide, copy_and_crc32c_wide);
+entry_points!("avx2,pclmulqdq", add_blocks_128, crc32c_128, copy_and_crc32c_128);
+entry_points!("avx2,vpclmulqdq", add_blocks_256, crc32c_256, copy_and_crc32c_256);
+entry_points!("avx512f,vpclmulqdq", add_blocks_512, crc32c_512, copy_and_crc32c_512);
 
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -91,8 +113,30 @@ fn add_bytes(state: u32, bytes: &[u8]) -> u32 {
 }
 
 #[inline]
+#[target_feature(enable = "avx2,pclmulqdq")]
+fn add_blocks_128<'a>(mut state: u32, blocks: impl ExactSizeIterator<Item = &'a [u8; BLOCK]>) -> u32 {
+    if blocks.len() == 0 {
+        return state;
+    }
+    let (factors, mut sums) = (factors::<BLOCK>(), [_mm_setzero_si128(); 4]);
+    for block in blocks {
+        prefetch_after(block);
+        let first_half = add_bytes(std::mem::take(&mut state), &block[..BLOCK / 2]);
+        // SAFETY: this is the block's second half, the read needs no alignment, and any bytes are a vector.
+        let mut later = unsafe { block.as_ptr().cast::<[__m128i; 4]>().add(1).read_unaligned() };
+        later[0] = _mm_xor_si128(later[0], _mm_cvtsi32_si128(first_half.cast_signed()));
+        for (sum, later) in sums.iter_mut().zip(later) {
+            let low = _mm_clmulepi64_si128::<0x00>(*sum, factors);
+            *sum = _mm_xor_si128(_mm_xor_si128(low, later), _mm_clmulepi64_si128::<0x11>(*sum, factors));
+        }
+    }
+    // SAFETY: both types are 64 bytes, with no invalid value.
+    add_bytes(0, &unsafe { std::mem::transmute::<[__m128i; 4], [u8; 64]>(sums) })
+}
+
+#[inline]
 #[target_feature(enable = "avx2,vpclmulqdq")]
-fn add_blocks<'a>(mut state: u32, blocks: impl ExactSizeIterator<Item = &'a [u8; BLOCK]>) -> u32 {
+fn add_blocks_256<'a>(mut state: u32, blocks: impl ExactSizeIterator<Item = &'a [u8; BLOCK]>) -> u32 {
     if blocks.len() == 0 {
         return state;
     }
@@ -113,7 +157,7 @@ fn add_blocks<'a>(mut state: u32, blocks: impl ExactSizeIterator<Item = &'a [u8;
 
 #[inline]
 #[target_feature(enable = "avx512f,vpclmulqdq")]
-fn add_blocks_wide<'a>(mut state: u32, blocks: impl ExactSizeIterator<Item = &'a [u8; BLOCK]>) -> u32 {
+fn add_blocks_512<'a>(mut state: u32, blocks: impl ExactSizeIterator<Item = &'a [u8; BLOCK]>) -> u32 {
     if blocks.len() == 0 {
         return state;
     }
