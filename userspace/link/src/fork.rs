@@ -43,22 +43,24 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     let Some(mut resources) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
-    if resources.is_empty() {
-        return;
-    }
-    // SAFETY: these calls are safe after a fork, and each replaces only what this module owns, in place.
-    unsafe {
-        let blank = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
-        for resource in resources.drain(..) {
-            match resource {
-                Resource::Descriptor(descriptor) => _ = libc::dup3(blank, descriptor, libc::O_CLOEXEC),
-                Resource::Mapping { start, len } => {
-                    let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-                    libc::mmap(start as *mut _, len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
+    for resource in resources.drain(..) {
+        match resource {
+            // SAFETY: these calls are safe after a fork, and a child has no other thread to take the freed number.
+            Resource::Descriptor(descriptor) => unsafe {
+                // Closed first, since the process may be at its limit on open files.
+                libc::close(descriptor);
+                let blank = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
+                if blank != descriptor {
+                    libc::dup3(blank, descriptor, libc::O_CLOEXEC);
+                    libc::close(blank);
                 }
-            }
+            },
+            // SAFETY: this call is safe after a fork, and replaces only what this module owns, in place.
+            Resource::Mapping { start, len } => unsafe {
+                let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+                libc::mmap(start as *mut _, len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
+            },
         }
-        libc::close(blank);
     }
 }
 

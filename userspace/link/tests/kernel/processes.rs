@@ -4,11 +4,12 @@ use std::io::{BufRead, BufReader, Write, stdin};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
-use std::{env, fs, thread};
+use std::{env, fs, iter, thread};
 
 use braid_link::LinkChoice::Xdp;
 use braid_link::{Agent, AgentConfig, Link, LinkChoice, LinkConfig, LinkError};
 use nix::libc;
+use nix::sys::resource::{Resource, setrlimit};
 use tempfile::TempDir;
 
 use crate::lab::*;
@@ -37,21 +38,28 @@ pub fn play_any_role() {
     std::process::exit(0);
 }
 
-/// For each line of input, forks a child that lingers; `drop` has it drop the link first.
+/// For each line of input, forks a child that lingers. `drop` has it drop the link first, and `full` forks with no
+/// descriptor to spare.
 #[allow(unsafe_code)]
 fn hold_a_link() {
     let link = Link::open(&LinkConfig { ports: Some(7000..=7099), ..config(Xdp) }).unwrap();
     println!("{READY}{} {}", link.info().steered_port, link.info().queue.unwrap());
-    for line in stdin().lines() {
+    for order in stdin().lines().map(Result::unwrap) {
+        let _fillers = (order == "full").then(use_up_descriptors);
         // SAFETY: no other thread of this process is doing anything.
         if unsafe { libc::fork() } == 0 {
-            let _kept = (line.unwrap() != "drop").then_some(link);
+            let _kept = (order != "drop").then_some(link);
             println!("{READY}");
             let mut input = libc::pollfd { fd: 0, events: 0, revents: 0 };
             // SAFETY: there is one entry, which reports only the end of the input.
             unsafe { libc::_exit(libc::poll(&raw mut input, 1, -1)) };
         }
     }
+}
+
+fn use_up_descriptors() -> Vec<fs::File> {
+    setrlimit(Resource::RLIMIT_NOFILE, 256, 256).unwrap();
+    iter::from_fn(|| fs::File::open("/dev/null").ok()).collect()
 }
 
 /// Killed when dropped.

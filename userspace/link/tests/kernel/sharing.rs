@@ -102,6 +102,7 @@ fn a_forked_child_neither_disturbs_its_parent_nor_keeps_what_that_held() {
     let (mut parent, port, _) = Process::holder(&b);
     parent.fork("drop");
     parent.fork("keep");
+    parent.fork("full");
     // The program passes what it does not steer, and the kernel then queues it on the port.
     a.enter(|| UdpSocket::bind((A, 0)).unwrap().send_to(b"steered", (B, port)).unwrap());
     a.sh(&format!("ping -c 1 -w 20 {B}"));
