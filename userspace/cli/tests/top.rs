@@ -5,7 +5,9 @@ use std::net::TcpStream;
 use std::process::{Command, Stdio};
 
 use braid::{Config, Endpoint, LinkChoice, Region};
+use nix::sys::signal::{Signal, kill};
 use nix::sys::termios::tcgetattr;
+use nix::unistd::Pid;
 use serde_json::Value;
 
 const HOSTILE: &str = "a\x1b[2J\n\"b";
@@ -100,8 +102,10 @@ fn one_port_serves_the_metrics_of_every_endpoint() {
             showing(&format!("braid_peer_up{{endpoint=\"{}\"", endpoint.address().socket_addr()), scrape);
         }
     }));
-    child.kill().and_then(|()| child.wait()).unwrap();
+    kill(Pid::from_raw(child.id() as i32), Signal::SIGTERM).unwrap();
+    let status = child.wait().unwrap();
     outcome.unwrap();
+    assert!(status.success(), "SIGTERM has no handler, so a container's first process would ignore it");
 }
 
 #[test]

@@ -6,12 +6,14 @@ mod table;
 
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use braid::observe::Survey;
 use clap::builder::BoolishValueParser;
+use signal_hook::consts::SIGTERM;
 
 use self::frame::Frames;
 
@@ -101,6 +103,9 @@ fn print(mut frames: Frames, args: &Args, count: u64) -> io::Result<()> {
 fn serve(address: SocketAddr, survey: &Survey) -> Result<()> {
     let listener = TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address}; give --prometheus a free port of this host"))?;
+    // As a container's first process, it would otherwise ignore this.
+    signal_hook::flag::register_conditional_shutdown(SIGTERM, 0, Arc::new(true.into()))
+        .context("cannot handle signals")?;
     tracing::info!("metrics at http://{}/metrics", listener.local_addr()?);
     let gather = || {
         let replies = survey.statuses();
