@@ -3,6 +3,8 @@
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
@@ -138,5 +140,20 @@ fn a_job_that_cannot_start_says_why() {
     ] {
         let output = launch("localhost").args(arguments).output().unwrap();
         assert!(error_of(&output).0 == Some(code) && error_of(&output).1.contains(cause), "{output:?}");
+    }
+}
+
+#[test]
+fn a_host_without_a_tool_is_told_which() {
+    let tools = ["setsid", "timeout", "dd", "grep"];
+    for missing in tools {
+        let path = tempfile::tempdir().unwrap();
+        for tool in tools.into_iter().chain(["sh"]).filter(|&tool| tool != missing) {
+            let places = ["/usr/bin", "/bin"].map(|directory| Path::new(directory).join(tool));
+            symlink(places.iter().find(|place| place.exists()).unwrap(), path.path().join(tool)).unwrap();
+        }
+        let output = script("localhost", "true").env("PATH", path.path()).output().unwrap();
+        let (code, error) = error_of(&output);
+        assert!(code == Some(127) && error.contains(&format!("{missing} is missing")), "{output:?}");
     }
 }

@@ -5,8 +5,9 @@ braid_tell() { printf '%s %s\n' "$braid_mark" "$*"; }
 braid_end() { braid_tell exit "$1"; braid_tell exit "$1" >&2; exit "$1"; }
 braid_refuse() { printf '%s\n' "$2" >&2; braid_end "$1"; }
 
-for braid_tool in setsid timeout dd; do
-    command -v $braid_tool >/dev/null || braid_refuse 127 "$braid_tool is missing; install coreutils and util-linux"
+for braid_tool in setsid timeout dd grep; do
+    command -v $braid_tool >/dev/null ||
+        braid_refuse 127 "$braid_tool is missing; install coreutils, grep and util-linux"
 done
 cd -- "$braid_directory" 2>/dev/null || [ -z "$braid_directory_is_required" ] ||
     braid_refuse 1 "cannot enter $braid_directory; make it, or change --chdir"
