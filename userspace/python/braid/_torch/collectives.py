@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from braid._torch.group import Group
-from braid._torch.tensors import TYPE_NAMES, gpu_of, is_flat, only, reduction
+from braid._torch.tensors import TYPE_NAMES, gpu_of, is_dense, is_flat, only, reduction
 
 if TYPE_CHECKING:
     from braid._native import _Call
@@ -25,7 +25,7 @@ class Collectives(Group):
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
         tensor = only(tensors)
         op = reduction(opts.reduceOp if opts else _SUM, tensor)
-        if opts and not opts.asyncOp and tensor.is_cpu and tensor.layout is torch.strided and is_flat(tensor):
+        if opts and not opts.asyncOp and tensor.is_cpu and is_dense(tensor) and is_flat(tensor):
             # Small ones are so quick that staging would show.
             data, kind = (tensor.data_ptr(), tensor.nbytes), TYPE_NAMES[tensor.dtype]
             return self._start(opts, None, [tensor], self._communicator.reduce, None, data, kind, op, None)

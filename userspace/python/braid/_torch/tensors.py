@@ -44,6 +44,10 @@ def reduction(op: dist.ReduceOp, tensor: torch.Tensor) -> _Reduction:
     return name, float(op.__getstate__()[1]) if name == "PREMUL_SUM" else 1.0
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def is_flat(tensor: torch.Tensor) -> bool:
     """Whether its memory is its values, in order."""
     return type(tensor) in _PLAIN_CLASSES and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
@@ -62,7 +66,7 @@ def gpu_of(*tensors: torch.Tensor) -> torch.device | None:
     if (kind := device.type) not in ("cpu", "cuda"):
         raise ValueError(f"braid takes CPU and CUDA tensors, not {kind}")
     for tensor in tensors:
-        if tensor.layout != torch.strided or tensor.is_nested:
+        if not is_dense(tensor):
             raise ValueError("only all_reduce takes a tensor that is not dense, in COO layout; call to_dense() first")
         if tensor is not first and (tensor.device != device or tensor.dtype != dtype):
             raise ValueError(f"one operation got both {dtype} on {device} and {tensor.dtype} on {tensor.device}")
