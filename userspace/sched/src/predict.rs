@@ -54,6 +54,10 @@ impl Prediction {
 /// Simulates the `plan` that [`plan`](crate::plan) made of this fabric and these jobs.
 ///
 /// Its time grows with the square of the number of jobs that contend with each other.
+///
+/// # Panics
+///
+/// It may if the plan was made of other jobs or of another fabric.
 pub fn predict(fabric: &Fabric, jobs: &[Job], plan: &Plan) -> Prediction {
     let sprayed = Demand::all_sprayed(fabric, jobs);
     Prediction {
