@@ -260,12 +260,15 @@ def test_a_bad_argument_is_refused_at_once_and_the_group_goes_on():
             "a tag runs from 0": lambda: dist.isend(full(0), 1 - rank, tag=-1),
             "cannot reduce torch.float8_e5m2": lambda: dist.all_reduce(full(0).to(torch.float8_e5m2)),
             "SUM or AVG, not MAX": lambda: dist.all_reduce(full(1).to_sparse(), dist.ReduceOp.MAX),
-            "not dense": lambda: dist.all_reduce(torch.nested.nested_tensor([full(0), full(0, 2)])),
             "cannot reduce torch.float32 by BXOR": lambda: dist.all_reduce(full(0), dist.ReduceOp.BXOR),
         }.items():
             with pytest.raises(ValueError, match=message):
                 call()
             check_usable()
+        # Some releases of torch refuse it before it reaches a backend.
+        with pytest.raises((ValueError, NotImplementedError), match="not dense|NestedTensor' backend"):
+            dist.all_reduce(torch.nested.nested_tensor([full(0), full(0, 2)]))
+        check_usable()
 
     run(2, body)
 
