@@ -22,6 +22,10 @@ const VOLLEYS: usize = 150;
 /// What the flight recorder may add meanwhile, as it fills. It comes to 40 bytes for each datagram that is measured.
 const HEAP_ALLOWANCE: u64 = 192 << 10;
 
+/// Spare buffers, of up to 64 KiB each, are made as early messages and late acknowledgements first need them, with
+/// or without junk.
+const WARM_UP_ROUNDS: u64 = 200;
+
 const KEY: (&str, &str) = ("BRAID_KEY", "a secret that the stranger lacks");
 
 on_both_links!(
@@ -73,6 +77,7 @@ fn withstand_junk(link: &str, mode: Mode) {
     // Hellos are too rare to be picked by chance.
     let hellos: Vec<_> = heard.iter().filter(|datagram| datagram.payload[1] == 1).collect();
     assert!(hellos.len() >= 4);
+    ranks[0].await_rounds(WARM_UP_ROUNDS).unwrap();
 
     let socket = testbed.on_host(STRANGER, || UdpSocket::bind("0.0.0.0:0").unwrap());
     let mut random = Rng::with_seed(6);
