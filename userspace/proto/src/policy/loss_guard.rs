@@ -21,6 +21,10 @@ const OVERFLOW_TOLERANCE: f64 = 0.08;
 /// than once in a million packets.
 const ALARM: f64 = 8.0;
 
+/// One round trip's losses count for at most this many of them. A policer goes on dropping; a burst that overflowed a
+/// queue does not, nor do packets that a paused host made late.
+const ROUND_EXCESS_MAX: f64 = 3.0;
+
 /// A trial's share of the goodput, and its length in packets: 5% loss then shows as 13 packets, give or take 4.
 const TRIAL_RATE: f64 = 0.6;
 const TRIAL_PACKETS: f64 = 256.0;
@@ -102,6 +106,9 @@ pub(super) struct LossGuard {
     background: f64,
     /// Bytes lost beyond the tolerance, never below zero (a CUSUM test).
     excess: f64,
+    /// When a loss was first found in this round trip, and how far its losses may take `excess`.
+    first_loss: Instant,
+    excess_max: f64,
     /// Packets sent before the cap last fell say nothing about the new one.
     lowered: Instant,
     /// The measure in progress, and the one before it.
@@ -141,7 +148,10 @@ impl LossGuard {
         self.cycle.take_if(|cycle| cycle.busy > CYCLE_MAX);
         let packet = lane.packet as f64;
         let tolerated = 1.5 * self.background + if queue_is_full { OVERFLOW_TOLERANCE } else { TOLERANCE };
-        self.excess = (self.excess + news.lost - tolerated * (news.acked + news.lost)).max(0.0);
+        if feedback.losses.iter().any(|loss| loss.sent >= self.first_loss) {
+            (self.first_loss, self.excess_max) = (lane.now, self.excess + ROUND_EXCESS_MAX * packet);
+        }
+        self.excess = (self.excess + news.lost - tolerated * (news.acked + news.lost)).clamp(0.0, self.excess_max);
         self.background *= 1.0 - (news.acked / packet / FORGET_PACKETS).min(1.0);
 
         let measured = self.current.acked >= MEASURE_PACKETS * packet && self.current.busy >= 2 * lane.smoothed_rtt;

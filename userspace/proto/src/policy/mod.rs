@@ -14,6 +14,7 @@ mod floor;
 mod loss_guard;
 mod overflow;
 mod pacer;
+mod spill;
 mod swift;
 mod window;
 

@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use super::spill::Spill;
 use super::{Feedback, Instant, Lane, window};
 
 /// What is kept at a loss, and the packets added each round trip after it. These and the next three were set beside four
@@ -42,6 +43,9 @@ pub(super) struct Overflow {
     lowest: Duration,
     highest: Duration,
     latest: Duration,
+    /// The delay at which the last feedback's losses came, if they were heavy. `latest` may be long out of date.
+    spilled_at: Option<Duration>,
+    spill: Spill,
     /// Seconds of the latest delay that the hosts' own work can account for.
     own_delay: f64,
     /// While the highest is in doubt: what it was, and what it was lowered to.
@@ -61,6 +65,8 @@ impl Default for Overflow {
             lowest: Duration::MAX,
             highest: unknown,
             latest: unknown,
+            spilled_at: None,
+            spill: Spill::default(),
             own_delay: 0.0,
             doubted: None,
         }
@@ -74,12 +80,14 @@ impl Overflow {
 
     /// Whether a loss now is put down to a full queue.
     pub fn is_near(&self) -> bool {
-        self.latest.as_secs_f64() > QUEUED * self.lowest.as_secs_f64() + self.own_delay
-            && 2 * self.latest >= self.highest
+        let delay = self.latest.max(self.spilled_at.unwrap_or_default());
+        delay.as_secs_f64() > QUEUED * self.lowest.as_secs_f64() + self.own_delay && 2 * delay >= self.highest
     }
 
     /// Cuts once for the losses of one round trip: to [`KEPT`], or to what got through if that is less, down to half.
     pub fn on_ack(&mut self, lane: &Lane, feedback: &Feedback, window: f64) {
+        self.lowest = feedback.samples.iter().map(|sample| sample.rtt).fold(self.lowest, Duration::min);
+        self.spilled_at = self.spill.on_ack(lane, feedback, window);
         if self.lost > 0.0 && !feedback.recovered.is_empty() {
             self.forgive(feedback);
         }

@@ -98,9 +98,9 @@ impl Swift {
         self.set_window(self.window, lane);
         self.guard.on_ack(lane, feedback, &mut self.overflow);
         for sample in feedback.samples.iter().filter(|sample| !sample.noisy) {
-            self.floor.observe(sample.rtt - sample.queued_back);
+            self.floor.observe(sample.rtt.saturating_sub(sample.queued_back));
             if sample.data && sample.sent >= self.moved.max(self.floor.drained) && self.delays.len() < DELAYS_MAX {
-                self.delays.push(sample.rtt - sample.queued_back);
+                self.delays.push(sample.rtt.saturating_sub(sample.queued_back));
                 self.queued_back += sample.queued_back;
             }
         }
