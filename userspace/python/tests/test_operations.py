@@ -266,7 +266,7 @@ def test_a_bad_argument_is_refused_at_once_and_the_group_goes_on():
                 call()
             check_usable()
         # Some releases of torch refuse it before it reaches a backend.
-        with pytest.raises((ValueError, NotImplementedError), match="not dense|NestedTensor' backend"):
+        with pytest.raises((ValueError, NotImplementedError), match=r"not dense|NestedTensor' backend"):
             dist.all_reduce(torch.nested.nested_tensor([full(0), full(0, 2)]))
         check_usable()
 
