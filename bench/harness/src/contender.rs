@@ -96,6 +96,8 @@ fn tcp_variants(op: Op, kind: Kind, thorough: bool) -> Vec<Variant> {
         for (congestion, busy) in [("cubic", true), ("cubic", false), ("bbr", true), ("bbr", false)] {
             let is_likely = match (op, sockets) {
                 (Op::Pingpong, _) => sockets == 1,
+                // Fewer flows collide less, and may miss a bad spine altogether.
+                (_, 2..=8) if is_fabric => balanced && congestion == "cubic" && !busy,
                 // Even stripes go at the slow spine's pace, and forwarding needs the cores that busy polling would take.
                 _ if kind == Kind::Fabric(Condition::Slow) => sockets == 16 && balanced && !busy,
                 _ if is_fabric => sockets == 16 && !busy,
@@ -230,6 +232,19 @@ mod tests {
         let names: Vec<String> = tcp_variants(Op::Stream, Kind::Pair, true).into_iter().map(|it| it.name).collect();
         assert_eq!(names.len(), (1 + 4 * 2) * 2 * 2);
         assert!(names.contains(&"8 sockets, balanced, bbr, blocking".into()));
+    }
+
+    #[test]
+    fn the_fabric_races_few_sockets_as_well_as_many() {
+        for condition in [Condition::Healthy, Condition::Slow] {
+            for op in [Op::Stream, Op::Allreduce, Op::Alltoall] {
+                let variants = tcp_variants(op, Kind::Fabric(condition), false);
+                for sockets in [2, 4, 8, 16] {
+                    let name = format!("{sockets} sockets, balanced, cubic, blocking");
+                    assert!(variants.iter().any(|it| it.name == name), "{name} is not tried");
+                }
+            }
+        }
     }
 
     #[test]
