@@ -61,6 +61,13 @@ pub(crate) struct MessageId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct PacketNumber(pub u64);
 
+impl PacketNumber {
+    /// How many numbers are left after it, since the top bit stays clear.
+    pub fn successors(self) -> u64 {
+        i64::MAX.cast_unsigned() - self.0
+    }
+}
+
 /// The random number that a receiver demands on every packet of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Token(pub u64);

@@ -63,6 +63,8 @@ impl ByteRanges {
         if merged.start == self.prefix {
             self.prefix = merged.end;
             self.islands.drain(first..last);
+        } else if last == first + 1 {
+            self.islands[first] = merged;
         } else {
             self.islands.splice(first..last, [merged]);
         }

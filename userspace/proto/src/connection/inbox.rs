@@ -262,6 +262,21 @@ impl Inbox {
         Ok(None)
     }
 
+    /// The receive that `data` is for, and how many bytes it lacks from `offset` on before any that it has.
+    pub fn missing_from(&self, data: &Data, offset: u64) -> Option<(OpId, u64)> {
+        let message = self.messages.get(&data.id)?;
+        let Target::Receive { op, .. } = message.target else { return None };
+        let gap = message.arrived.first_gap(offset..message.total?).filter(|gap| gap.start == offset)?;
+        Some((op, gap.end - offset))
+    }
+
+    /// The driver has been told to place `range`, which was missing and does not complete the message.
+    pub fn on_placed(&mut self, id: MessageId, range: Range<u64>) {
+        if let Some(message) = self.messages.get_mut(&id) {
+            message.arrived.insert(range, |_| {});
+        }
+    }
+
     /// Fails the posted receives, of one channel or of all. Messages that are here in full stay, since their sender
     /// was told that they arrived; one that only waited to be settled is done, as the carrier has been dropped.
     pub fn abandon(&mut self, channel: Option<u32>, failure: &Failure, events: &mut VecDeque<Event>) {

@@ -10,6 +10,7 @@ mod outbox;
 mod piece;
 mod queues;
 mod receive;
+mod streak;
 mod transmit;
 mod writes;
 
@@ -19,6 +20,7 @@ use std::time::Duration;
 pub(crate) use grants::UNSCHEDULED;
 pub(crate) use outbox::Send;
 pub(crate) use piece::Piece;
+pub(crate) use streak::{Receiving, Sending};
 
 use self::carrier::Notes;
 use self::channels::ClosedChannels;

@@ -19,7 +19,7 @@ pub(crate) struct Piece {
     pub len: u32,
     /// It was sent as a copy. Its loss calls for no repair, since the original is either delivered or repaired.
     pub(super) redundant: bool,
-    /// It is a chunk's last packet.
+    /// It takes in a chunk's last packet.
     pub ends_chunk: bool,
 }
 
@@ -36,6 +36,10 @@ impl Piece {
             redundant: false,
             ends_chunk: false,
         }
+    }
+
+    pub fn mid_chunk(self) -> Self {
+        Self { ends_chunk: false, ..self }
     }
 
     /// Grows to take in `next`, if that follows directly.

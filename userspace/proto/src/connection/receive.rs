@@ -1,6 +1,6 @@
 //! A packet's way through a connection.
 
-use super::{Connection, Context, State};
+use super::{Connection, Context, Receiving, State};
 use crate::ids::Token;
 use crate::lane::Received;
 use crate::limits::EAGER_MAX;
@@ -9,7 +9,7 @@ use crate::wire::{self, Control, Frame, Frames, Header};
 use crate::{Arrival, Discard, Event, Failure, Instant};
 
 impl<P: Policy> Connection<P> {
-    /// `head` is the packet, or as much of it as precedes the payload.
+    /// `head` is the packet, or as much of it as precedes the payload. Returns the streak that may follow it.
     pub fn on_packet(
         &mut self,
         now: Instant,
@@ -18,7 +18,7 @@ impl<P: Policy> Connection<P> {
         len: usize,
         arrival: Arrival,
         context: &mut Context,
-    ) -> Result<(), Discard> {
+    ) -> Result<Option<Receiving>, Discard> {
         // A peer that closed keeps repeating that until it hears back; any other closed connection is deaf.
         let deaf = self.is_closed() && !matches!(self.failure, Some(Failure::PeerClosed { .. }));
         if deaf || header.lane != 0 || self.peer_token == Token(0) {
@@ -28,9 +28,10 @@ impl<P: Policy> Connection<P> {
         match Frames::new(head, len).only_data() {
             Some((data, payload)) => {
                 let frames = || std::iter::once(Some(Frame::Data(data.clone(), payload.clone())));
-                self.on_frames(now, header, frames, arrival, context)
+                self.on_frames(now, header, frames, arrival, context)?;
+                Ok(self.begin_receiving(now, header, head, &data, payload.len()))
             }
-            None => self.on_frames(now, header, || Frames::new(head, len), arrival, context),
+            None => self.on_frames(now, header, || Frames::new(head, len), arrival, context).map(|()| None),
         }
     }
 
@@ -81,10 +82,7 @@ impl<P: Policy> Connection<P> {
                 self.apply_outcomes(now, context);
             }
             (Frame::Data(data, payload), State::Open) => {
-                self.lane.paths.on_data_packet();
-                self.account.on_arrival(payload.len() as u64);
-                context.budget.on_arrival(payload.len() as u64);
-                self.received += payload.len() as u64;
+                self.count_arrivals(1, payload.len() as u64, context);
                 if self.closed_channels.contains(data.id.stream.channel) {
                     return;
                 }
@@ -96,6 +94,14 @@ impl<P: Policy> Connection<P> {
             (Frame::Control(control, tail), State::Open) => self.apply_control(now, control, tail, context),
             (Frame::Grant(granted), State::Open) => self.lane.policy.on_credit(granted),
         }
+    }
+
+    #[inline]
+    pub(super) fn count_arrivals(&mut self, packets: u32, bytes: u64, context: &mut Context) {
+        self.lane.paths.on_data_packets(packets);
+        self.account.on_arrival(bytes);
+        context.budget.on_arrival(bytes);
+        self.received += bytes;
     }
 
     fn apply_control(&mut self, now: Instant, control: Control, tail: &[u8], context: &mut Context) {

@@ -7,7 +7,7 @@ use crate::ids::Token;
 use crate::lane::Cargo;
 use crate::policy::{Permit, Policy};
 use crate::wire::{self, CONTROL_MAX, Control, DATA_HEADER, Demand, Header, Hello, Kind, TRAILER, Writer};
-use crate::{Ecn, Instant, PathId, Payload, Transmit};
+use crate::{Ecn, Instant, PathId, Payload, Stats, Transmit};
 
 /// The most that a policy may put on one path at once.
 const CHUNK_MAX: u64 = 1 << 20;
@@ -29,13 +29,30 @@ const TRAILED_ABOVE: u64 = 32 * 1024;
 /// What is left of a run of packets on one path.
 #[derive(Debug)]
 pub(super) struct Chunk {
-    rest: Piece,
-    path: PathId,
+    pub rest: Piece,
+    pub path: PathId,
     purpose: Purpose,
     started: bool,
     bulk: bool,
     /// Signals wait for its end.
     is_trailed: bool,
+}
+
+impl Chunk {
+    /// Takes the next `limit` bytes, or all that are left.
+    #[inline]
+    pub fn cut(&mut self, limit: u64) -> Piece {
+        let piece = self.rest.split_to(limit);
+        Piece { redundant: matches!(self.purpose, Purpose::Copy(_)), ends_chunk: self.rest.len == 0, ..piece }
+    }
+
+    #[inline]
+    pub fn count(&self, sent: Piece, stats: &mut Stats) {
+        stats.bytes_sent += u64::from(sent.len);
+        if self.purpose != Purpose::First {
+            stats.bytes_retransmitted += u64::from(sent.len);
+        }
+    }
 }
 
 impl<P: Policy> Connection<P> {
@@ -242,8 +259,7 @@ impl<P: Policy> Connection<P> {
         let write =
             self.place_for(chunk.rest).filter(|_| !redundant && self.lane.paths.bounded(chunk.path) == chunk.path);
         let limit = if write.is_some() { self.writes.size.at_least(self.lane.payload()) } else { self.lane.payload() };
-        let piece = chunk.rest.split_to(limit);
-        let piece = Piece { redundant, ends_chunk: chunk.rest.len == 0, ..piece };
+        let piece = chunk.cut(limit);
         let (data, payload) = self.outbox.describe(piece)?;
         if write.is_some() {
             self.writes.on_written(data.id, chunk.path, self.lane.next_number());
@@ -253,10 +269,7 @@ impl<P: Policy> Connection<P> {
             self.write_riders(now, out, self.lane.datagram() - DATA_HEADER - payload.len, context);
         }
         data.write(out);
-        context.stats.bytes_sent += u64::from(piece.len);
-        if chunk.purpose != Purpose::First {
-            context.stats.bytes_retransmitted += u64::from(piece.len);
-        }
+        chunk.count(piece, &mut context.stats);
         let Chunk { path, bulk, .. } = chunk;
         let has_signals = || self.lane.acks.is_pending() || !self.controls.is_empty();
         if chunk.is_trailed && bulk && chunk.rest.len == 0 && has_signals() {
@@ -338,7 +351,7 @@ impl<P: Policy> Connection<P> {
         }
         // A write is many packets on the wire, none larger than the lane's datagram.
         let datagram = (transmit.body_len() + TRAILER).min(if carried { self.lane.datagram() } else { usize::MAX });
-        self.lane.on_sent(now, path, datagram, cargo);
+        self.lane.on_sent(now, path, datagram, 1, cargo);
         transmit
     }
 }

@@ -69,8 +69,7 @@ impl Acks {
         if !packet.eliciting {
             return true;
         }
-        self.unacked += 1;
-        let mut due = if self.unacked >= UNACKED_MAX { now } else { now + DELAY_MAX };
+        let mut due = self.owe(now, 1);
         if packet.ends_small_message {
             self.last_small_message = now;
         }
@@ -83,6 +82,26 @@ impl Acks {
         }
         self.deadline = Some(self.deadline.map_or(due, |earlier| earlier.min(due)));
         true
+    }
+
+    pub fn is_highest(&self, number: PacketNumber) -> bool {
+        self.runs.back().is_some_and(|last| last.end == number.0 + 1)
+    }
+
+    /// Records the `count` packets after the highest, all of data and none in a hurry.
+    pub fn on_successors(&mut self, now: Instant, count: u32) {
+        if let Some(last) = self.runs.back_mut() {
+            last.end += u64::from(count);
+        }
+        let due = self.owe(now, count);
+        self.make_due(due);
+    }
+
+    /// When packets that arrived `now` must be acknowledged at the latest.
+    #[inline]
+    fn owe(&mut self, now: Instant, packets: u32) -> Instant {
+        self.unacked = self.unacked.saturating_add(packets);
+        if self.unacked >= UNACKED_MAX { now } else { now + DELAY_MAX }
     }
 
     #[inline]

@@ -8,19 +8,21 @@ mod mtu;
 pub(crate) mod paths;
 mod recovery;
 mod rtt;
+mod sent;
 mod way_back;
 
 use std::time::Duration;
 
 pub(crate) use acks::Received;
-pub(crate) use flight::Cargo;
 pub(crate) use recovery::{Outcome, Scratch};
+pub(crate) use sent::Cargo;
 
 use self::acks::Acks;
-use self::flight::{Flight, Sent};
+use self::flight::Flight;
 use self::mtu::Mtu;
 use self::paths::Paths;
 use self::rtt::Rtt;
+use self::sent::Sent;
 use self::way_back::WayBack;
 use crate::ids::PacketNumber;
 use crate::limits::DATAGRAM_MIN;
@@ -255,9 +257,10 @@ impl<P: Policy> Lane<P> {
         self.flight.carry(control);
     }
 
+    /// `count` packets have gone, each with an equal share of the cargo.
     #[inline]
-    pub fn on_sent(&mut self, now: Instant, path: PathId, datagram: usize, cargo: Cargo) {
-        let sent = Sent { number: self.next_number(), at: now, path, datagram: datagram as u16, cargo };
+    pub fn on_sent(&mut self, now: Instant, path: PathId, datagram: usize, count: u32, cargo: Cargo) {
+        let sent = Sent { number: self.next_number(), count, at: now, path, datagram: datagram as u16, cargo };
         self.flight.push(sent);
         self.sent += sent.payload();
         if let Cargo::Ack = cargo {
@@ -266,7 +269,7 @@ impl<P: Policy> Lane<P> {
             (self.bare_acks, self.last_activity) = (0, now);
         }
         if let Cargo::Data(_) = cargo {
-            self.paths.on_data_packet();
+            self.paths.on_data_packets(count);
             self.paths.count(path, sent.payload(), 0);
             self.acks.on_data_sent(now);
         }

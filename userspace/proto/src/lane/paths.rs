@@ -300,9 +300,9 @@ impl Paths {
         self.select_usable();
     }
 
-    pub(crate) fn on_data_packet(&mut self) {
-        self.packets_since_probe = self.packets_since_probe.saturating_add(1);
-        self.uneven_for = self.uneven_for.saturating_sub(1);
+    pub(crate) fn on_data_packets(&mut self, count: u32) {
+        self.packets_since_probe = self.packets_since_probe.saturating_add(count);
+        self.uneven_for = self.uneven_for.saturating_sub(count);
     }
 
     /// A quarantined path that is due a probe, and the datagram size to probe it with (0 for any).
@@ -348,7 +348,7 @@ mod tests {
         for _ in 0..100 {
             let mut sent = vec![paths.random()];
             missed_chunks += usize::from(sent[0].0 % 4 != 0);
-            (0..10).for_each(|_| paths.on_data_packet());
+            paths.on_data_packets(10);
             sent.extend(std::iter::from_fn(|| Some(paths.next_probe(Instant::default(), Duration::default)?.0)));
             sent.into_iter().for_each(|path| paths.on_sample(path, None, Duration::ZERO, path.0 % 4 == 0));
         }

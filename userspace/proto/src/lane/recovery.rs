@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Lane;
-use super::flight::{Cargo, Sent};
+use super::sent::{Cargo, Sent};
 use crate::connection::Piece;
 use crate::policy::{Feedback, Loss, Policy, Sample};
 use crate::wire::{Ack, Control};
@@ -126,7 +126,7 @@ impl<P: Policy> Lane<P> {
             self.order_trust = (self.order_trust - ORDER_TRUST_PENALTY).max(-ORDER_TRUST_MAX);
         }
         self.mtu.on_delivered(now, sent.datagram);
-        self.paths.on_delivered(sent.path, sent.number, sent.datagram, self.mtu.datagram());
+        self.paths.on_delivered(sent.path, sent.last(), sent.datagram, self.mtu.datagram());
         if let Cargo::Data(piece) = sent.cargo {
             self.data_is_failing = false;
             let feedback = &mut scratch.feedback;

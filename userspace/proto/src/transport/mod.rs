@@ -1,6 +1,7 @@
 //! One endpoint's connections, their turns and their timers.
 
 mod links;
+mod packets;
 mod sharing;
 mod table;
 mod turns;
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use self::packets::{QUANTUM, Streak};
 use self::sharing::Activity;
 pub use self::sharing::Traffic;
 use self::table::{Entry, Table};
@@ -19,19 +21,7 @@ use crate::connection::{self, Connection, Context};
 use crate::ids::Token;
 use crate::limits::{CONNECTIONS_MAX, DATAGRAM_MIN, PATHS_MAX};
 use crate::policy::Policy;
-use crate::wire::{Header, HeaderError, Hello, Kind};
-use crate::{
-    Address, Arrival, ConnectionId, Discard, Event, Failure, Instant, Key, OpId, PeerReport, Rail, Settings, Stats,
-    Stream, Transmit,
-};
-
-/// What a connection may send in one turn of the deficit round robin: a full chunk.
-const QUANTUM: i64 = 32 * 1024;
-
-/// Among this many busy connections, each one's state has left the cache by its next turn. Fetching it costs as much as
-/// sending ten packets, so turns are then longer.
-const CROWD: usize = 64;
-const CROWDED_QUANTUM: i64 = 3 * QUANTUM;
+use crate::{Address, ConnectionId, Event, Failure, Instant, Key, OpId, PeerReport, Rail, Settings, Stats, Stream};
 
 /// However many peers there are, each keeps enough paths to route around a dead link.
 const PATHS_PER_PEER_MIN: usize = 8;
@@ -58,6 +48,8 @@ pub struct Transport<P> {
     activity: Activity,
     /// The latest connection to end a turn with an acknowledgement withheld. Earlier ones are left to their timers.
     withholding: Option<ConnectionId>,
+    /// The middle of a chunk, which its connection has yet to book.
+    streak: Streak,
     /// Set by `close`: the cause to give to peers that connect later.
     closed: Option<String>,
 }
@@ -82,6 +74,7 @@ impl<P: Policy> Transport<P> {
             timers: BTreeSet::new(),
             activity: Activity::default(),
             withholding: None,
+            streak: Streak::None,
             closed: None,
         }
     }
@@ -157,6 +150,7 @@ impl<P: Policy> Transport<P> {
 
     /// Acts on a connection, which may then have something to send. `None` if it has been buried.
     fn with<T>(&mut self, id: ConnectionId, act: impl FnOnce(&mut Connection<P>, &mut Context) -> T) -> Option<T> {
+        self.book_streak();
         let entry = self.entries.get_mut(id)?;
         if !std::mem::replace(&mut entry.in_turn, true) {
             self.turns.push(id, entry.connection.class());
@@ -190,70 +184,6 @@ impl<P: Policy> Transport<P> {
         self.with(id, |connection, context| connection.close_channel(channel, cause, context));
     }
 
-    /// Takes a packet of `len` bytes whose trailer has been verified and removed. `head` is the packet, or at least
-    /// the part before its payload.
-    pub fn receive(&mut self, now: Instant, head: &[u8], len: usize, arrival: Arrival) -> Result<(), Discard> {
-        let outcome = self.dispatch(now, head, len, arrival);
-        self.context.stats.packets_received += 1;
-        self.context.stats.packets_discarded += u64::from(outcome.is_err());
-        outcome
-    }
-
-    fn dispatch(&mut self, now: Instant, head: &[u8], len: usize, arrival: Arrival) -> Result<(), Discard> {
-        match Header::parse(head) {
-            Ok(header) if header.kind == Kind::Frames => {
-                let id = *self.by_token.get(&header.token).ok_or(Discard::Stray)?;
-                self.with(id, |connection, context| connection.on_packet(now, header, head, len, arrival, context))
-                    .unwrap_or(Err(Discard::Stray))
-            }
-            Ok(header) if header.token.0 == self.context.address.endpoint => {
-                let hello = Hello::parse(head, self.context.settings.key.as_ref()).ok_or(Discard::Malformed)?;
-                let id = self.find_or_open(now, &hello.from, true).map_err(|_| Discard::Stray)?;
-                self.with(id, |connection, context| connection.on_hello(now, &hello, context));
-                Ok(())
-            }
-            Ok(_) => Err(Discard::Stray),
-            Err(HeaderError::Version { theirs, token }) => {
-                let id = *self.by_token.get(&token).ok_or(Discard::Stray)?;
-                self.fail(id, Failure::Version { theirs });
-                Ok(())
-            }
-            Err(HeaderError::Malformed) => Err(Discard::Malformed),
-        }
-    }
-
-    /// Writes the next packet's head into `buffer`, which must hold `max_datagram` bytes.
-    pub fn poll_transmit(&mut self, now: Instant, buffer: &mut [u8]) -> Option<Transmit> {
-        while let Some(id) = self.turns.current_or_next() {
-            let entry = self.entries.get_mut(id).expect("a connection with a turn is not buried");
-            let Some(transmit) = entry.connection.poll_transmit(now, buffer, &mut self.context) else {
-                (entry.in_turn, entry.deficit) = (false, quantum(&self.context));
-                self.end_turn(now, id);
-                continue;
-            };
-            entry.deficit -= transmit.body_len() as i64;
-            if entry.deficit <= 0 && entry.connection.is_between_chunks() {
-                entry.deficit = (entry.deficit + quantum(&self.context)).max(0);
-                self.turns.push(id, entry.connection.class());
-                self.end_turn(now, id);
-            }
-            self.context.stats.packets_sent += 1;
-            return Some(transmit);
-        }
-        None
-    }
-
-    fn end_turn(&mut self, now: Instant, id: ConnectionId) {
-        let Some(entry) = self.entries.get_mut(id) else { return };
-        self.activity.note(now, &mut entry.busy, entry.connection.loads_network());
-        self.context.crowded = self.activity.busy_connections >= CROWD;
-        if entry.connection.withholds_ack() {
-            self.withholding = Some(id);
-        }
-        self.turns.end();
-        self.arm(id);
-    }
-
     /// Says that the driver has nothing to do but wait, so no reply is about to carry an acknowledgement. Two ends that
     /// each wait for their own sends would otherwise wait out a timer. Returns whether there is now something to send.
     pub fn on_idle(&mut self, now: Instant) -> bool {
@@ -269,11 +199,11 @@ impl<P: Policy> Transport<P> {
 
     /// Whether the next packet continues a run on one path, which is kept in order only if one sender sends it all.
     pub fn is_mid_chunk(&self) -> bool {
-        self.turns
-            .current()
-            .is_some_and(|id| self.entries.get(id).is_ok_and(|entry| !entry.connection.is_between_chunks()))
+        let is_mid_chunk = |id| self.entries.get(id).is_ok_and(|entry| !entry.connection.is_between_chunks());
+        matches!(self.streak, Streak::Sending(_)) || self.turns.current().is_some_and(is_mid_chunk)
     }
 
+    #[inline]
     pub fn poll_event(&mut self) -> Option<Event> {
         self.context.events.pop_front()
     }
@@ -359,8 +289,4 @@ impl<P: Policy> Transport<P> {
     pub fn is_closed(&self) -> bool {
         self.closed.is_some() && self.turns.is_empty() && self.entries.iter().all(|entry| entry.connection.is_closed())
     }
-}
-
-fn quantum(context: &Context) -> i64 {
-    if context.crowded { CROWDED_QUANTUM } else { QUANTUM }
 }

@@ -4,6 +4,7 @@ mod ack;
 mod cursor;
 mod frame;
 mod hello;
+mod template;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,7 @@ pub(crate) use cursor::{Reader, Writer};
 pub(crate) use frame::{CONTROL_MAX, Control, DATA_HEADER, Data, Demand, Frame, Frames, write_padding};
 pub(crate) use frame::{printable, shorten, write_close, write_grant};
 pub(crate) use hello::Hello;
+pub(crate) use template::Template;
 
 use crate::ids::{PacketNumber, Token};
 

@@ -2,8 +2,9 @@
 
 use braid_proto::limits::{EAGER_MAX, MESSAGE_MAX};
 use braid_proto::policy::{Balancing, Congestion};
-use braid_proto::{Discard, Failure, Stream};
+use braid_proto::{ConnectionId, Discard, Failure, Stream};
 
+use crate::host::Host;
 use crate::net::*;
 
 /// Around a cut, the smallest and the Ethernet packet, a chunk and the eager limit.
@@ -92,6 +93,30 @@ fn delivery_is_exact_under_each_fault_with_every_policy() {
                 net.faults = faults;
                 exchange_at_random(&mut net, 60);
             }
+        }
+    }
+}
+
+#[test]
+fn streaks_change_no_packet_and_no_count() {
+    let rare = Faults { loss: 0.01, duplication: 0.01, corruption: 0.005, reordering: 0.02 };
+    let mut seed = 0;
+    for &cc in Congestion::ALL {
+        for faults in [Faults::default(), rare, rare, rare, Faults::ALL] {
+            seed += 1;
+            let [with, without] = [false, true].map(|breaks_streaks| {
+                let mut net = Net::build(3, seed, cc, Balancing::default(), |_, _| {});
+                (net.faults, net.reads_every, net.breaks_streaks) = (faults, Some(net.latency), breaks_streaks);
+                // Hosts that are short of CPU send long chunks.
+                net.hosts.iter_mut().for_each(|host| host.transport.on_batch_sent(1 << 20, MS));
+                exchange_at_random(&mut net, 60);
+                let peers = |host: &Host| [0, 1].map(|id| host.transport.report(ConnectionId(id)));
+                let counts: Vec<_> = net.hosts.iter().map(|host| (host.transport.stats(), peers(host))).collect();
+                let packets: Vec<_> = net.log.into_iter().map(|packet| (packet.path, packet.bytes)).collect();
+                (packets, format!("{counts:?} at {:?}", net.now))
+            });
+            assert!(with.0 == without.0, "seed {seed}: the packets differ");
+            assert_eq!(with.1, without.1, "seed {seed}");
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use braid_proto::limits::CUT;
 use braid_proto::policy::{Balancing, Builtin, Congestion};
-use braid_proto::wire::{self, TRAILER};
+use braid_proto::wire::{self, Outline, TRAILER};
 use braid_proto::{
     Arrival, ConnectionId, Discard, Failure, Instant, OpId, PathId, Payload, Settings, Stream, Transport,
 };
@@ -77,6 +77,10 @@ pub struct Net {
     /// Every packet finds its receiver just back from being descheduled.
     pub hosts_pause: bool,
     pub carries_payloads: bool,
+    /// Hosts read at multiples of this, and then all that has come.
+    pub reads_every: Option<Duration>,
+    /// The driver acts on a connection after each of its packets, so that every packet goes the ordinary way.
+    pub breaks_streaks: bool,
     /// Every packet sent, dropped or not, since a test last cleared this.
     pub log: Vec<Packet>,
     pub rng: fastrand::Rng,
@@ -121,6 +125,8 @@ impl Net {
             spines: Vec::new(),
             hosts_pause: false,
             carries_payloads: true,
+            reads_every: None,
+            breaks_streaks: false,
             log: Vec::new(),
             rng,
             path_busy_until: BTreeMap::new(),
@@ -239,8 +245,13 @@ impl Net {
             assert!(steps_at_once < STEPS_AT_ONCE_MAX, "the protocol spins");
             self.now = self.now.max(next);
             if arrival == Some(next) {
+                let batch = self.reads_every.and(arrival);
                 let (_, packet) = self.on_the_way.pop_first().unwrap();
                 self.deliver(&packet);
+                while let Some(next) = self.on_the_way.first_entry().filter(|next| Some(next.key().0) == batch) {
+                    let packet = next.remove();
+                    self.deliver(&packet);
+                }
             } else {
                 for host in self.hosts.iter_mut().filter(|host| !host.stopped) {
                     host.transport.on_timeout(self.now);
@@ -269,6 +280,9 @@ impl Net {
         let arrival = Arrival { placed: packet.write.is_some(), ..Arrival::default() };
         let outcome = host.transport.receive(self.now, head, packet.len - TRAILER, arrival);
         host.handle_events(self.now, head);
+        if let (true, Some(Outline::Frames { token, .. })) = (self.breaks_streaks, wire::outline(head)) {
+            host.transport.connection_of(token).into_iter().for_each(|id| host.transport.await_carrier(id, false));
+        }
         Some(outcome)
     }
 
@@ -278,6 +292,9 @@ impl Net {
         {
             let host = &mut self.hosts[from];
             host.handle_events(self.now, &[]);
+            if self.breaks_streaks {
+                host.transport.await_carrier(transmit.connection, false);
+            }
             let mut bytes = self.buffer[..transmit.head].to_vec();
             if let Some(payload) = &transmit.payload {
                 let source = &host.unfinished(payload.op).buffer;
@@ -324,6 +341,9 @@ impl Net {
                 let last = self.path_busy_until.entry((packet.from, packet.path)).or_default();
                 due = due.max(*last);
                 *last = due;
+            }
+            if let Some(interval) = self.reads_every {
+                due = Instant::from_nanos(due.as_nanos().next_multiple_of(interval.as_nanos() as u64));
             }
             self.on_the_way.insert((due, self.serial), copy);
         }

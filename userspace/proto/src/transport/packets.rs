@@ -1,0 +1,135 @@
+//! Handing each packet to its connection, and asking each connection in turn for its own.
+
+use super::Transport;
+use crate::connection::{Context, Receiving, Sending};
+use crate::policy::Policy;
+use crate::wire::{Header, HeaderError, Hello, Kind};
+use crate::{Arrival, ConnectionId, Discard, Failure, Instant, Transmit};
+
+/// What a connection may send in one turn of the deficit round robin: a full chunk.
+pub(super) const QUANTUM: i64 = 32 * 1024;
+
+/// Among this many busy connections, each one's state has left the cache by its next turn. Fetching it costs as much as
+/// sending ten packets, so turns are then longer.
+const CROWD: usize = 64;
+const CROWDED_QUANTUM: i64 = 3 * QUANTUM;
+
+pub(super) enum Streak {
+    None,
+    Sending(Sending),
+    Receiving(Receiving),
+}
+
+impl<P: Policy> Transport<P> {
+    /// Takes a packet of `len` bytes whose trailer has been verified and removed. `head` is the packet, or at least
+    /// the part before its payload.
+    #[inline]
+    pub fn receive(&mut self, now: Instant, head: &[u8], len: usize, arrival: Arrival) -> Result<(), Discard> {
+        self.context.stats.packets_received += 1;
+        if let Streak::Receiving(streak) = &mut self.streak
+            && let Some(place) = streak.take(now, head, len, arrival)
+        {
+            self.context.events.push_back(place);
+            return Ok(());
+        }
+        let outcome = self.dispatch(now, head, len, arrival);
+        self.context.stats.packets_discarded += u64::from(outcome.is_err());
+        outcome
+    }
+
+    #[inline(never)]
+    fn dispatch(&mut self, now: Instant, head: &[u8], len: usize, arrival: Arrival) -> Result<(), Discard> {
+        match Header::parse(head) {
+            Ok(header) if header.kind == Kind::Frames => {
+                let id = *self.by_token.get(&header.token).ok_or(Discard::Stray)?;
+                let taken =
+                    self.with(id, |connection, context| connection.on_packet(now, header, head, len, arrival, context));
+                if let Some(streak) = taken.ok_or(Discard::Stray)?? {
+                    self.streak = Streak::Receiving(streak);
+                }
+                Ok(())
+            }
+            Ok(header) if header.token.0 == self.context.address.endpoint => {
+                let hello = Hello::parse(head, self.context.settings.key.as_ref()).ok_or(Discard::Malformed)?;
+                let id = self.find_or_open(now, &hello.from, true).map_err(|_| Discard::Stray)?;
+                self.with(id, |connection, context| connection.on_hello(now, &hello, context));
+                Ok(())
+            }
+            Ok(_) => Err(Discard::Stray),
+            Err(HeaderError::Version { theirs, token }) => {
+                let id = *self.by_token.get(&token).ok_or(Discard::Stray)?;
+                self.fail(id, Failure::Version { theirs });
+                Ok(())
+            }
+            Err(HeaderError::Malformed) => Err(Discard::Malformed),
+        }
+    }
+
+    /// Writes the next packet's head into `buffer`, which must hold `max_datagram` bytes.
+    #[inline]
+    pub fn poll_transmit(&mut self, now: Instant, buffer: &mut [u8]) -> Option<Transmit> {
+        if let Streak::Sending(streak) = &mut self.streak
+            && let Some(transmit) = streak.next(now, buffer)
+        {
+            return Some(transmit);
+        }
+        self.take_turns(now, buffer)
+    }
+
+    #[inline(never)]
+    fn take_turns(&mut self, now: Instant, buffer: &mut [u8]) -> Option<Transmit> {
+        self.book_streak();
+        while let Some(id) = self.turns.current_or_next() {
+            let entry = self.entries.get_mut(id).expect("a connection with a turn is not buried");
+            let Some(transmit) = entry.connection.poll_transmit(now, buffer, &mut self.context) else {
+                (entry.in_turn, entry.deficit) = (false, quantum(&self.context));
+                self.end_turn(now, id);
+                continue;
+            };
+            entry.deficit -= transmit.body_len() as i64;
+            if let Some(streak) = entry.connection.begin_sending(now, &transmit, buffer) {
+                self.streak = Streak::Sending(streak);
+            } else if entry.deficit <= 0 && entry.connection.is_between_chunks() {
+                entry.deficit = (entry.deficit + quantum(&self.context)).max(0);
+                self.turns.push(id, entry.connection.class());
+                self.end_turn(now, id);
+            }
+            self.context.stats.packets_sent += 1;
+            return Some(transmit);
+        }
+        None
+    }
+
+    fn end_turn(&mut self, now: Instant, id: ConnectionId) {
+        let Some(entry) = self.entries.get_mut(id) else { return };
+        self.activity.note(now, &mut entry.busy, entry.connection.loads_network());
+        self.context.crowded = self.activity.busy_connections >= CROWD;
+        if entry.connection.withholds_ack() {
+            self.withholding = Some(id);
+        }
+        self.turns.end();
+        self.arm(id);
+    }
+
+    /// Brings the streak's connection up to date. Whatever acts on a connection does this first.
+    #[inline]
+    pub(super) fn book_streak(&mut self) {
+        match &self.streak {
+            Streak::None => return,
+            Streak::Sending(streak) => {
+                let entry = self.entries.get_mut(streak.connection()).expect("a connection with a turn is not buried");
+                entry.deficit -= streak.body_len() as i64;
+                entry.connection.book_sent(streak, &mut self.context);
+            }
+            Streak::Receiving(streak) => {
+                let entry = self.entries.get_mut(streak.connection).expect("a connection with a turn is not buried");
+                entry.connection.book_received(streak, &mut self.context);
+            }
+        }
+        self.streak = Streak::None;
+    }
+}
+
+fn quantum(context: &Context) -> i64 {
+    if context.crowded { CROWDED_QUANTUM } else { QUANTUM }
+}
