@@ -108,6 +108,11 @@ impl Driver {
     }
 
     pub fn receive(&mut self, packet: &[u8], arrival: Arrival) {
+        if let Some(expected) = self.transport.receive_expected(self.now, packet, packet.len(), arrival) {
+            assert!(self.transport.poll_event().is_none() && expected.packet.end == packet.len());
+            let range = expected.offset..expected.offset + expected.packet.len() as u64;
+            return self.unfinished.get_mut(&expected.op).unwrap().write(range);
+        }
         let outcome = self.transport.receive(self.now, packet, packet.len(), arrival);
         assert!(outcome.is_ok() || self.transport.poll_event().is_none(), "a discarded packet had an effect");
         self.handle_events(packet.len());

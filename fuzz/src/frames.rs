@@ -50,6 +50,7 @@ pub enum Frame {
         credit: u64,
         marked: u32,
         senders: u16,
+        clock: u32,
         ranges: Vec<(u8, u8)>,
         samples: Vec<(u8, u32, u8)>,
     },
@@ -77,10 +78,11 @@ impl Frame {
                 out.extend([&name.bytes(), &offset.to_le_bytes()[..6], &total.to_le_bytes()[..6]].concat());
                 out.resize(out.len() + len as usize, 0);
             }
-            Self::Ack { behind, credit, marked, senders, ranges, samples } => {
+            Self::Ack { behind, credit, marked, senders, clock, ranges, samples } => {
                 let mut body = [last_number.saturating_sub((*behind).into()), *credit].map(u64::to_le_bytes).concat();
                 body.extend(marked.to_le_bytes());
                 body.extend(senders.to_le_bytes());
+                body.extend(clock.to_le_bytes());
                 body.extend([ranges.len() as u8, samples.len() as u8]);
                 body.extend(ranges.iter().flat_map(|&(back, len)| [back, 0, len, 0]));
                 for &(back, hold, flags) in samples {

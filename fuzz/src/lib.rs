@@ -35,6 +35,14 @@ enum Step {
     },
     /// The same with any number.
     Numbered(u64, Vec<Frame>),
+    /// Packets of data that follow each other in number and offset, with nothing sent between them.
+    Chunk {
+        name: Name,
+        total: Size,
+        first_cut: u8,
+        cuts: u8,
+        packets: u8,
+    },
     /// The peer's own hello, with these bytes changed.
     Hello(Vec<(u8, u8)>),
     Raw(Vec<u8>),
@@ -74,6 +82,14 @@ impl Step {
                 driver.receive(&packet, Arrival { steered, congestion_experienced: marked, placed: marked && steered });
             }
             Self::Numbered(number, frames) => driver.receive(&packet(driver, 1, number, &frames), Arrival::default()),
+            Self::Chunk { name, total, first_cut, cuts, packets } => {
+                for index in 0..packets % 32 {
+                    let first_cut = first_cut.wrapping_add(index.wrapping_mul(cuts));
+                    let data = Frame::Data { name, eager: false, total, first_cut, cuts };
+                    driver.receive(&packet(driver, 0, *next_number, &[data]), Arrival::default());
+                    *next_number += 1;
+                }
+            }
             Self::Hello(changes) => {
                 let mut hello = driver.peer_hello.clone();
                 changes.into_iter().for_each(|(at, byte)| hello[usize::from(at) % driver.peer_hello.len()] = byte);

@@ -1,6 +1,7 @@
 //! One end of the rig: what the engine does around the protocol, less the links.
 
 use std::net::Ipv4Addr;
+use std::ops::Range;
 use std::time::Duration;
 
 use braid_proto::policy::Builtin;
@@ -129,16 +130,21 @@ impl Host {
             None => wire::verify(datagram.bytes).expect("memory corrupts nothing"),
         };
         let len = datagram.len.unwrap_or(head.len());
+        let mut place = |offset: u64, packet: Range<usize>| {
+            let len = packet.len();
+            if datagram.len.is_none() {
+                braid_crc::place(&mut destination[offset as usize..][..len], &head[packet]);
+            }
+            len as u64
+        };
+        if let Some(expected) = self.transport.receive_expected(now, head, len, Arrival::default()) {
+            return place(expected.offset, expected.packet);
+        }
         self.transport.receive(now, head, len, Arrival::default()).expect("memory neither repeats nor strays");
         let mut placed = 0;
         while let Some(event) = self.transport.poll_event() {
             match event {
-                Event::Place { offset, packet, .. } => {
-                    placed += packet.len() as u64;
-                    if datagram.len.is_none() {
-                        destination[offset as usize..][..packet.len()].copy_from_slice(&head[packet]);
-                    }
-                }
+                Event::Place { offset, packet, .. } => placed += place(offset, packet),
                 Event::Done { op, .. } => self.post(ConnectionId(op.0 as u32)),
                 Event::Opened { .. } => {}
                 other => panic!("a healthy stream gave {other:?}"),

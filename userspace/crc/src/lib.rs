@@ -1,4 +1,4 @@
-//! CRC32C of packets. It knows nothing of their layout.
+//! What is done to every byte of a packet: its CRC32C, and the copy of its payload in or out. It knows nothing of the layout.
 //!
 //! crc-fast is made for long buffers, and at a packet's size spends most of its time setting up and combining. On x86-64
 //! with AVX2 a kernel of our own is up to three times as fast there, and hides the sum behind the payload's copy.
@@ -7,6 +7,10 @@
 
 #[cfg(target_arch = "x86_64")]
 mod x86;
+
+/// Up to a jumbo frame, `memcpy`'s slow start counts. Shared memory's longer packets are left to it.
+#[cfg(target_arch = "x86_64")]
+const PLACED_MAX: usize = 9216;
 
 #[inline]
 pub fn crc32c(bytes: &[u8]) -> u32 {
@@ -33,9 +37,32 @@ pub fn copy_and_crc32c(packet: &mut [u8], payload: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(packet)
 }
 
+/// Copies a packet's payload to its place in a message, and fetches the place of the next.
+///
+/// # Panics
+/// If the lengths differ.
+#[inline]
+pub fn place(room: &mut [u8], payload: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(cpu) = x86::Cpu::detect().filter(|_| room.len() == payload.len() && payload.len() <= PLACED_MAX) {
+        return cpu.place(room, payload);
+    }
+    room.copy_from_slice(payload);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_payload_of_any_length_is_placed_and_its_neighbours_are_left() {
+        let payload: Vec<u8> = (0..66_000).map(|at| (at % 251 + 1) as u8).collect();
+        for len in (0..400).chain([3328, 8960, 65_408]) {
+            let mut message = vec![0; len + 203];
+            place(&mut message[3..][..len], &payload[..len]);
+            assert_eq!(message, [&[0; 3], &payload[..len], &[0; 200]].concat(), "{len} bytes");
+        }
+    }
 
     #[test]
     fn the_published_check_value_holds() {

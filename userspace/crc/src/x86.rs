@@ -5,6 +5,7 @@
 //! The second half is four, two or one of the widest vectors that the CPU can multiply.
 #![allow(unsafe_code)]
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 const BLOCK: usize = 128;
@@ -75,6 +76,12 @@ impl Cpu {
             }
         }
     }
+
+    #[inline]
+    pub fn place(self, room: &mut [u8], payload: &[u8]) {
+        // SAFETY: `self` proves the feature.
+        unsafe { place(room, payload) }
+    }
 }
 
 /// The two entry points for one width of vector. A macro, since a function's features cannot be generic.
@@ -89,12 +96,13 @@ macro_rules! entry_points {
         #[target_feature(enable = $features)]
         fn $copy_and_crc32c(head: &[u8], payload: &[u8], room: &mut [u8]) -> u32 {
             let ((blocks, tail), (rooms, tail_room)) = (payload.as_chunks::<BLOCK>(), room.as_chunks_mut::<BLOCK>());
-            // If the compiler could tell that the two do not overlap, it would turn the stores back into `memcpy`.
-            let copied = blocks.iter().zip(std::hint::black_box(rooms)).map(|(block, room)| {
-                *room = *block;
+            let copied = blocks.iter().zip(rooms).map(|(block, room)| {
+                copy_block(block, room);
                 block
             });
-            tail_room.copy_from_slice(tail);
+            if !tail.is_empty() {
+                tail_room.copy_from_slice(tail);
+            }
             !add_bytes($add_blocks(add_bytes(!0, head), copied), tail)
         }
     };
@@ -104,12 +112,39 @@ entry_points!("avx2,pclmulqdq", add_blocks_128, crc32c_128, copy_and_crc32c_128)
 entry_points!("avx2,vpclmulqdq", add_blocks_256, crc32c_256, copy_and_crc32c_256);
 entry_points!("avx512f,vpclmulqdq", add_blocks_512, crc32c_512, copy_and_crc32c_512);
 
+#[target_feature(enable = "avx2")]
+fn place(room: &mut [u8], payload: &[u8]) {
+    let ((blocks, tail), (rooms, tail_room)) = (payload.as_chunks::<BLOCK>(), room.as_chunks_mut::<BLOCK>());
+    for (block, room) in blocks.iter().zip(rooms) {
+        prefetch_after(room);
+        copy_block(block, room);
+    }
+    if !tail.is_empty() {
+        tail_room.copy_from_slice(tail);
+    }
+}
+
+/// The compiler would take plain stores out of their loop and make one `memcpy` of them, which overlaps nothing.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn copy_block(block: &[u8; BLOCK], room: &mut [u8; BLOCK]) {
+    for (from, to) in block.as_chunks::<32>().0.iter().zip(room.as_chunks_mut::<32>().0) {
+        // SAFETY: `from` and `to` are 32 bytes each, `to` is ours to write, and neither access needs alignment.
+        unsafe {
+            let vector = _mm256_loadu_si256(from.as_ptr().cast());
+            asm!("vmovdqu [{}], {}", in(reg) to.as_mut_ptr(), in(ymm_reg) vector, options(nostack, preserves_flags));
+        }
+    }
+}
+
 #[inline]
 #[target_feature(enable = "avx2")]
 fn add_bytes(state: u32, bytes: &[u8]) -> u32 {
     let (words, tail) = bytes.as_chunks();
     let state = words.iter().fold(state.into(), |state, &word| _mm_crc32_u64(state, u64::from_le_bytes(word)));
-    tail.iter().fold(state as u32, |state, &byte| _mm_crc32_u8(state, byte))
+    let (pairs, last) = tail.as_chunks();
+    let state = pairs.iter().fold(state as u32, |state, &pair| _mm_crc32_u16(state, u16::from_le_bytes(pair)));
+    last.iter().fold(state, |state, &byte| _mm_crc32_u8(state, byte))
 }
 
 #[inline]

@@ -33,6 +33,14 @@ pub enum Event {
     Failed { op: OpId, connection: ConnectionId, failure: Failure },
 }
 
+/// What [`Event::Place`] says, for a packet that brings about nothing else.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub op: OpId,
+    pub offset: u64,
+    pub packet: Range<usize>,
+}
+
 /// Why an operation or a connection failed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Failure {

@@ -24,7 +24,7 @@ pub mod wire;
 
 pub use address::{Address, AddressError, Key, Rail, public_name};
 pub use class::Class;
-pub use event::{Arrival, Carrier, Discard, Ecn, Event, Failure, Payload, Stats, Target, Transmit};
+pub use event::{Arrival, Carrier, Discard, Ecn, Event, Failure, Payload, Placement, Stats, Target, Transmit};
 pub use ids::{ConnectionId, OpId, PathId, StashId, Stream};
 pub use report::{PathReport, PathState, PeerReport, PeerState};
 pub use settings::Settings;

@@ -49,13 +49,15 @@ impl Operation {
         }
         let destination = &mut self.region[offset as usize..][..bytes.len()];
         match self.action {
-            Action::Copy => destination.copy_from_slice(bytes),
-            Action::Combine(combine) => combine(destination, bytes),
+            Action::Copy => braid_crc::place(destination, bytes),
+            Action::Combine(combine) => {
+                combine(destination, bytes);
+                // The next packet's place is fetched while its checksum is being verified.
+                let after = &self.region[offset as usize + bytes.len()..];
+                prefetch(&after[..after.len().min(bytes.len()).min(PREFETCHED_MAX)]);
+            }
             Action::Send => unreachable!("the protocol places only in receives"),
         }
-        // The next packet's place is fetched while its checksum is being verified.
-        let after = &self.region[offset as usize + bytes.len()..];
-        prefetch(&after[..after.len().min(bytes.len()).min(PREFETCHED_MAX)]);
     }
 }
 

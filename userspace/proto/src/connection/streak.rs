@@ -9,7 +9,7 @@ use crate::ids::MessageId;
 use crate::lane::Cargo;
 use crate::policy::Policy;
 use crate::wire::{DATA_OVERHEAD, Data, Header, Template};
-use crate::{Arrival, ConnectionId, Event, Instant, Payload, Transmit};
+use crate::{Arrival, ConnectionId, Instant, Payload, Placement, Transmit};
 
 /// A longer streak of arrivals is begun anew, which no chunk needs.
 const ARRIVALS_MAX: u64 = 1 << 16;
@@ -84,14 +84,14 @@ pub(crate) struct Receiving {
 impl Receiving {
     /// Where the packet's payload goes, if it is the next of the streak.
     #[inline]
-    pub fn take(&mut self, now: Instant, head: &[u8], len: usize, arrival: Arrival) -> Option<Event> {
+    pub fn take(&mut self, now: Instant, head: &[u8], len: usize, arrival: Arrival) -> Option<Placement> {
         let cursor = &mut self.cursor;
         let is_next = len == Template::LEN + cursor.payload.len && cursor.next_head.begins(head);
         if !is_next || !cursor.may_advance(now) || arrival.congestion_experienced || arrival.placed {
             return None;
         }
         cursor.advance();
-        Some(Event::Place { op: cursor.payload.op, offset: cursor.payload.offset, packet: Template::LEN..len })
+        Some(Placement { op: cursor.payload.op, offset: cursor.payload.offset, packet: Template::LEN..len })
     }
 }
 

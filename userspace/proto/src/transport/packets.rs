@@ -4,7 +4,7 @@ use super::Transport;
 use crate::connection::{Context, Receiving, Sending};
 use crate::policy::Policy;
 use crate::wire::{Header, HeaderError, Hello, Kind};
-use crate::{Arrival, ConnectionId, Discard, Failure, Instant, Transmit};
+use crate::{Arrival, ConnectionId, Discard, Failure, Instant, Placement, Transmit};
 
 /// What a connection may send in one turn of the deficit round robin: a full chunk.
 pub(super) const QUANTUM: i64 = 32 * 1024;
@@ -23,21 +23,21 @@ pub(super) enum Streak {
 impl<P: Policy> Transport<P> {
     /// Takes a packet of `len` bytes whose trailer has been verified and removed. `head` is the packet, or at least
     /// the part before its payload.
-    #[inline]
     pub fn receive(&mut self, now: Instant, head: &[u8], len: usize, arrival: Arrival) -> Result<(), Discard> {
         self.context.stats.packets_received += 1;
-        if let Streak::Receiving(streak) = &mut self.streak
-            && let Some(place) = streak.take(now, head, len, arrival)
-        {
-            self.context.events.push_back(place);
-            return Ok(());
-        }
         let outcome = self.dispatch(now, head, len, arrival);
         self.context.stats.packets_discarded += u64::from(outcome.is_err());
         outcome
     }
 
-    #[inline(never)]
+    /// A short cut to try before [`receive`](Self::receive). It takes the packet if that only continues the last one's
+    /// chunk, as most do, and there are then no events.
+    #[inline]
+    pub fn receive_expected(&mut self, now: Instant, head: &[u8], len: usize, arrival: Arrival) -> Option<Placement> {
+        let Streak::Receiving(streak) = &mut self.streak else { return None };
+        streak.take(now, head, len, arrival).inspect(|_| self.context.stats.packets_received += 1)
+    }
+
     fn dispatch(&mut self, now: Instant, head: &[u8], len: usize, arrival: Arrival) -> Result<(), Discard> {
         match Header::parse(head) {
             Ok(header) if header.kind == Kind::Frames => {

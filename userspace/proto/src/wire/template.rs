@@ -32,7 +32,8 @@ impl Template {
 
     #[inline]
     pub fn begins(&self, packet: &[u8]) -> bool {
-        packet.first_chunk() == Some(&self.0)
+        // Compared whole, 46 bytes would cost a call.
+        packet.get(..Self::LEN).is_some_and(|head| head[..32] == self.0[..32] && head[30..] == self.0[30..])
     }
 
     #[inline]

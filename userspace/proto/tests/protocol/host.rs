@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use braid_proto::limits::{CUT, EAGER_MAX};
 use braid_proto::policy::Builtin;
-use braid_proto::{Address, ConnectionId, Event, Failure, Instant, OpId, StashId, Transport};
+use braid_proto::{Address, ConnectionId, Event, Failure, Instant, OpId, Placement, StashId, Transport};
 
 pub struct Operation {
     /// Empty if the network carries no payloads.
@@ -52,6 +52,10 @@ impl Host {
         operation
     }
 
+    pub fn place(&mut self, Placement { op, offset, packet: from }: Placement, packet: &[u8]) {
+        self.unfinished(op).place(offset..offset + from.len() as u64, packet.get(from));
+    }
+
     /// `packet` is the one that was last received.
     pub fn handle_events(&mut self, now: Instant, packet: &[u8]) {
         while let Some(event) = self.transport.poll_event() {
@@ -71,9 +75,7 @@ impl Host {
                     let written = operation.buffer[range.start as usize..range.end as usize].to_vec();
                     operation.place(range, Some(&written));
                 }
-                Event::Place { op, offset, packet: from } => {
-                    self.unfinished(op).place(offset..offset + from.len() as u64, packet.get(from));
-                }
+                Event::Place { op, offset, packet: from } => self.place(Placement { op, offset, packet: from }, packet),
                 Event::Stash { stash, total, offset, packet: from } => {
                     assert!(total <= EAGER_MAX);
                     let bytes = self.stashes.entry(stash).or_insert_with(|| vec![0; total as usize]);

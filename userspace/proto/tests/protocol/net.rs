@@ -278,6 +278,10 @@ impl Net {
             host.transport.on_polling_gap(self.now, MS);
         }
         let arrival = Arrival { placed: packet.write.is_some(), ..Arrival::default() };
+        if let Some(placement) = host.transport.receive_expected(self.now, head, packet.len - TRAILER, arrival) {
+            host.place(placement, head);
+            return Some(Ok(()));
+        }
         let outcome = host.transport.receive(self.now, head, packet.len - TRAILER, arrival);
         host.handle_events(self.now, head);
         if let (true, Some(Outline::Frames { token, .. })) = (self.breaks_streaks, wire::outline(head)) {

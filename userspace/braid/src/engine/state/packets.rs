@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use braid_proto::policy::Policy;
-use braid_proto::{Arrival, Transmit, wire};
+use braid_proto::{Arrival, Placement, Transmit, wire};
 use braid_rdma::{Outgoing, RdmaMode};
 
 use super::State;
@@ -22,7 +22,9 @@ impl<P: Policy> State<P> {
     }
 
     fn on_packet(&mut self, head: &[u8], len: usize, arrival: Arrival) {
-        if self.transport.receive(self.now, head, len, arrival).is_ok() {
+        if let Some(Placement { op, offset, packet }) = self.transport.receive_expected(self.now, head, len, arrival) {
+            self.memory.place(op, offset, &head[packet]);
+        } else if self.transport.receive(self.now, head, len, arrival).is_ok() {
             self.apply_events(head);
         }
     }
