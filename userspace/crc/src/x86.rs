@@ -128,12 +128,21 @@ fn place(room: &mut [u8], payload: &[u8]) {
 #[inline]
 #[target_feature(enable = "avx2")]
 fn copy_block(block: &[u8; BLOCK], room: &mut [u8; BLOCK]) {
-    for (from, to) in block.as_chunks::<32>().0.iter().zip(room.as_chunks_mut::<32>().0) {
-        // SAFETY: `from` and `to` are 32 bytes each, `to` is ours to write, and neither access needs alignment.
-        unsafe {
-            let vector = _mm256_loadu_si256(from.as_ptr().cast());
-            asm!("vmovdqu [{}], {}", in(reg) to.as_mut_ptr(), in(ymm_reg) vector, options(nostack, preserves_flags));
-        }
+    // SAFETY: a block is four vectors, `room` is ours to write, and no access needs alignment.
+    unsafe {
+        let [first, second, third, fourth] = block.as_ptr().cast::<[__m256i; 4]>().read_unaligned();
+        asm!(
+            "vmovdqu [{room}], {}",
+            "vmovdqu [{room} + 32], {}",
+            "vmovdqu [{room} + 64], {}",
+            "vmovdqu [{room} + 96], {}",
+            in(ymm_reg) first,
+            in(ymm_reg) second,
+            in(ymm_reg) third,
+            in(ymm_reg) fourth,
+            room = in(reg) room.as_mut_ptr(),
+            options(nostack, preserves_flags),
+        );
     }
 }
 

@@ -18,8 +18,7 @@ const ARRIVALS_MAX: u64 = 1 << 16;
 struct Cursor {
     now: Instant,
     next_head: Template,
-    /// That of the latest packet.
-    payload: Payload,
+    next: Payload,
     /// Packets since the one that went the ordinary way, and the most that there may be.
     count: u32,
     limit: u32,
@@ -29,7 +28,8 @@ impl Cursor {
     fn new(now: Instant, head: &[u8], payload: Payload, limit: u64) -> Option<Self> {
         let mut next_head = Template::of(head).filter(|_| limit > 0)?;
         next_head.advance(payload.len);
-        Some(Self { now, next_head, payload, count: 0, limit: limit as u32 })
+        let next = Payload { offset: payload.offset + payload.len as u64, ..payload };
+        Some(Self { now, next_head, next, count: 0, limit: limit as u32 })
     }
 
     #[inline]
@@ -37,15 +37,17 @@ impl Cursor {
         self.count < self.limit && self.now == now
     }
 
+    /// Returns the payload that it moves past.
     #[inline]
-    fn advance(&mut self) {
-        self.next_head.advance(self.payload.len);
-        self.payload.offset += self.payload.len as u64;
-        self.count += 1;
+    fn advance(&mut self) -> Payload {
+        let Payload { op, offset, len } = self.next;
+        self.next_head.advance(len);
+        (self.next.offset, self.count) = (offset + len as u64, self.count + 1);
+        Payload { op, offset, len }
     }
 
     fn bytes(&self) -> u64 {
-        u64::from(self.count) * self.payload.len as u64
+        u64::from(self.count) * self.next.len as u64
     }
 }
 
@@ -64,8 +66,7 @@ impl Sending {
     pub fn next(&mut self, now: Instant, buffer: &mut [u8]) -> Option<Transmit> {
         let cursor = Some(&mut self.cursor).filter(|cursor| cursor.may_advance(now))?;
         cursor.next_head.write(buffer);
-        cursor.advance();
-        Some(Transmit { payload: Some(cursor.payload.clone()), ..self.first })
+        Some(Transmit { payload: Some(cursor.advance()), ..self.first })
     }
 
     /// The length of the packets that it has made, without their trailers.
@@ -86,12 +87,12 @@ impl Receiving {
     #[inline]
     pub fn take(&mut self, now: Instant, head: &[u8], len: usize, arrival: Arrival) -> Option<Placement> {
         let cursor = &mut self.cursor;
-        let is_next = len == Template::LEN + cursor.payload.len && cursor.next_head.begins(head);
+        let is_next = len == Template::LEN + cursor.next.len && cursor.next_head.begins(head);
         if !is_next || !cursor.may_advance(now) || arrival.congestion_experienced || arrival.placed {
             return None;
         }
-        cursor.advance();
-        Some(Placement { op: cursor.payload.op, offset: cursor.payload.offset, packet: Template::LEN..len })
+        let Payload { op, offset, .. } = cursor.advance();
+        Some(Placement { op, offset, packet: Template::LEN..len })
     }
 }
 
@@ -110,7 +111,7 @@ impl<P: Policy> Connection<P> {
 
     pub fn book_sent(&mut self, Sending { cursor, .. }: &Sending, context: &mut Context) {
         let Some(chunk) = self.chunk.as_mut().filter(|_| cursor.count > 0) else { return };
-        let (piece, datagram) = (chunk.cut(cursor.bytes()), cursor.payload.len + DATA_OVERHEAD);
+        let (piece, datagram) = (chunk.cut(cursor.bytes()), cursor.next.len + DATA_OVERHEAD);
         context.stats.packets_sent += u64::from(cursor.count);
         chunk.count(piece, &mut context.stats);
         self.lane.on_sent(cursor.now, chunk.path, datagram, cursor.count, Cargo::Data(piece));
@@ -138,7 +139,7 @@ impl<P: Policy> Connection<P> {
 
     pub fn book_received(&mut self, Receiving { cursor, message, .. }: &Receiving, context: &mut Context) {
         if cursor.count > 0 {
-            let end = cursor.payload.offset + cursor.payload.len as u64;
+            let end = cursor.next.offset;
             self.lane.acks.on_successors(cursor.now, cursor.count);
             self.count_arrivals(cursor.count, cursor.bytes(), context);
             self.inbox.on_placed(*message, end - cursor.bytes()..end);
