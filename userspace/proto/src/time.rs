@@ -22,8 +22,8 @@ impl Instant {
 }
 
 #[inline]
-fn nanos(span: Duration) -> u64 {
-    u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)
+pub(crate) const fn nanos(span: Duration) -> u64 {
+    span.as_secs().saturating_mul(1_000_000_000).saturating_add(span.subsec_nanos() as u64)
 }
 
 impl Add<Duration> for Instant {
@@ -60,6 +60,9 @@ impl Sub for Instant {
     }
 }
 
+#[inline]
 pub(crate) fn earliest<const N: usize>(deadlines: [Option<Instant>; N]) -> Option<Instant> {
-    deadlines.into_iter().flatten().min()
+    // `flatten().min()` keeps its iterators in memory, and then waits to read them back.
+    let least = deadlines.iter().fold(u64::MAX, |least, deadline| least.min(deadline.map_or(u64::MAX, |at| at.0)));
+    deadlines.iter().any(Option::is_some).then_some(Instant(least))
 }

@@ -151,7 +151,7 @@ impl<P: Policy> Lane<P> {
 
     /// How long the lane may take to get an answer through, with several tries.
     pub fn patience(&self) -> Duration {
-        8 * self.rtt.smoothed + 2 * self.rtt.patience
+        8 * self.rtt.smoothed() + 2 * self.rtt.patience
     }
 
     /// Whether the next chunk may go, and how large it may be.
@@ -173,7 +173,7 @@ impl<P: Policy> Lane<P> {
             sent: self.sent,
             backlog,
             packet: self.mtu.payload(),
-            smoothed_rtt: self.rtt.smoothed,
+            smoothed_rtt: self.rtt.smoothed(),
             senders: self.senders,
             peer_buffer: self.peer_buffer,
             send_cost: self.send_cost,
@@ -202,17 +202,17 @@ impl<P: Policy> Lane<P> {
     }
 
     pub fn min_rtt(&self) -> Duration {
-        self.rtt.min.min(self.rtt.smoothed)
+        self.rtt.min().unwrap_or(Duration::MAX).min(self.rtt.smoothed())
     }
 
     /// Whether a chunk is through so soon that signals may as well wait for its end.
     pub fn is_quick(&self) -> bool {
-        self.rtt.smoothed <= QUICK_RTT
+        self.rtt.smoothed() <= QUICK_RTT
     }
 
     /// The smoothed round trip and the least, once there has been a sample.
     pub fn measured_rtts(&self) -> Option<(Duration, Duration)> {
-        (self.rtt.min < Duration::MAX).then_some((self.rtt.smoothed, self.rtt.min))
+        self.rtt.min().map(|min| (self.rtt.smoothed(), min))
     }
 
     pub fn next_number(&self) -> PacketNumber {

@@ -92,10 +92,10 @@ impl<P: Policy> Lane<P> {
             let rtt = (elapsed - hold).max(Duration::from_nanos(1));
             let noisy = sample.stalled || sent.at < stalled_at;
             // Timers must allow for noise, but one long pause must not slow them for many round trips after it.
-            self.rtt.update(if noisy { rtt.min(4 * self.rtt.smoothed) } else { rtt }, hold);
-            self.paths.on_sample(sent.path, (!noisy).then_some(rtt), self.rtt.smoothed, sample.steered);
+            self.rtt.update(if noisy { rtt.min(4 * self.rtt.smoothed()) } else { rtt }, hold);
+            self.paths.on_sample(sent.path, (!noisy).then_some(rtt), self.rtt.smoothed(), sample.steered);
             let data = matches!(sent.cargo, Cargo::Data(_));
-            let queued_back = queued_back.min(rtt.saturating_sub(self.rtt.min));
+            let queued_back = queued_back.min(rtt.saturating_sub(self.rtt.min().unwrap_or(rtt)));
             feedback.samples.push(Sample { path: sent.path, sent: sent.at, rtt, data, noisy, queued_back });
         }
         any_late
@@ -104,7 +104,7 @@ impl<P: Policy> Lane<P> {
     /// A chunk has no clean sample if a host paused, or its own acknowledgement was lost or overtaken. But no pause
     /// reorders packets: if one that was sent later was acknowledged earlier, its path is slower by at least that lead.
     fn judge_by_order(&mut self, delivered: &[Sent], feedback: &mut Feedback) {
-        let (newest, typical) = (self.newest_delivered, self.rtt.smoothed);
+        let (newest, typical) = (self.newest_delivered, self.rtt.smoothed());
         for sent in delivered.iter().filter(|sent| matches!(sent.cargo, Cargo::Data(piece) if piece.ends_chunk)) {
             self.newest_delivered = self.newest_delivered.max(sent.at);
             let times_it = |sample: &Sample| !sample.noisy && (sample.path, sample.sent) == (sent.path, sent.at);

@@ -2,65 +2,73 @@
 
 use std::time::Duration;
 
+use crate::time::nanos;
+
 /// Assumed until the first sample: slower than any data centre, so the first probe is rarely wasted.
-const INITIAL: Duration = Duration::from_millis(5);
+const INITIAL: u64 = nanos(Duration::from_millis(5));
 
 /// Below this a timer would fire on an ordinary interrupt at the peer.
-const PROBE_MIN: Duration = Duration::from_micros(50);
+const PROBE_MIN: u64 = nanos(Duration::from_micros(50));
 
 /// Backing off further only delays recovery from an outage.
-const PROBE_MAX: Duration = Duration::from_millis(100);
+const PROBE_MAX: u64 = nanos(Duration::from_millis(100));
 
+/// In nanoseconds, since every small message waits for this arithmetic and a `Duration`'s is several times as slow.
 #[derive(Debug)]
 pub(super) struct Rtt {
-    pub smoothed: Duration,
-    pub min: Duration,
-    variation: Duration,
+    smoothed: u64,
+    min: Option<u64>,
+    variation: u64,
     /// A slowly fading maximum. It remembers how far paths spread under load, through the quiet between two bursts.
-    peak: Duration,
-    hold: Duration,
+    peak: u64,
+    hold: u64,
     /// No timer is shorter. A link that repeats by itself gets this long to do it.
     pub patience: Duration,
 }
 
 impl Default for Rtt {
     fn default() -> Self {
-        let none = Duration::ZERO;
-        Self {
-            smoothed: INITIAL,
-            min: Duration::MAX,
-            variation: INITIAL / 2,
-            peak: INITIAL,
-            hold: none,
-            patience: none,
-        }
+        Self { smoothed: INITIAL, min: None, variation: INITIAL / 2, peak: INITIAL, hold: 0, patience: Duration::ZERO }
     }
 }
 
 impl Rtt {
     /// The weights are RFC 6298's.
     pub fn update(&mut self, rtt: Duration, hold: Duration) {
-        if self.min == Duration::MAX {
+        let rtt = nanos(rtt);
+        if self.min.is_none() {
             (self.smoothed, self.variation, self.peak) = (rtt, rtt / 2, rtt);
         }
-        self.min = self.min.min(rtt);
+        self.min = Some(self.min.map_or(rtt, |min| min.min(rtt)));
         self.variation = (3 * self.variation + self.smoothed.abs_diff(rtt)) / 4;
         self.smoothed = (7 * self.smoothed + rtt) / 8;
         self.peak = (self.peak - self.peak / 128).max(rtt.min(4 * self.smoothed));
-        self.hold = (7 * self.hold + hold.min(PROBE_MAX)) / 8;
+        self.hold = (7 * self.hold + nanos(hold).min(PROBE_MAX)) / 8;
+    }
+
+    #[inline]
+    pub fn smoothed(&self) -> Duration {
+        Duration::from_nanos(self.smoothed)
+    }
+
+    /// The least sample, once there has been one.
+    #[inline]
+    pub fn min(&self) -> Option<Duration> {
+        self.min.map(Duration::from_nanos)
     }
 
     /// How long a packet may trail one that was sent after it on another path.
+    #[inline]
     pub fn reordering(&self) -> Duration {
-        (self.smoothed + 4 * self.variation).max(self.peak + self.peak / 4).max(2 * self.smoothed)
-            + self.hold
-            + self.patience
+        let spread = (self.smoothed + 4 * self.variation).max(self.peak + self.peak / 4).max(2 * self.smoothed);
+        Duration::from_nanos(spread + self.hold + nanos(self.patience))
     }
 
     /// How long to wait in silence before the next tail probe.
+    #[inline]
     pub fn probe_timeout(&self, probes_unanswered: u32) -> Duration {
         let base = (self.smoothed + (4 * self.variation).max(self.smoothed) + self.hold).max(PROBE_MIN);
-        base.saturating_mul(1 << probes_unanswered.saturating_sub(1).min(16)).min(PROBE_MAX.max(2 * self.smoothed))
-            + self.patience
+        let backed_off = base.saturating_mul(1 << probes_unanswered.saturating_sub(1).min(16));
+        Duration::from_nanos(backed_off.min(PROBE_MAX.max(2 * self.smoothed)) + nanos(self.patience))
     }
 }
