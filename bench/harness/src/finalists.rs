@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use braid_results::Series;
+use braid_results::{Sample, Series};
 use xtask::bench_flags::Contender;
 
 use crate::contender::Variant;
@@ -17,6 +17,8 @@ pub const PATIENCE: u32 = 2;
 const ROUND_SLACK: Duration = Duration::from_secs(10);
 /// A short trial is noisy, so up to this size, where a job is cheap, its runner-up goes on to the rounds too.
 const LARGEST_WITH_RUNNER_UP: u64 = 1 << 20;
+/// At larger sizes a variant leads only on the median of this many trials: one may be the luck of where its flows hash.
+const TRIALS_TO_WIN: usize = 3;
 /// After this many failed jobs an entry is withdrawn.
 const MAX_FAILURES: u32 = 2;
 
@@ -37,6 +39,16 @@ pub struct Trial {
     pub series: Vec<Series>,
 }
 
+impl Trial {
+    /// Counts a further trial at one size. One that was stopped has no time, and is slower than any other.
+    pub fn add(&mut self, size: u64, time_us: Option<f64>) {
+        let sample = Sample { time_us: time_us.unwrap_or(f64::INFINITY), ..Sample::default() };
+        if let Some(series) = self.series.iter_mut().find(|series| series.bytes == size) {
+            series.samples.push(sample);
+        }
+    }
+}
+
 impl Entry {
     pub fn new(contender: Contender, variant: Variant, workload: Workload) -> Entry {
         Entry { contender, variant, workload, trial: None, failures: 0, last_round: 0 }
@@ -50,9 +62,16 @@ impl Entry {
         self.contender == contender && self.failures == 0
     }
 
-    fn trial_us(&self, size: u64) -> Option<f64> {
-        let series = self.trial.as_ref()?.series.iter().find(|series| series.bytes == size.min(LARGEST_TRIAL))?;
-        Some(series.time_us().median)
+    fn trials_at(&self, size: u64) -> &[Sample] {
+        let mut all = self.trial.iter().flat_map(|trial| &trial.series);
+        all.find(|series| series.bytes == size.min(LARGEST_TRIAL)).map_or(&[], |series| &series.samples)
+    }
+
+    /// The median of its trials, or the better of two, so that one unlucky trial does not put it out.
+    fn trial_us(&self, size: u64) -> f64 {
+        let mut times: Vec<f64> = self.trials_at(size).iter().map(|sample| sample.time_us).collect();
+        times.sort_by(f64::total_cmp);
+        times.get(times.len().saturating_sub(1) / 2).copied().unwrap_or(f64::INFINITY)
     }
 
     /// For one round. A hang is cut short only while another variant can give the figure.
@@ -67,12 +86,21 @@ impl Entry {
     }
 }
 
+/// A variant that leads on too few trials, by its index, and the size to try it at again.
+pub fn unproven_leader(entries: &[Entry], contender: Contender, sizes: &[u64]) -> Option<(usize, u64)> {
+    sizes.iter().filter(|&&size| size > LARGEST_WITH_RUNNER_UP).find_map(|&size| {
+        let sound = entries.iter().enumerate().filter(|(_, entry)| entry.is_sound_variant_of(contender));
+        let (index, leader) = sound.min_by(|(_, a), (_, b)| a.trial_us(size).total_cmp(&b.trial_us(size)))?;
+        (1..TRIALS_TO_WIN).contains(&leader.trials_at(size).len()).then_some((index, size.min(LARGEST_TRIAL)))
+    })
+}
+
 /// Gives each size to the contender's variants that did best in their trials and have not failed. Nobody loses a size,
 /// so after a failure the next best runs beside the one that failed. One whose trial was stopped is the last resort.
 pub fn promote(entries: &mut [Entry], contender: Contender, sizes: &[u64]) {
     for &size in sizes {
         let sound = entries.iter_mut().filter(|entry| entry.is_sound_variant_of(contender));
-        let mut ranked: Vec<_> = sound.map(|entry| (entry.trial_us(size).unwrap_or(f64::INFINITY), entry)).collect();
+        let mut ranked: Vec<_> = sound.map(|entry| (entry.trial_us(size), entry)).collect();
         ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
         let has_runner_up = size <= LARGEST_WITH_RUNNER_UP && ranked.get(1).is_some_and(|(time, _)| time.is_finite());
         for (_, entry) in ranked.into_iter().take(if has_runner_up { 2 } else { 1 }) {
@@ -85,7 +113,6 @@ pub fn promote(entries: &mut [Entry], contender: Contender, sizes: &[u64]) {
 
 #[cfg(test)]
 mod tests {
-    use braid_results::Sample;
     use xtask::bench_flags::Op;
 
     use super::*;
@@ -106,6 +133,35 @@ mod tests {
         });
         promote(&mut entries, Contender::Mpi, &[SIZE]);
         entries
+    }
+
+    /// Answers each call for another trial with the variant's next time, and returns who goes on to the rounds.
+    fn winners_after(mut times: [&[Option<f64>]; 2]) -> [bool; 2] {
+        let mut entries = after_the_trials();
+        entries.iter_mut().for_each(|entry| entry.workload.sizes.clear());
+        while let Some((index, size)) = unproven_leader(&entries, Contender::Mpi, &[SIZE]) {
+            entries[index].trial.as_mut().unwrap().add(size, *times[index].split_off_first().unwrap());
+        }
+        assert!(times.iter().all(|unused| unused.is_empty()), "{times:?}");
+        promote(&mut entries, Contender::Mpi, &[SIZE]);
+        entries.each_ref().map(|entry| entry.is_due_in(1))
+    }
+
+    #[test]
+    fn one_lucky_trial_does_not_win_and_one_unlucky_repeat_does_not_lose() {
+        let steady = [Some(300.0); 2];
+        assert_eq!(winners_after([&steady, &[Some(900.0), Some(800.0)]]), [true, false]);
+        assert_eq!(winners_after([&steady, &[None, None]]), [true, false]);
+        assert_eq!(winners_after([&[], &[None, Some(250.0)]]), [false, true]);
+    }
+
+    #[test]
+    fn trials_are_not_repeated_beside_a_runner_up_or_when_none_finished() {
+        let mut entries = after_the_trials();
+        entries[1].trial.as_mut().unwrap().series[0].bytes = LARGEST_WITH_RUNNER_UP;
+        assert_eq!(unproven_leader(&entries, Contender::Mpi, &[LARGEST_WITH_RUNNER_UP]), None);
+        entries.iter_mut().for_each(|entry| entry.trial = None);
+        assert_eq!(unproven_leader(&entries, Contender::Mpi, &[SIZE]), None);
     }
 
     #[test]

@@ -183,12 +183,41 @@ impl<'a> Contest<'a> {
             }
             entry.workload.sizes.clear();
         }
+        while let Some((index, size)) = finalists::unproven_leader(&entries, contender, &workload.sizes) {
+            self.try_again(site, network, &mut entries[index], size, limit)?;
+        }
         if contender == Contender::Tcp {
             // Many sockets can win the largest trial and then fall behind one, which has less in flight.
             entries[0].workload.sizes.extend(workload.sizes.iter().filter(|&&size| size > LARGEST_TRIAL));
         }
         finalists::promote(&mut entries, contender, &workload.sizes);
         Ok(entries)
+    }
+
+    fn try_again(
+        &mut self,
+        site: &dyn Site,
+        network: &Network,
+        entry: &mut Entry,
+        size: u64,
+        limit: Duration,
+    ) -> Result<()> {
+        entry.workload.sizes.push(size);
+        let outcome = self.play(site, network, entry, TRIAL_EFFORT, limit);
+        entry.workload.sizes.clear();
+        let time_us = match outcome {
+            Ok(all) => {
+                let time_us = all.first().map(|series| series.time_us().median);
+                all.into_iter().for_each(|series| merge(&mut self.run.trials, series));
+                time_us
+            }
+            Err(error) if error.is::<Overdue>() && limit < self.limit() => None,
+            Err(error) => return self.fail(network, entry, &error),
+        };
+        if let Some(trial) = &mut entry.trial {
+            trial.add(size, time_us);
+        }
+        Ok(())
     }
 
     /// Runs one job, and returns a series of one sample for each of its sizes.
