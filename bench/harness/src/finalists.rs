@@ -6,10 +6,9 @@ use braid_results::{Sample, Series};
 use xtask::bench_flags::Contender;
 
 use crate::contender::Variant;
-use crate::plan::Workload;
+use crate::plan::{Kind, Workload};
 
-/// A trial has this share of a round's iterations, and stands in for any larger size at this one, which no cache holds.
-pub const TRIAL_EFFORT: f64 = 0.25;
+/// A trial stands in for any larger size at this one, which no cache holds.
 pub const LARGEST_TRIAL: u64 = 32 << 20;
 /// A job is stopped once it has taken this many times what a trial that worked suggests, and some slack.
 pub const PATIENCE: u32 = 2;
@@ -21,6 +20,11 @@ const LARGEST_WITH_RUNNER_UP: u64 = 1 << 20;
 const TRIALS_TO_WIN: usize = 3;
 /// After this many failed jobs an entry is withdrawn.
 const MAX_FAILURES: u32 = 2;
+
+/// A trial's share of a round's iterations. On the fabric a round has so few that fewer would time only BBR's start.
+pub fn trial_effort(kind: Kind) -> f64 {
+    if matches!(kind, Kind::Fabric(_)) { 1.0 } else { 0.25 }
+}
 
 /// One variant of one contender. With no sizes it is in reserve.
 pub struct Entry {
@@ -36,6 +40,7 @@ pub struct Entry {
 
 pub struct Trial {
     pub took: Duration,
+    pub effort: f64,
     pub series: Vec<Series>,
 }
 
@@ -81,7 +86,7 @@ impl Entry {
         };
         let Some(trial) = self.trial.as_ref().filter(|_| entries.iter().any(can_stand_in)) else { return longest };
         let tried: u64 = trial.series.iter().map(|series| series.bytes).sum();
-        let growth = (self.workload.sizes.iter().sum::<u64>() as f64 / tried as f64).max(1.0) / TRIAL_EFFORT;
+        let growth = (self.workload.sizes.iter().sum::<u64>() as f64 / tried as f64).max(1.0) / trial.effort;
         longest.min(trial.took.mul_f64(growth) * PATIENCE + ROUND_SLACK)
     }
 }
@@ -113,7 +118,7 @@ pub fn promote(entries: &mut [Entry], contender: Contender, sizes: &[u64]) {
 
 #[cfg(test)]
 mod tests {
-    use xtask::bench_flags::Op;
+    use xtask::bench_flags::{Condition, Op};
 
     use super::*;
 
@@ -128,7 +133,7 @@ mod tests {
             let samples = vec![Sample { time_us, ..Sample::default() }];
             let series = vec![Series { bytes: SIZE, samples, ..Series::default() }];
             let workload = Workload { op: Op::Alltoall, world: 4, sizes: Vec::new() };
-            let trial = Some(Trial { took: Duration::from_secs(2), series });
+            let trial = Some(Trial { took: Duration::from_secs(2), effort: trial_effort(Kind::Hosts), series });
             Entry { trial, ..Entry::new(Contender::Mpi, variant, workload) }
         });
         promote(&mut entries, Contender::Mpi, &[SIZE]);
@@ -188,6 +193,13 @@ mod tests {
         entries[1].failures = 1;
         promote(&mut entries, Contender::Mpi, &[LARGEST_WITH_RUNNER_UP]);
         assert!(entries[0].is_due_in(1));
+    }
+
+    #[test]
+    fn a_trial_on_the_fabric_is_as_long_as_a_round() {
+        let mut entries = after_the_trials();
+        entries[1].trial.as_mut().unwrap().effort = trial_effort(Kind::Fabric(Condition::Slow));
+        assert_eq!(entries[1].limit(&entries, LONGEST), Duration::from_secs(2) * PATIENCE + ROUND_SLACK);
     }
 
     #[test]

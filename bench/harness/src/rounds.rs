@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use xtask::bench_flags::{Condition, Contender, Flags, Op, name};
 
 use crate::contender::{self, RAW_WINDOW, Setting};
-use crate::finalists::{self, Entry, LARGEST_TRIAL, PATIENCE, TRIAL_EFFORT, Trial};
+use crate::finalists::{self, Entry, LARGEST_TRIAL, PATIENCE, Trial, trial_effort};
 use crate::job::{self, Job, Overdue};
 use crate::kit::Kit;
 use crate::plan::{self, Case, Kind, Network, Workload};
@@ -163,17 +163,17 @@ impl<'a> Contest<'a> {
             entries.len(),
             name(contender)
         ));
-        let mut limit = self.limit();
+        let (mut limit, effort) = (self.limit(), trial_effort(network.kind));
         for entry in &mut entries {
             entry.workload.sizes.iter_mut().for_each(|size| *size = LARGEST_TRIAL.min(*size));
             entry.workload.sizes.dedup();
             let start = Instant::now();
-            match self.play(site, network, entry, TRIAL_EFFORT, limit) {
+            match self.play(site, network, entry, effort, limit) {
                 Ok(series) => {
                     let took = start.elapsed();
                     limit = limit.min(took * PATIENCE + TRIAL_SLACK);
                     self.run.trials.extend_from_slice(&series);
-                    entry.trial = Some(Trial { took, series });
+                    entry.trial = Some(Trial { took, effort, series });
                 }
                 Err(error) if error.is::<Overdue>() && limit < self.limit() => {
                     let reason = format!("stopped in the first pass after {limit:.1?}, far behind another variant");
@@ -184,7 +184,7 @@ impl<'a> Contest<'a> {
             entry.workload.sizes.clear();
         }
         while let Some((index, size)) = finalists::unproven_leader(&entries, contender, &workload.sizes) {
-            self.try_again(site, network, &mut entries[index], size, limit)?;
+            self.try_again(site, network, &mut entries[index], size)?;
         }
         if contender == Contender::Tcp {
             // Many sockets can win the largest trial and then fall behind one, which has less in flight.
@@ -194,16 +194,12 @@ impl<'a> Contest<'a> {
         Ok(entries)
     }
 
-    fn try_again(
-        &mut self,
-        site: &dyn Site,
-        network: &Network,
-        entry: &mut Entry,
-        size: u64,
-        limit: Duration,
-    ) -> Result<()> {
+    fn try_again(&mut self, site: &dyn Site, network: &Network, entry: &mut Entry, size: u64) -> Result<()> {
+        // Held to its own first trial, since the quickest of all may have been luck.
+        let took = entry.trial.as_ref().map_or(self.limit(), |trial| trial.took);
+        let limit = self.limit().min(took * PATIENCE + TRIAL_SLACK);
         entry.workload.sizes.push(size);
-        let outcome = self.play(site, network, entry, TRIAL_EFFORT, limit);
+        let outcome = self.play(site, network, entry, trial_effort(network.kind), limit);
         entry.workload.sizes.clear();
         let time_us = match outcome {
             Ok(all) => {
