@@ -83,7 +83,7 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
 int cuPointerGetAttribute(int *value, int attribute, uint64_t address) {
     LOCKED;
     Memory *memory = find((void *)address, 1);
-    rule(attribute == 9, "a pointer's attribute other than its device");
+    rule(attribute == DEVICE_ORDINAL, "a pointer's attribute other than its device");
     if (memory) *value = memory->gpu;
     return memory ? OK : INVALID_VALUE;
 }
@@ -96,7 +96,7 @@ int cuMemAlloc_v2(uint64_t *address, size_t len) {
 int cuMemHostAlloc(void **host, size_t len, unsigned flags) {
     IN_CONTEXT;
     synchronise();
-    return flags > 7 ? INVALID_VALUE : allocate(host, len, 1);
+    return flags & ~HOST_ALLOC_FLAGS ? INVALID_VALUE : allocate(host, len, 1);
 }
 
 int cuMemFree_v2(uint64_t address) {
@@ -111,7 +111,7 @@ int cuMemFree_v2(uint64_t address) {
 
 int cuStreamCreate(Stream **stream, unsigned flags) {
     IN_CONTEXT;
-    rule(flags == 1, "a stream that waits for the default stream");
+    rule(flags == NON_BLOCKING, "a stream that waits for the default stream");
     *stream = new_stream(CURRENT);
     return OK;
 }
@@ -124,7 +124,7 @@ int cuStreamIsCapturing(Stream *stream, int *status) {
 
 int cuEventCreate(Event **event, unsigned flags) {
     IN_CONTEXT;
-    rule(flags == 2, "an event that keeps time, which is slow");
+    rule(flags == DISABLE_TIMING, "an event that keeps time, which is slow");
     *event = calloc(1, sizeof **event);
     (*event)->context = CURRENT;
     return OK;
@@ -154,7 +154,7 @@ int cuMemcpyDtoHAsync_v2(void *to, uint64_t from, size_t len, Stream *stream) {
 }
 
 int cuMemcpy2DAsync_v2(const Copy2D *c, Stream *stream) {
-    rule(c->from.type == 1 && c->to.type == 2 && c->from.pitch == c->to.pitch &&
+    rule(c->from.type == ON_HOST && c->to.type == ON_DEVICE && c->from.pitch == c->to.pitch &&
              !(c->from.x | c->from.y | c->to.x | c->to.y),
          "a 2D copy other than from the host to the device, at one pitch");
     return copy(stream, 1, c->from.host, c->to.device, c->width, c->height, c->to.pitch);
@@ -176,7 +176,7 @@ int cuMemcpyDtoH_v2(void *to, uint64_t from, size_t len) {
 
 int cuDeviceGetAttribute(int *value, int attribute, int gpu) {
     LOCKED;
-    *value = attribute == 116 && gpu < GPUS;
+    *value = attribute == RDMA_SUPPORTED && gpu < GPUS;
     return OK;
 }
 

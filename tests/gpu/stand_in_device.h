@@ -19,7 +19,18 @@ enum {
     NOT_READY = 600,
     LAUNCH_FAILED = 719
 };
-enum { GPUS = 2, RELAXED = 2, LINE = 128, FLAG = 8, LATE_US = 200, POISON = 0xdb };
+// The driver's flags and attributes, with the values of cuda.h.
+enum {
+    NON_BLOCKING = 1,
+    DISABLE_TIMING = 2,
+    RELAXED = 2,
+    ON_HOST = 1,
+    ON_DEVICE = 2,
+    HOST_ALLOC_FLAGS = 7,
+    DEVICE_ORDINAL = 9,
+    RDMA_SUPPORTED = 116
+};
+enum { GPUS = 2, LINE = 128, FLAG = 8, LATE_US = 200, POISON = 0xdb };
 
 typedef struct Context {
     struct Stream *legacy;
