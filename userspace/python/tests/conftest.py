@@ -30,14 +30,19 @@ def lab():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def background_jobs(request):
-    """Starts now the job of each test that has a `starts_early` function, so that its long wait costs no time."""
-    tests = [item.function for item in request.session.items if hasattr(item.function, "starts_early")]
-    jobs = {test.__name__: test.starts_early() for test in tests}
+def early_jobs(request):
+    """Starts now the job of each test that is marked `starts_early`, so that its long wait costs no time."""
+    marks = {item: item.get_closest_marker("starts_early") for item in request.session.items}
+    jobs = {item: mark.kwargs["start"]() for item, mark in marks.items() if mark}
     yield jobs
     for job in jobs.values():
         job.stop()
 
 
+@pytest.fixture
+def early_job(early_jobs, request):
+    return early_jobs[request.node]
+
+
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: hasattr(item.function, "starts_early"))
+    items.sort(key=lambda item: "starts_early" in item.keywords)

@@ -114,19 +114,14 @@ def start_sleeper():
         check_usable()
         return time.monotonic() - began
 
-    job = Job(3, body, env={"BRAID_LINK": "udp"})
-    job.deadline = float("inf")
-    return job
+    return Job(3, body, env={"BRAID_LINK": "udp"})
 
 
-def test_a_rank_that_saves_a_checkpoint_for_a_minute_is_waited_for(background_jobs, request):
-    job = background_jobs[request.function.__name__]
-    job.deadline = time.monotonic() + 200
-    waits = job.results()
+@pytest.mark.starts_early(start=start_sleeper)
+def test_a_rank_that_saves_a_checkpoint_for_a_minute_is_waited_for(early_job):
+    early_job.deadline = time.monotonic() + 200
+    waits = early_job.results()
     assert min(waits[0], waits[2]) > 50
-
-
-test_a_rank_that_saves_a_checkpoint_for_a_minute_is_waited_for.starts_early = start_sleeper
 
 
 @pytest.mark.parametrize("async_op", [False, True])

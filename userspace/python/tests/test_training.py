@@ -85,7 +85,7 @@ def small_model():
 
 
 def fit(model, rank=0, world=1):
-    """Returns the loss over the whole batch, before and after."""
+    """Returns the loss over the whole batch after each step."""
     tokens, optimizer = torch.arange(48), torch.optim.SGD(model.parameters(), 0.5)
 
     def loss(inputs):
