@@ -58,8 +58,8 @@ impl Build {
         ensure!(
             output_of("bpf-linker", &["--version"]).is_some_and(|version| version.contains(LINKER_VERSION)),
             "bpf-linker {LINKER_VERSION} is missing; run: sudo apt-get install llvm-{LLVM}-dev libpolly-{LLVM}-dev \
-             libzstd-dev && PATH=/usr/lib/llvm-{LLVM}/bin:$PATH cargo install bpf-linker --version {LINKER_VERSION} \
-             --no-default-features --features llvm-{LLVM}"
+             libzstd-dev && PATH=/usr/lib/llvm-{LLVM}/bin:$PATH cargo install --locked bpf-linker \
+             --version {LINKER_VERSION} --no-default-features --features llvm-{LLVM}"
         );
         let objcopy = [format!("llvm-objcopy-{LLVM}"), "llvm-objcopy".into()]
             .into_iter()
