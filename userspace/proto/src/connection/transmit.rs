@@ -202,7 +202,7 @@ impl<P: Policy> Connection<P> {
                 self.lane.paths.bounded(chosen)
             }
         };
-        if self.lane.sees_loss(now) {
+        if self.lane.sees_loss(now) && !self.lane.paths.is_single {
             self.outbox.offer_copy(piece, purpose, path);
         }
         let len = u64::from(piece.len);

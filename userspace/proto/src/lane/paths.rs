@@ -72,6 +72,8 @@ pub struct Paths {
     usable: Vec<PathId>,
     quarantine: VecDeque<PathId>,
     pub(super) prefers_steered: bool,
+    /// The policy keeps to one path, so no second copies go on the others.
+    pub(crate) is_single: bool,
     packets_since_probe: u32,
     uneven_for: u32,
     /// The path to scout next, while any is left.
@@ -109,6 +111,7 @@ impl Paths {
             usable: Vec::new(),
             quarantine: VecDeque::new(),
             prefers_steered,
+            is_single: false,
             packets_since_probe: 0,
             uneven_for: 0,
             scout: None,
@@ -144,6 +147,11 @@ impl Paths {
             *slowness *= 1.0 - FORGIVEN;
         }
         self.better_of_two()
+    }
+
+    pub(crate) fn keep_to_first(&mut self) -> PathId {
+        self.is_single = true;
+        PathId(0)
     }
 
     /// Whether some path has lately been far slower than the rest.

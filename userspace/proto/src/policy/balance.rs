@@ -47,7 +47,7 @@ impl Balancer {
             Balancing::Recycle => self.recycle(paths),
             Balancing::P2c => paths.better_of_two(),
             Balancing::Random => paths.random(),
-            Balancing::Single => PathId(0),
+            Balancing::Single => paths.keep_to_first(),
         }
     }
 

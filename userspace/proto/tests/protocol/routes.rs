@@ -170,3 +170,15 @@ fn a_slow_link_that_heals_soon_carries_its_share_again() {
     let on_healed = net.data_sent_by(A).filter(|packet| packet.path.index() % 4 == 3).count();
     assert!(5 * on_healed > net.data_sent_by(A).count(), "{on_healed}");
 }
+
+#[test]
+fn the_single_path_baseline_leaves_its_path_only_for_tail_probes() {
+    let mut net = Net::build(2, 1, Congestion::default(), Balancing::Single, |_, _| {}).established();
+    let mut rng = fastrand::Rng::with_seed(1);
+    net.drop_if(move |packet| packet.payload.is_some() && rng.u32(..20) == 0);
+    (0..64).for_each(|_| net.transfer(A, B, 100 * KIB));
+    let sent: Vec<_> = net.data_sent_by(A).collect();
+    let strayed = sent.iter().filter(|packet| packet.path.index() != 0).count();
+    // One packet in 20 is lost, but only the last of a message waits for a probe.
+    assert!(strayed * 200 < sent.len(), "{strayed} of {}", sent.len());
+}
