@@ -81,7 +81,7 @@ impl<'a> Agreement<'a> {
                 }
                 Hop::Combine(peer) | Hop::Adopt(peer) => {
                     if self.awaited.is_none() {
-                        self.awaited = Some(members.channel(peer)?.recv(tag::AGREEMENT, pool.take()?));
+                        self.awaited = Some(members.channel(peer)?.recv(tag::AGREEMENT, pool.take(EAGER_LIMIT)?));
                     }
                     let Some(transfer) = self.awaited.take_if(|transfer| transfer.is_done()) else { return Ok(false) };
                     let message = transfer.wait().map_err(braid::Error::from)?;

@@ -7,16 +7,21 @@ use braid::{Channel, PeerFailure, Region, Transfer};
 use crate::error::{Error, is_orderly_close};
 use crate::schedule::EAGER_LIMIT;
 
-/// Holds the pool to about 4 MiB, and is several agreements' worth in the largest world.
+/// Holds the pool to about 8 MiB, and is several agreements' worth in the largest world.
 const MAX_IN_FLIGHT: usize = 64;
 
-/// Most sends are a bare signature, and a late acknowledgement keeps many of them in flight.
-const SMALL: usize = 1024;
+/// Regions come in powers of two from this size. A late acknowledgement keeps many sends in flight, and the pool stays as
+/// large as that made it, so a short send must not hold a long region.
+const SMALLEST: usize = 1024;
+const SIZES: usize = size_index(EAGER_LIMIT) + 1;
+
+const fn size_index(len: usize) -> usize {
+    len.div_ceil(SMALLEST).next_power_of_two().ilog2() as usize
+}
 
 #[derive(Default)]
 pub(super) struct Pool {
-    free: Vec<Region>,
-    free_small: Vec<Region>,
+    free: [Vec<Region>; SIZES],
     /// Oldest first: a send, and the rest of the region that it was cut from.
     in_flight: VecDeque<(Transfer, Region)>,
 }
@@ -29,8 +34,7 @@ impl Pool {
     /// Sends a copy of `head` and `body`, which together must be within the eager limit.
     pub fn send(&mut self, channel: &Channel, tag: u32, head: &[u8], body: &[u8]) -> braid::Result<()> {
         let len = head.len() + body.len();
-        let mut region =
-            if len <= SMALL { self.free_small.pop().map_or_else(|| Region::zeroed(SMALL), Ok) } else { self.take() }?;
+        let mut region = self.take(len)?;
         let rest = region.split_off(len);
         region[..head.len()].copy_from_slice(head);
         region[head.len()..].copy_from_slice(body);
@@ -38,13 +42,14 @@ impl Pool {
         Ok(())
     }
 
-    /// A region that holds any message within the eager limit.
-    pub fn take(&mut self) -> braid::Result<Region> {
-        self.free.pop().map_or_else(|| Region::zeroed(EAGER_LIMIT), Ok)
+    /// A region of at least `len` bytes, which must be within the eager limit.
+    pub fn take(&mut self, len: usize) -> braid::Result<Region> {
+        let index = size_index(len);
+        self.free[index].pop().map_or_else(|| Region::zeroed(SMALLEST << index), Ok)
     }
 
     pub fn give_back(&mut self, region: Region) {
-        if region.len() == SMALL { self.free_small.push(region) } else { self.free.push(region) }
+        self.free[size_index(region.len())].push(region);
     }
 
     /// Takes back the sends that have ended. It fails if a peer gave up, so that a rank which comes too late does not
@@ -76,4 +81,23 @@ fn gave_up(error: &braid::Error) -> bool {
     let closed =
         matches!(error, braid::Error::Peer { failure: PeerFailure::Aborted(_) | PeerFailure::ChannelClosed(_), .. });
     closed && !is_orderly_close(error)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_send_holds_a_region_near_its_own_size_and_the_next_one_reuses_it() {
+        let mut pool = Pool::default();
+        for (len, held) in [(0, 1024), (1024, 1024), (1025, 2048), (12_000, 16_384), (EAGER_LIMIT, EAGER_LIMIT)] {
+            let region = pool.take(len).unwrap();
+            let start = region.as_ptr();
+            assert_eq!(region.len(), held);
+            pool.give_back(region);
+            let again = pool.take(held).unwrap();
+            assert_eq!(again.as_ptr(), start);
+            pool.give_back(again);
+        }
+    }
 }
