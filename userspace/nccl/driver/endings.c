@@ -7,7 +7,7 @@
 
 #include "driver.h"
 
-enum { PENDING = 8, STEP = 512 * 1024, TAG = 3 };
+enum { PENDING = 8, STEP = 512 * 1024, SEGMENT = 256 * 1024, TAG = 3 };
 
 static ncclResult_t finish_connect(void *handle, void **comm) {
     ncclResult_t result;
@@ -63,6 +63,10 @@ void case_misuse(void) {
 // Ranks that disagree on a count.
 void case_too_long(void) {
     struct duplex *duplex = open_duplexes(1, STEP, OTHER_RANK);
+    bool peer_has_device = options.cuda;
+    exchange(&peer_has_device, sizeof peer_has_device);
+    // With a device at either end, the message's first segment may overtake its length.
+    size_t may_land = options.cuda || peer_has_device ? SEGMENT : 0;
     fill(duplex->out.buffer, STEP, 1);
     upload(&duplex->out, 0, STEP);
     if (options.rank == 0) {
@@ -72,7 +76,8 @@ void case_too_long(void) {
     } else {
         EXPECT(ncclInvalidUsage, finish(post_recv(&duplex->in, 0, STEP - 1, TAG), NULL));
         download(&duplex->in, 0, STEP);
-        CHECK(!duplex->in.buffer[0] && !memcmp(duplex->in.buffer, duplex->in.buffer + 1, STEP - 1));
+        const unsigned char *held = duplex->in.buffer, *message = duplex->out.buffer;
+        for (size_t at = 0; at < STEP; at++) CHECK(!held[at] || (at < may_land && held[at] == message[at]), "%zu", at);
     }
     barrier();
     close_duplexes(duplex, 1);

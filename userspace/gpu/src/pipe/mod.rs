@@ -138,7 +138,8 @@ impl Pipe {
         self.post(tag, buffer.into(), |state, message| state.sends.of(tag).push(message))
     }
 
-    /// Receives the tag's next message into the start of `buffer`, which may be larger.
+    /// Receives the tag's next message into the start of `buffer`, which may be larger. A message that is too long fails
+    /// the receive, but its first 256 KiB may have landed.
     pub fn recv(&self, tag: u32, buffer: impl Into<Buffer>) -> Request {
         self.post(tag, buffer.into(), |state, message| state.receives.of(tag).push(message, None))
     }
