@@ -21,7 +21,8 @@ const FAILED: &str = "some tests failed; their output is above";
 /// The one test that `--rdma` runs.
 const RDMA_TEST: &str = "rdma_carries_every_workload_and_survives_every_fault";
 
-/// Every test. Those in the lab mostly wait for its slow links, so the Python and RDMA suites run beside them.
+/// Every test. Those in the lab mostly wait for its slow links, so the RDMA and Python suites run beside them.
+/// Those two take turns, since each keeps a core busy.
 pub fn all(filters: &[String]) -> Result<()> {
     let (programs, privilege) = prepare()?;
     let suite = |flag: &str| {
@@ -29,12 +30,12 @@ pub fn all(filters: &[String]) -> Result<()> {
         suite.args(["test", flag]).args(filters).output().with_context(|| format!("cannot run the tests of {flag}"))
     };
     thread::scope(|scope| {
-        let beside = ["--rdma", "--python"].map(|flag| scope.spawn(move || suite(flag)));
+        let beside = scope.spawn(|| ["--rdma", "--python"].map(suite));
         let arguments = [filters, &["--skip".into(), RDMA_TEST.into()]].concat();
         let mut outcome = run(&programs, privilege, &["--workspace"], &arguments);
         eprintln!("Waiting for the Python and RDMA tests.");
-        for suite in beside {
-            let Output { status, stdout, stderr } = suite.join().expect("running a command does not panic")?;
+        for suite in beside.join().expect("running a command does not panic") {
+            let Output { status, stdout, stderr } = suite?;
             io::stdout().write_all(&[stdout, stderr].concat())?;
             outcome = outcome.and_then(|()| status.success().then_some(()).context(FAILED));
         }
