@@ -1,7 +1,7 @@
 //! Runs the probes until their times can be trusted.
 //!
 //! A busy host can make a probe slower than the network allows, but never faster. So each is repeated, and only its
-//! quickest run counts. Every decision is taken on figures that all ranks have agreed.
+//! quickest runs count. Every decision is taken on figures that all ranks have agreed.
 
 use std::time::{Duration, Instant};
 
@@ -54,29 +54,30 @@ pub(super) struct Timings {
 
 #[derive(Clone, Copy)]
 struct Record {
-    /// The quickest runs, in order.
-    spans: [u64; CLOSE_RUNS],
-    /// This rank's own flow in the first of them.
-    flow: u64,
+    /// The quickest runs, in order: how long each took, and this rank's own flow in it.
+    runs: [(u64, u64); CLOSE_RUNS],
 }
 
 impl Record {
-    const NONE: Self = Self { spans: [u64::MAX; CLOSE_RUNS], flow: 0 };
+    const NONE: Self = Self { runs: [(u64::MAX, 0); CLOSE_RUNS] };
 
     fn span(&self) -> u64 {
-        self.spans[0]
+        self.runs[0].0
+    }
+
+    /// Flows share an uplink unevenly, so in any one run a far flow can be as quick as a near one.
+    fn flow(&self) -> u64 {
+        let made = self.runs.iter().filter(|&&(span, _)| span != u64::MAX);
+        made.clone().map(|&(_, flow)| flow).sum::<u64>() / made.count().max(1) as u64
     }
 
     fn add(&mut self, span: u64, flow: u64) {
-        if span < self.span() {
-            self.flow = flow;
-        }
-        self.spans[CLOSE_RUNS - 1] = self.spans[CLOSE_RUNS - 1].min(span);
-        self.spans.sort_unstable();
+        self.runs[CLOSE_RUNS - 1] = self.runs[CLOSE_RUNS - 1].min((span, flow));
+        self.runs.sort_unstable();
     }
 
     fn is_trusted(&self) -> bool {
-        self.spans[CLOSE_RUNS - 1] <= self.span() / 100 * CLOSE_PERCENT
+        self.runs[CLOSE_RUNS - 1].0 <= self.span() / 100 * CLOSE_PERCENT
     }
 }
 
@@ -175,7 +176,7 @@ fn share(
     for (probe, (partners, record)) in probes.iter().zip(records).enumerate() {
         let Some(Partners { to, .. }) = *partners else { continue };
         let rtt = peers.iter().find(|peer| Some(peer.address) == group.address(to)).map(|peer| peer.min_rtt);
-        samples[probe * count + host] = [record.flow, rtt.map_or(0, nanos)];
+        samples[probe * count + host] = [record.flow(), rtt.map_or(0, nanos)];
     }
     let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut samples);
     let (task, layout) = (Task::AllReduce { len: bytes.len() }, Layout::in_rank_order(group.world()));
@@ -184,4 +185,18 @@ fn share(
     let buffers = Buffers { inputs: &[], outputs: &mut [bytes], kernel };
     runner.run(Signature::new(Collective::Survey), Cargo::None, &plan, buffers)?;
     Ok(samples)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flows_time_is_its_mean_in_the_quickest_runs() {
+        let mut record = Record::NONE;
+        record.add(9000, 8000);
+        assert_eq!((record.span(), record.flow(), record.is_trusted()), (9000, 8000, false));
+        [(4900, 4800), (4700, 2500), (5000, 4700)].into_iter().for_each(|(span, flow)| record.add(span, flow));
+        assert_eq!((record.span(), record.flow(), record.is_trusted()), (4700, 4000, true));
+    }
 }
