@@ -1,6 +1,7 @@
 //! `braid stage` across the fabric: the way that its data takes, and what a failure leaves on the disks.
 
 use std::fs::{self, File};
+use std::net::TcpStream;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -85,6 +86,39 @@ fn the_chain_crosses_the_spines_at_most_once_each_way() {
     let Some(copy) = Copy::of(33 * MIB) else { return };
     let chain: Vec<usize> = serde_json::from_value(copy.succeed(4)["chain"].clone()).unwrap();
     assert!(chain.windows(2).filter(|hop| hop[0] % 2 != hop[1] % 2).count() <= 2, "{chain:?}");
+}
+
+/// For each thread, whether it is at nice 10 or more under `SCHED_BATCH`: fields 19 and 41 of proc_pid_stat(5).
+fn threads_giving_way(process: &Background) -> Vec<bool> {
+    let threads = fs::read_dir(format!("/proc/{}/task", process.id())).unwrap().flatten();
+    let stats = threads.filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok());
+    let field = |stat: &str, number: usize| stat.rsplit_once(") ")?.1.split(' ').nth(number - 3)?.parse::<i32>().ok();
+    stats.map(|stat| field(&stat, 19) >= Some(10) && field(&stat, 41) == Some(nix::libc::SCHED_BATCH)).collect()
+}
+
+#[test]
+fn every_thread_gives_way_on_the_cpu_but_only_once_the_network_is_measured() {
+    let Some(copy) = Copy::of(MIB) else { return };
+    copy.lengthen(512 * MIB);
+    let ranks = copy.start(4);
+    eventually("a thread gives way", || ranks.iter().flat_map(threads_giving_way).any(|gives_way| gives_way));
+    // The shortest survey sends this much across the spines.
+    assert!(copy.testbed.bytes_crossed() >= MIB as u64);
+    (1..4).for_each(|rank| copy.await_partial(rank, MIB));
+    for threads in ranks.iter().map(threads_giving_way) {
+        assert!(threads.len() > 1 && !threads.contains(&false), "{threads:?}");
+    }
+}
+
+#[test]
+fn a_server_gives_way_on_the_cpu() {
+    let (testbed, scratch) = (Testbed::loopback(), tempfile::tempdir().unwrap());
+    let mut braid = testbed.braid(0);
+    clear_braid_variables(&mut braid);
+    braid.arg("stage").arg(scratch.path()).args(["--link", "udp", "--serve", &testbed.master().to_string()]);
+    let server = Background::start(&mut braid).unwrap();
+    eventually("it listens", || TcpStream::connect(testbed.master()).is_ok());
+    assert!(!threads_giving_way(&server).contains(&false));
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use braid::{Class, Config, Group, Rank};
-use braid_stage::{Summary, broadcast};
+use braid_stage::{Progress, Summary, broadcast};
 use clap::builder::BoolishValueParser;
 use indicatif::HumanBytes;
 use serde::Serialize;
@@ -51,24 +51,25 @@ struct Row<'a> {
 
 pub fn run(args: &Args) -> Result<()> {
     let config = args.settings.config()?;
-    if config.class == Class::Background
-        && let Err(cause) = priority::lower()
-    {
-        tracing::warn!("cannot lower this process's priority ({cause}), so it will compete with jobs for the CPU");
-    }
+    let give_way = if config.class == Class::Background { priority::lower } else { || {} };
     match (&args.serve, &args.destination) {
-        (Some(address), _) => serve::run(&args.source, address, &config, args.json),
-        (None, destination) => copy(args, &config, destination.as_ref().context("give DEST or --serve")?),
+        (Some(address), _) => {
+            give_way();
+            serve::run(&args.source, address, &config, args.json)
+        }
+        (None, destination) => copy(args, &config, destination.as_ref().context("give DEST or --serve")?, give_way),
     }
 }
 
-fn copy(args: &Args, config: &Config, destination: &Path) -> Result<()> {
+fn copy(args: &Args, config: &Config, destination: &Path, give_way: fn()) -> Result<()> {
     let membership = args.settings.membership()?;
     // A write past `ulimit -f` is then an error that the other ranks can be told, and not a silent death.
     signal_hook::flag::register(libc::SIGXFSZ, Arc::default()).context("cannot handle SIGXFSZ")?;
     let group = Group::join(&membership, config)?;
     let is_first = membership.rank == Rank(0);
-    let summary = progress::shown(is_first, |progress| broadcast(&group, &args.source, destination, progress))?;
+    // Not sooner: probes that wait for a busy job's CPU say nothing of the network, and the chain would cross racks.
+    let progress = &Progress::calling(give_way);
+    let summary = progress::shown(progress, is_first, || broadcast(&group, &args.source, destination, progress))?;
     if !is_first {
         return Ok(());
     }

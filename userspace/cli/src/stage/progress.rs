@@ -14,8 +14,7 @@ const LINE_INTERVAL_MAX: Duration = Duration::from_secs(30);
 const TEMPLATE: &str = "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
 
 /// Runs `copy`. Only a rank that `writes_lines` says anything off a terminal, where the ranks may share a log.
-pub fn shown<T>(writes_lines: bool, copy: impl FnOnce(&Progress) -> T) -> T {
-    let progress = &Progress::default();
+pub fn shown<T>(progress: &Progress, writes_lines: bool, copy: impl FnOnce() -> T) -> T {
     std::thread::scope(|scope| {
         let (_copying, ended) = mpsc::channel();
         scope.spawn(move || match io::stderr().is_terminal() {
@@ -23,7 +22,7 @@ pub fn shown<T>(writes_lines: bool, copy: impl FnOnce(&Progress) -> T) -> T {
             false if writes_lines => write_lines(progress, &ended),
             false => {}
         });
-        copy(progress)
+        copy()
     })
 }
 

@@ -53,15 +53,23 @@ const WARNINGS_MAX: u64 = 10;
 pub struct Progress {
     total: OnceLock<u64>,
     done: AtomicU64,
+    on_begin: Option<fn()>,
 }
 
 impl Progress {
+    /// Has [`broadcast`] call `on_begin` when this rank's part begins: after the network is measured, and before any
+    /// file is read or written.
+    pub fn calling(on_begin: fn()) -> Self {
+        Self { on_begin: Some(on_begin), ..Self::default() }
+    }
+
     /// Bytes that were copied or found in place, and bytes in all. `None` until this rank's part begins.
     pub fn bytes(&self) -> Option<(u64, u64)> {
         Some((self.done.load(Ordering::Relaxed), *self.total.get()?))
     }
 
     fn begin(&self, total: u64) {
+        self.on_begin.inspect(|on_begin| on_begin());
         self.total.get_or_init(|| total);
     }
 
