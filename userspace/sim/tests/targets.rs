@@ -32,6 +32,19 @@ fn a_stream_fills_a_healthy_fabric() {
 }
 
 #[test]
+fn a_stream_fills_many_thin_spines_whose_passing_queues_look_like_bad_links() {
+    for (spines, least) in [(16, 0.92), (32, 0.83)] {
+        let text = include_str!("../scenarios/lab-healthy.toml")
+            .replace("spines = 4", &format!("spines = {spines}"))
+            .replace("100Mb/s", "25Mb/s")
+            .replace("400Mb/s", &format!("{}Mb/s", spines * 25));
+        let report = run(&text.parse().unwrap()).unwrap();
+        let share = report.workloads[0].goodput_gbit / (f64::from(spines) * SPINE / 4.0);
+        assert!((least..1.02).contains(&share), "{spines} spines: {share}");
+    }
+}
+
+#[test]
 fn a_slow_spine_does_not_set_the_pace() {
     assert_goodput("lab-slow-spine", 0.85, 3.1 * SPINE);
 }

@@ -32,10 +32,13 @@ const SLOW: f32 = 0.5;
 /// It is forgiven this share of that each time it is passed over, so it is tried again in time.
 const FORGIVEN: f32 = 1.0 / 16.0;
 
-/// A path this slow is on a bad link, and not only behind a passing queue. The lane then counts as uneven for this many
-/// packets of data, in which exploring meets that link again unless it has healed.
+/// A path this slow may be on a bad link. The lane then counts as uneven for this many packets of data, in which
+/// exploring meets that link again unless it has healed.
 const VERY_SLOW: f32 = 1.5;
 const UNEVEN_PACKETS: u32 = 4096;
+/// A path that was as quick as is typical may then be that slow this many times, and is taken to be behind a passing
+/// queue. Such queues are common where many links share one window, and keeping to a few paths would make more of them.
+const EXCUSES: u8 = 2;
 
 /// Such paths that are tried again: few, so that each is tried often, and enough to rule out chance.
 const SUSPECTS: usize = 16;
@@ -45,6 +48,8 @@ struct Path {
     rtt_nanos: u32,
     /// By what share its round trip exceeded the typical one of that time. Unlike a delay, this outlasts a change of load.
     slowness: f32,
+    /// What is left of its [`EXCUSES`].
+    excuses: u8,
     usable: bool,
     misses_xdp: bool,
     /// An acknowledgement has said where it lands.
@@ -238,8 +243,11 @@ impl Paths {
         if let Some(path) = self.paths.get_mut(id.index()) {
             path.rtt_nanos = u32::try_from(rtt.as_nanos()).unwrap_or(u32::MAX).max(1);
             path.slowness = rtt.div_duration_f32(typical) - 1.0;
-            if path.slowness > VERY_SLOW {
-                self.uneven_for = UNEVEN_PACKETS;
+            if path.slowness <= 0.0 {
+                path.excuses = EXCUSES;
+            } else if path.slowness > VERY_SLOW {
+                self.uneven_for = if path.excuses > 0 { 0 } else { UNEVEN_PACKETS };
+                path.excuses = path.excuses.saturating_sub(1);
             }
         }
     }
@@ -361,6 +369,17 @@ mod tests {
             sent.into_iter().for_each(|path| paths.on_sample(path, None, Duration::ZERO, path.0 % 4 == 0));
         }
         assert!(missed_chunks <= 6 && paths.usable().len() == 64 && paths.scout.is_none(), "{missed_chunks}");
+    }
+
+    #[test]
+    fn a_lane_is_uneven_for_a_path_that_stays_slow_and_not_for_one_that_was_quick() {
+        let mut paths = Paths::new(2, false, 1);
+        let uneven_after = |(path, millis)| {
+            paths.set_rtt(PathId(path), Duration::from_millis(millis), Duration::from_millis(10));
+            paths.are_uneven()
+        };
+        let trips = [(0, 9), (1, 40), (0, 40), (0, 40), (0, 40)];
+        assert_eq!(trips.map(uneven_after), [false, true, false, false, true]);
     }
 
     #[test]
