@@ -13,7 +13,7 @@ use crate::observe::printable;
 use crate::rendezvous::{Broken, Heard, Role, Stream, connect};
 
 const TOKEN: Token = Token(1);
-/// How long an operator waits for the plan, and how often the resolver is looked at meanwhile.
+/// How long an operator waits for the plan at one address, and how often the resolver is looked at meanwhile.
 const ASK_LIMIT: Duration = Duration::from_secs(10);
 const ASK_TICK: Duration = Duration::from_millis(20);
 
@@ -149,10 +149,20 @@ impl Drop for Line<'_> {
 
 /// The present plan of the scheduler at `HOST:PORT`.
 pub fn ask(scheduler: &str, key: Option<&str>) -> Result<serde_json::Value, String> {
-    let deadline = Instant::now() + ASK_LIMIT;
+    // An address has no other to try.
+    let attempts = if scheduler.parse::<SocketAddr>().is_ok() { 1 } else { 2 };
+    let plan = ask_in_turn(|attempt| Line::dial(scheduler, key, attempt), attempts, ASK_LIMIT);
+    plan.map_err(|trouble| format!("the scheduler at {scheduler} {trouble}"))
+}
+
+fn ask_in_turn<'a>(
+    dial: impl Fn(usize) -> Result<Line<'a>, Trouble>,
+    attempts: usize,
+    limit: Duration,
+) -> Result<serde_json::Value, Trouble> {
     let converse = |attempt| {
         let (mut poll, mut events) = (Poll::new()?, Events::with_capacity(1));
-        let mut line = Line::dial(scheduler, key, attempt)?;
+        let (mut line, deadline) = (dial(attempt)?, Instant::now() + limit);
         loop {
             let is_late = Instant::now() >= deadline;
             match line.hear(&poll)? {
@@ -165,6 +175,30 @@ pub fn ask(scheduler: &str, key: Option<&str>) -> Result<serde_json::Value, Stri
         }
     };
     // A name may have an address of each family, with the scheduler on only one.
-    let plan = converse(0).or_else(|first| if matches!(first, Trouble::Away(_)) { converse(1) } else { Err(first) });
-    plan.map_err(|trouble| format!("the scheduler at {scheduler} {trouble}"))
+    match converse(0) {
+        Err(Trouble::Away(_)) if attempts > 1 => converse(1),
+        outcome => outcome,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn a_silent_first_address_leaves_the_second_its_own_time() {
+        let listeners = [0, 1].map(|_| TcpListener::bind("127.0.0.1:0").unwrap());
+        let addresses = listeners.each_ref().map(|listener| listener.local_addr().unwrap().to_string());
+        let [_silent, second] = listeners;
+        let answering = thread::spawn(move || {
+            let (mut caller, _) = second.accept().unwrap();
+            caller.write_all(&[b'?'; 256]).map(|()| caller)
+        });
+        let outcome = ask_in_turn(|attempt| Line::dial(&addresses[attempt], None, 0), 2, Duration::from_secs(2));
+        assert_eq!(outcome, Err(Trouble::NotBraid));
+        answering.join().unwrap().unwrap();
+    }
 }
