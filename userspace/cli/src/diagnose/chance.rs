@@ -3,6 +3,11 @@
 /// About one healthy job in 100,000 would pass this, if its paths were independent.
 const CONVINCING: f64 = 11.5;
 
+/// The surprise that chance gives to any of `count` candidates once in a thousand times.
+pub fn to_name_one_of(count: usize) -> f64 {
+    (1000.0 * count as f64).ln()
+}
+
 fn ln_choose(n: usize, k: usize) -> f64 {
     (0..k.min(n - k)).map(|at| ((n - at) as f64 / (at + 1) as f64).ln()).sum()
 }

@@ -24,8 +24,8 @@ const LOSS_FACTOR: f64 = 3.0;
 /// Or their round trip must be this many times the others', and longer by more than two more switches would explain.
 const RTT_FACTOR: f64 = 1.75;
 const RTT_EXCESS_US: f64 = 200.0;
-/// Once a fault is certain, a pair of ranks is listed if its own evidence is one in twenty.
-const WORTH_LISTING: f64 = 3.0;
+/// Once a fault is certain, a pair of ranks counts towards its extent if its own evidence is one in twenty.
+const WORTH_COUNTING: f64 = 3.0;
 /// A path is dead if it stayed in quarantine through this long and this many uses of others. A probe comes at least
 /// twice a second while data flows, and brings a sound path back.
 const DEAD_SECONDS: u32 = 2;
@@ -235,7 +235,7 @@ impl Suspects<'_> {
 fn convincing<'a>(tried: impl Iterator<Item = Suspects<'a>>) -> Vec<Suspects<'a>> {
     let mut tried: Vec<_> = tried.collect();
     let is_convincing = chance::is_convincing(tried.iter().map(|suspects| suspects.surprise).collect());
-    tried.retain(|suspects| is_convincing && suspects.surprise >= WORTH_LISTING);
+    tried.retain(|suspects| is_convincing && suspects.surprise >= WORTH_COUNTING);
     tried
 }
 
@@ -270,6 +270,9 @@ pub fn examine(run: &Run) -> Vec<Finding> {
     if count(&dead) * SLOW_PER_DEAD < count(&slow) {
         dead.clear();
     }
+    // An innocent pair would send the reader to the wrong link, but a certain fault needs at least one to start from.
+    let surest = slow.iter().map(|suspects| suspects.surprise).fold(0.0, f64::max);
+    slow.retain(|suspects| suspects.surprise >= chance::to_name_one_of(lanes.len()).min(surest));
     let slow = finding(Cause::SlowPath, "a link that only some paths cross, such as a spine, is slow or lossy", slow);
     let dead = finding(Cause::DeadPath, "a link that only some paths cross, such as a spine, drops everything", dead);
     dead.into_iter().chain(slow).collect()

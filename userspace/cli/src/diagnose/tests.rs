@@ -124,6 +124,19 @@ fn paths_that_are_always_slow_or_lossy_are_named_by_their_ports() {
 }
 
 #[test]
+fn a_certain_fault_does_not_list_pairs_whose_losses_are_chance() {
+    for seed in 0..40 {
+        let (mut records, mut rng) = (job(4), fastrand::Rng::with_seed(seed));
+        for (rank, record) in records.iter_mut().enumerate() {
+            spray(record, |path| (100, if rank == 2 { path % 8 == 0 } else { rng.f64() < 0.03 }));
+        }
+        let found = findings(records);
+        let senders: Vec<_> = found.iter().flat_map(|finding| &finding.routes).map(|route| route.from_rank).collect();
+        assert_eq!(senders, [Some(2)], "seed {seed}");
+    }
+}
+
+#[test]
 fn paths_that_were_used_only_in_bad_moments_are_not_blamed() {
     let mut records = job(2);
     spray(&mut records[0], |_| (100, false));
