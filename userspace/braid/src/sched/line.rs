@@ -54,8 +54,10 @@ pub(super) enum News {
     Reply(Reply),
 }
 
+type Resolution = Receiver<io::Result<Vec<SocketAddr>>>;
+
 enum Stage<'a> {
-    Resolving(Receiver<io::Result<Vec<SocketAddr>>>),
+    Resolving(Resolution),
     Dialled(Box<Stream<'a>>),
 }
 
@@ -63,6 +65,8 @@ pub(super) struct Line<'a> {
     key: Option<&'a str>,
     /// Picks one of a name's addresses, so that successive calls try them all.
     attempt: usize,
+    /// How many there are to pick from; 0 until the name is resolved.
+    addresses: usize,
     stage: Stage<'a>,
     /// The scheduler has greeted, with a version and a need for a key that match.
     is_greeted: bool,
@@ -79,7 +83,11 @@ impl<'a> Line<'a> {
                 thread::Builder::new().name("braid-resolve".into()).spawn(resolve)?;
             }
         }
-        Ok(Self { key, attempt, stage: Stage::Resolving(addresses), is_greeted: false })
+        Ok(Self::awaiting(addresses, key, attempt))
+    }
+
+    fn awaiting(addresses: Resolution, key: Option<&'a str>, attempt: usize) -> Self {
+        Self { key, attempt, addresses: 0, stage: Stage::Resolving(addresses), is_greeted: false }
     }
 
     pub fn is_resolving(&self) -> bool {
@@ -107,7 +115,8 @@ impl<'a> Line<'a> {
                     found => found.unwrap_or(Ok(Vec::new()))?,
                 };
                 addresses.sort_by_key(SocketAddr::is_ipv6);
-                let address = addresses.get(self.attempt % addresses.len().max(1));
+                self.addresses = addresses.len();
+                let address = addresses.get(self.attempt % self.addresses.max(1));
                 let address = *address.ok_or(Trouble::Away("the name has no address".into()))?;
                 let socket = connect(address)?.ok_or_else(Trouble::silence)?;
                 let stream = Stream::new(socket, &PROTOCOL, Role::Joiner, self.key, poll, TOKEN)?;
@@ -136,6 +145,20 @@ impl<'a> Line<'a> {
             Err(Broken::WrongKey) => Err(Trouble::WrongKey),
         }
     }
+
+    fn fetch_plan(&mut self, limit: Duration) -> Result<serde_json::Value, Trouble> {
+        let (mut poll, mut events, deadline) = (Poll::new()?, Events::with_capacity(1), Instant::now() + limit);
+        loop {
+            let is_late = Instant::now() >= deadline;
+            match self.hear(&poll)? {
+                Some(News::Greeted) => self.send(&Request::Ask),
+                Some(News::Reply(Reply::Plan(plan))) => return Ok(plan),
+                Some(News::Reply(_)) => return Err(Trouble::NotBraid),
+                None if is_late => return Err(Trouble::silence()),
+                None => _ = poll.poll(&mut events, Some(ASK_TICK)),
+            }
+        }
+    }
 }
 
 impl Drop for Line<'_> {
@@ -149,34 +172,18 @@ impl Drop for Line<'_> {
 
 /// The present plan of the scheduler at `HOST:PORT`.
 pub fn ask(scheduler: &str, key: Option<&str>) -> Result<serde_json::Value, String> {
-    // An address has no other to try.
-    let attempts = if scheduler.parse::<SocketAddr>().is_ok() { 1 } else { 2 };
-    let plan = ask_in_turn(|attempt| Line::dial(scheduler, key, attempt), attempts, ASK_LIMIT);
+    let plan = ask_in_turn(|attempt| Line::dial(scheduler, key, attempt), ASK_LIMIT);
     plan.map_err(|trouble| format!("the scheduler at {scheduler} {trouble}"))
 }
 
 fn ask_in_turn<'a>(
-    dial: impl Fn(usize) -> Result<Line<'a>, Trouble>,
-    attempts: usize,
+    mut dial: impl FnMut(usize) -> Result<Line<'a>, Trouble>,
     limit: Duration,
 ) -> Result<serde_json::Value, Trouble> {
-    let converse = |attempt| {
-        let (mut poll, mut events) = (Poll::new()?, Events::with_capacity(1));
-        let (mut line, deadline) = (dial(attempt)?, Instant::now() + limit);
-        loop {
-            let is_late = Instant::now() >= deadline;
-            match line.hear(&poll)? {
-                Some(News::Greeted) => line.send(&Request::Ask),
-                Some(News::Reply(Reply::Plan(plan))) => return Ok(plan),
-                Some(News::Reply(_)) => return Err(Trouble::NotBraid),
-                None if is_late => return Err(Trouble::silence()),
-                None => _ = poll.poll(&mut events, Some(ASK_TICK)),
-            }
-        }
-    };
+    let mut first = dial(0)?;
     // A name may have an address of each family, with the scheduler on only one.
-    match converse(0) {
-        Err(Trouble::Away(_)) if attempts > 1 => converse(1),
+    match first.fetch_plan(limit) {
+        Err(Trouble::Away(_)) if first.addresses > 1 => dial(1)?.fetch_plan(limit),
         outcome => outcome,
     }
 }
@@ -188,17 +195,33 @@ mod tests {
 
     use super::*;
 
+    /// Asks a name that resolves to the listeners. Returns the outcome, and how many calls that took.
+    fn ask_of(listeners: &[TcpListener], limit: Duration) -> (Result<serde_json::Value, Trouble>, usize) {
+        let mut calls = 0;
+        let dial = |attempt| {
+            calls += 1;
+            let (resolver, addresses) = mpsc::channel();
+            resolver.send(listeners.iter().map(TcpListener::local_addr).collect()).unwrap();
+            Ok(Line::awaiting(addresses, None, attempt))
+        };
+        (ask_in_turn(dial, limit), calls)
+    }
+
     #[test]
     fn a_silent_first_address_leaves_the_second_its_own_time() {
         let listeners = [0, 1].map(|_| TcpListener::bind("127.0.0.1:0").unwrap());
-        let addresses = listeners.each_ref().map(|listener| listener.local_addr().unwrap().to_string());
-        let [_silent, second] = listeners;
+        let second = listeners[1].try_clone().unwrap();
         let answering = thread::spawn(move || {
             let (mut caller, _) = second.accept().unwrap();
             caller.write_all(&[b'?'; 256]).map(|()| caller)
         });
-        let outcome = ask_in_turn(|attempt| Line::dial(&addresses[attempt], None, 0), 2, Duration::from_secs(2));
-        assert_eq!(outcome, Err(Trouble::NotBraid));
+        assert_eq!(ask_of(&listeners, Duration::from_secs(2)), (Err(Trouble::NotBraid), 2));
         answering.join().unwrap().unwrap();
+    }
+
+    #[test]
+    fn a_silent_name_with_one_address_is_called_once() {
+        let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+        assert_eq!(ask_of(&[silent], Duration::from_millis(50)), (Err(Trouble::silence()), 1));
     }
 }
