@@ -255,6 +255,12 @@ impl Link {
         self.sender.has_unsent() || self.xdp.as_ref().is_some_and(Xdp::has_unsent)
     }
 
+    /// Whether the last datagrams queued for the kernel fill most of one GSO send.
+    #[inline]
+    pub fn ends_in_long_burst(&self) -> bool {
+        self.sender.ends_in_long_burst()
+    }
+
     /// Hands one batch of datagrams to `each`, and returns how many. It also follows routes and neighbours.
     ///
     /// Unless `thorough`, the XDP link looks at its kernel sockets only now and then, to save the system call.

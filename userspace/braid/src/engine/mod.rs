@@ -46,6 +46,10 @@ const SEND_BATCH: usize = 40;
 /// A batch ends at this many bytes too, which only shared memory's datagrams and RDMA's writes reach.
 const SEND_BATCH_BYTES: usize = 384 << 10;
 
+/// GSO makes packets cheap, so a batch of long sends goes on to this many bytes: three sends, as at MTU 3498. At 1500 one
+/// would fill it, and a pass for each costs about 4%.
+const GSO_BATCH_BYTES: usize = 128 << 10;
+
 /// A batch of at least one full packet says what bulk costs to send; an acknowledgement or a small message does not.
 const TIMED_BYTES: usize = 1024;
 
@@ -193,7 +197,9 @@ impl<P: Policy> Drive for Engine<P> {
         state.advance(started);
         let (mut packets, mut sent, mut on_network) = (0, 0, false);
         // A chunk cut in two would cost two system calls, and another engine would send its rest out of order.
-        while ((packets < SEND_BATCH && sent < SEND_BATCH_BYTES) || state.transport.is_mid_chunk())
+        while ((packets < SEND_BATCH && sent < SEND_BATCH_BYTES)
+            || state.transport.is_mid_chunk()
+            || (sent < GSO_BATCH_BYTES && self.nics.ends_in_long_burst()))
             && let Some((len, is_remote)) = state.send_one(started, &mut self.nics)
         {
             (packets, sent, on_network) = (packets + 1, sent + len, on_network || is_remote);

@@ -99,6 +99,10 @@ impl Nics {
         self.0.iter().any(|nic| !nic.broken && nic.link.has_unsent())
     }
 
+    pub fn ends_in_long_burst(&self) -> bool {
+        self.0.iter().any(|nic| !nic.broken && nic.link.ends_in_long_burst())
+    }
+
     #[inline]
     pub fn flush(&mut self) -> Result<usize, LinkError> {
         self.on_each(|link| link.flush().map(|()| 0))

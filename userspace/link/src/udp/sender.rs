@@ -111,6 +111,11 @@ impl Sender {
     }
 
     #[inline]
+    pub(crate) fn ends_in_long_burst(&self) -> bool {
+        self.bursts.back().is_some_and(|burst| burst.len > MAX_BURST_BYTES / 2)
+    }
+
+    #[inline]
     pub(crate) fn has_gso(&self) -> bool {
         self.gso != Gso::Refused
     }
@@ -237,6 +242,17 @@ mod tests {
         assert_eq!(counts(&sender), [64, 1, 32, 1]);
         sender.flush().unwrap();
         assert_eq!((sender.gso, sender.bytes_sent), (Gso::On, 66_650));
+    }
+
+    #[test]
+    fn a_burst_is_long_past_half_a_send_and_until_another_follows() {
+        let (mut sender, peer) = pair();
+        let mut is_long_after = |path, lens: &[usize]| {
+            stage(&mut sender, &peer, path, lens);
+            sender.ends_in_long_burst()
+        };
+        let stages = [(0, &[2000; 16][..]), (0, &[2000]), (0, &[66]), (1, &[2000])];
+        assert_eq!(stages.map(|(path, lens)| is_long_after(path, lens)), [false, true, true, false]);
     }
 
     #[test]
