@@ -161,7 +161,7 @@ impl Driver {
         while let Some(event) = self.transport.poll_event() {
             match event {
                 Event::Opened { .. } => self.connections += 1,
-                Event::Ended { .. } | Event::Told { .. } => {}
+                Event::Ended { .. } | Event::Overdue { .. } | Event::Told { .. } => {}
                 Event::Placed { .. } | Event::DropCarrier { .. } => panic!("no receive was exposed to writes"),
                 Event::Place { op, offset, packet } => {
                     self.unfinished.get_mut(&op).unwrap().write(range_of(offset, packet));

@@ -26,7 +26,7 @@ pub struct Testbed {
     lab: Option<TemporaryLab>,
     master: SocketAddr,
     public_directory: OnceLock<PathBuf>,
-    _turn: File,
+    turn: File,
 }
 
 impl Testbed {
@@ -37,18 +37,26 @@ impl Testbed {
 
     pub fn with(settings: Settings) -> Option<Testbed> {
         Lab::is_available_to_test().then(|| {
-            let _turn = wait_for_turn();
+            let turn = wait_for_turn();
             let lab = Lab::temporary(settings).unwrap();
             let master = (lab.address(0).unwrap(), MASTER_PORT).into();
-            Testbed { lab: Some(lab), master, public_directory: OnceLock::new(), _turn }
+            Testbed { lab: Some(lab), master, public_directory: OnceLock::new(), turn }
         })
     }
 
     /// Needs no privileges. Its jobs must use the UDP link: loopback is the machine's, not the test's.
     pub fn loopback() -> Testbed {
-        let _turn = wait_for_turn();
+        let turn = wait_for_turn();
         let master = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap();
-        Testbed { lab: None, master, public_directory: OnceLock::new(), _turn }
+        Testbed { lab: None, master, public_directory: OnceLock::new(), turn }
+    }
+
+    /// Lets other tests run while `wait` does, in which this one's ranks must be idle.
+    pub fn meanwhile<T>(&self, wait: impl FnOnce() -> T) -> T {
+        self.turn.unlock().unwrap();
+        let outcome = wait();
+        self.turn.lock().unwrap();
+        outcome
     }
 
     /// Where rank 0 listens for the others.

@@ -1,15 +1,16 @@
--- A Wireshark dissector for braid's protocol, version 1, as docs/protocol.md gives it. See README.md beside this file.
+-- A Wireshark dissector for braid's protocol, version 2, as docs/protocol.md gives it. See README.md beside this file.
 
 local braid = Proto("braid", "braid multipath transport")
 
-local VERSION = 1
+local VERSION = 2
 local HEADER, CRC, TAG, PROOF = 20, 4, 16, 16
-local HELLO_FIELDS, NIC, DATA_FIELDS, MESSAGE_ID, ACK_FIELDS, RANGE, SAMPLE = 64, 20, 25, 12, 28, 4, 7
+local HELLO_FIELDS, NIC, DATA_FIELDS, MESSAGE_ID, ACK_FIELDS, RANGE, SAMPLE = 80, 20, 25, 12, 28, 4, 7
+local SECRET = 16
 local KIND_HELLO, FLAG_SEALED = 1, 0x02
 local PADDING, DATA = 0, 1
 local FRAME_NAMES = {
     [0] = "PADDING", "DATA", "ACK", "POSTED", "ANNOUNCE", "CANCEL", "DEMAND", "GRANT", "CLOSE", "RESET",
-    "NOTE", "TARGET", "SETTLED",
+    "NOTE", "TARGET", "SETTLED", "ABANDON",
 }
 
 local fields = {}
@@ -34,7 +35,9 @@ define("ipv6", "hello.ipv6", "Address")
 define("uint16", "hello.steered_port", "Steered port")
 define("uint16", "hello.plain_port", "Plain port")
 define("uint64", "hello.endpoint", "Endpoint id", base.HEX)
-define("uint64", "hello.key_check", "Key check", base.HEX)
+define("uint16", "hello.key_check", "Key check", base.HEX)
+define("uint16", "hello.presence_port", "Presence port")
+define("uint32", "hello.serial", "Serial number")
 define("uint64", "hello.token", "Sender's token", base.HEX)
 define("uint64", "hello.echo", "Echoed token", base.HEX)
 define("bool", "hello.confirmed", "Confirmed", 8, nil, 0x01)
@@ -42,6 +45,7 @@ define("uint8", "hello.lanes", "Lanes")
 define("uint16", "hello.datagram", "Largest datagram")
 define("uint32", "hello.credit", "Initial eager credit")
 define("uint32", "hello.buffer", "Receive buffer")
+define("bytes", "hello.secret", "Masked secret")
 define("uint8", "hello.nics", "Further NICs")
 define("bytes", "hello.proof", "Proof")
 
@@ -174,6 +178,7 @@ local sized_frames = {
         return add_run(tree, bytes, at, "grant", 8)
     end },
     CLOSE = { 0, add_cause },
+    ABANDON = { 0, add_cause },
     RESET = { 12, function(tree, bytes, at, stop)
         return add_cause(tree, bytes, add_run(tree, bytes, at, "channel", 4, "reset.spent", 8), stop)
     end },
@@ -253,8 +258,11 @@ local function add_hello(tree, bytes, body_end)
         return "HELLO", false
     end
     local at = add_run(tree, bytes, add_nic(tree, bytes, HEADER),
-        "hello.endpoint", 8, "hello.key_check", 8, "hello.token", 8, "hello.echo", 8, "hello.confirmed", 1,
-        "hello.lanes", 1, "hello.datagram", 2, "hello.credit", 4, "hello.buffer", 4)
+        "hello.endpoint", 8, "hello.key_check", 2, "hello.presence_port", 2, "hello.serial", 4, "hello.token", 8,
+        "hello.echo", 8, "hello.confirmed", 1, "hello.lanes", 1, "hello.datagram", 2, "hello.credit", 4,
+        "hello.buffer", 4)
+    tree:add(fields["hello.secret"], bytes(at, SECRET))
+    at = at + SECRET
     if at < proof then
         local count = bytes(at, 1):uint()
         if at + 1 + count * NIC > proof then

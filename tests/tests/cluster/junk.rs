@@ -117,7 +117,7 @@ fn withstand_junk(link: &str, mode: Mode) {
 fn spoil(model: &[u8], mode: Mode, random: &mut Rng) -> Vec<u8> {
     let mut bytes = model.to_vec();
     let is_hello = model[1] == 1;
-    let is_guarded = mode == Mode::Encrypted || (mode == Mode::Keyed && is_hello);
+    let is_guarded = mode == Mode::Encrypted || is_hello;
     match random.u8(..6) {
         0 | 1 => return bytes,
         2 => bytes.truncate(random.usize(..model.len())),

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use braid_tests::{Job, Ranks, Testbed, on_both_links};
+use nix::sys::signal::Signal;
 use xtask::lab::{Fault, Firewall, Nat, Ports};
 
 const PORTS: Ports = Ports { first: 7000, last: 7099 };
@@ -12,18 +13,27 @@ const TIMEOUT_SECONDS: u64 = 2;
 /// The time-out, and slack for a busy machine.
 const SOON: Duration = Duration::from_secs(TIMEOUT_SECONDS + 8);
 
-on_both_links!(a_job_needs_only_the_documented_ports, a_job_runs_behind_nat_with_published_ports);
+on_both_links!(
+    a_job_needs_only_the_documented_ports,
+    where_only_udp_passes_a_pause_is_still_told_from_a_death,
+    a_job_runs_behind_nat_with_published_ports
+);
 
 fn behind_firewall() -> Option<Testbed> {
+    behind(false)
+}
+
+fn behind(udp_only: bool) -> Option<Testbed> {
     Testbed::fabric().inspect(|testbed| {
-        testbed.lab().inject(Fault::Firewall(Firewall { udp: PORTS, tcp: testbed.master().port() })).unwrap();
+        let firewall = Firewall { ports: PORTS, tcp: testbed.master().port(), udp_only };
+        testbed.lab().inject(Fault::Firewall(firewall)).unwrap();
     })
 }
 
 /// Puts a host behind NAT, and returns its `BRAID_ADVERTISE`.
 fn hide(testbed: &Testbed, host: usize, at: Option<u16>) -> String {
     let tcp = (host == 0).then_some(testbed.master().port());
-    testbed.lab().inject(Fault::Nat(Nat { host, udp: PORTS, at, tcp })).unwrap();
+    testbed.lab().inject(Fault::Nat(Nat { host, ports: PORTS, at, tcp })).unwrap();
     let public = testbed.lab().public_address(host).unwrap();
     at.map_or(public.to_string(), |first| format!("{public}:{first}"))
 }
@@ -41,6 +51,18 @@ fn a_job_needs_only_the_documented_ports(link: &str) {
     let rows = testbed.job("alltoall", link).set("BRAID_PORTS", PORTS).run_exact();
     assert!(rows.iter().all(|row| row.link == link), "{rows:?}");
     assert_eq!(testbed.lab().packets_struck().unwrap(), 0, "the job sent something that the firewall dropped");
+}
+
+fn where_only_udp_passes_a_pause_is_still_told_from_a_death(link: &str) {
+    let Some(testbed) = behind(true) else { return };
+    let mut ranks = testbed.job("allreduce", link).set("BRAID_PORTS", PORTS).endless("1M").start();
+    ranks.await_traffic(&testbed, 4 << 20);
+    ranks.0[3].signal(Signal::SIGSTOP);
+    std::thread::sleep(Duration::from_secs(1));
+    ranks.0[3].signal(Signal::SIGCONT);
+    ranks.await_traffic(&testbed, 4 << 20);
+    ranks.0.remove(3).signal(Signal::SIGKILL);
+    ranks.assert_fail(SOON, &["rank 3", "is gone"]);
 }
 
 #[test]

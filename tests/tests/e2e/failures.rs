@@ -21,10 +21,10 @@ on_both_links!(
 /// In a ring, one of the survivors exchanges no data with the victim, and must still learn who it was.
 fn kill_mid_run(link: &str, victim: usize) {
     let Some(testbed) = Testbed::fabric() else { return };
-    let mut ranks = testbed.job("allreduce", link).endless("1M").set("--peer-timeout", TIMEOUT_SECONDS).start();
+    let mut ranks = testbed.job("allreduce", link).endless("1M").start();
     ranks.await_traffic(&testbed, 8 * MIB);
     ranks.0.remove(victim).signal(Signal::SIGKILL);
-    ranks.assert_fail(SOON, &[&format!("rank {victim}"), &testbed.lab().address(victim).unwrap().to_string()]);
+    ranks.assert_fail(SOON, &[&format!("rank {victim} ({}", testbed.lab().address(victim).unwrap()), "is gone"]);
 }
 
 fn a_killed_rank_is_named_by_all_the_others(link: &str) {
@@ -39,7 +39,7 @@ fn blocked_udp_is_named_as_the_cause(link: &str) {
     let Some(testbed) = Testbed::fabric() else { return };
     testbed.lab().inject(Fault::BlockUdp).unwrap();
     let ranks = testbed.job("allreduce", link).set("--peer-timeout", TIMEOUT_SECONDS).start();
-    ranks.assert_fail(SOON, &["UDP", "rank "]);
+    ranks.assert_fail(SOON, &["UDP is blocked", "rank "]);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! End-to-end tests of the `braid` command.
 
+mod absence;
 mod bad_networks;
 mod classes;
 mod coexistence;

@@ -36,7 +36,7 @@ impl Capture {
         // These begin like a packet of braid's, and must not be taken for one.
         let await_capture_of = |text: &str| {
             eventually("the capture has caught up", || {
-                let datagram = format!("\x01\0\0\0 this is no packet of braid's: {text}");
+                let datagram = format!("\x02\0\0\0 this is no packet of braid's: {text}");
                 socket.send_to(datagram.as_bytes(), (testbed.lab().address(1).unwrap(), OTHER_PORT)).unwrap();
                 String::from_utf8_lossy(&fs::read(&file).unwrap_or_default()).contains(&datagram)
             });
@@ -152,7 +152,7 @@ fn damaged_and_shortened_captures_are_read_without_a_lua_error() {
 
 #[test]
 fn sealed_packets_are_known_by_the_tokens_in_their_hellos() {
-    let Some(capture) = Capture::of_conversation(&[("BRAID_KEY", "a key"), ("BRAID_ENCRYPT", "1")]) else { return };
+    let Some(capture) = Capture::of_conversation(&[("BRAID_ENCRYPT", "1")]) else { return };
     let filter = format!("{} || braid.frame || (braid.kind == 0 && !braid.aead_tag)", mistakes());
     assert_eq!(read(&capture.file(), &[], &filter, "frame.number"), [""; 0]);
     assert!(distinct(&read(&capture.file(), &[], "braid.aead_tag", "braid.number")).len() > LARGE / 3470);

@@ -1,6 +1,7 @@
 //! Posting sends and receives.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use braid_proto::{ConnectionId, Stream};
@@ -8,9 +9,10 @@ use braid_proto::{ConnectionId, Stream};
 use crate::engine::{Action, Driver, Lease, Operation, Sharing, Submission};
 use crate::{Address, Class, Region, Transfer};
 
-/// The one connection between two endpoints. Clones are the same connection, and it lasts as long as both endpoints do.
+/// The connection between two endpoints. Clones are the same connection.
 ///
-/// Once it has failed it stays failed; a peer that restarts has a new address.
+/// Once it has failed it stays failed. After a time-out, [`Endpoint::connect`](crate::Endpoint::connect) makes another;
+/// a peer that restarts has a new address.
 #[derive(Clone)]
 pub struct Connection {
     driver: Arc<Driver>,
@@ -37,6 +39,20 @@ impl Connection {
     /// The channel with this number, which the peer must use too. It needs no set-up.
     pub fn channel(&self, id: u32) -> Channel {
         Channel { connection: self.clone(), id }
+    }
+}
+
+impl PartialEq for Connection {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.driver, &other.driver) && self.id == other.id
+    }
+}
+
+impl Eq for Connection {}
+
+impl Hash for Connection {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id.hash(state);
     }
 }
 

@@ -115,6 +115,9 @@ impl Endpoint {
 
     /// The connection to `peer`, without waiting for the network: transfers may be posted at once, and fail if the peer
     /// does not answer. Both ends may call this, any number of times, and get the same connection.
+    ///
+    /// If that has timed out at either end, this makes a new one, on which every channel starts afresh. Only while the
+    /// old one holds messages that have arrived, and no transfer on it has failed, is that still the one returned.
     pub fn connect(&self, peer: &Address) -> Result<Connection> {
         self.open(peer, None)
     }

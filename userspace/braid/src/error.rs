@@ -30,7 +30,7 @@ pub enum Error {
     #[error(transparent)]
     Rdma(#[from] RdmaError),
     /// The connection to one peer is over, or the peer closed this channel of it. The endpoint's other connections go on.
-    #[error("{name} ({}) {}", address.socket_addr(), Explained(failure, address))]
+    #[error("{name} ({}) {}", address.socket_addr(), Explained(failure, *presence, address))]
     #[non_exhaustive]
     Peer {
         /// The name given to [`Endpoint::connect_named`](crate::Endpoint::connect_named), or "the peer".
@@ -39,6 +39,8 @@ pub enum Error {
         address: Address,
         /// What happened.
         failure: PeerFailure,
+        /// What its host last said of it.
+        presence: Presence,
     },
     /// A message was longer than the receive that matched it. None of it was placed, and the channel goes on.
     #[error("a message of {message} bytes met a receive of {capacity} bytes; post a receive at least as large")]
@@ -84,6 +86,8 @@ pub enum PeerFailure {
     Unreachable(Duration),
     /// The peer answered once, and then not for this long.
     Silent(Duration),
+    /// The peer's process has ended without closing its endpoint.
+    Gone,
     /// The peer dropped its endpoint.
     Closed,
     /// The peer gave up, with this cause, which may be another peer's death.
@@ -94,27 +98,60 @@ pub enum PeerFailure {
     Incompatible(String),
 }
 
-struct Explained<'a>(&'a PeerFailure, &'a Address);
+/// What a peer's host says of its process, when the peer itself does not answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Presence {
+    /// Nothing.
+    Unknown,
+    /// The process answers over TCP.
+    Running,
+    /// The kernel answers for it, as when a signal or a debugger has stopped it.
+    Stopped,
+    /// The host refuses connections to it.
+    Gone,
+}
+
+struct Explained<'a>(&'a PeerFailure, Presence, &'a Address);
+
+impl Explained<'_> {
+    /// Says only what the host's answers show.
+    fn silence(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(failure, presence, address) = *self;
+        let (main, plain) = (address.socket_addr().port(), address.plain_port());
+        let ports = if main == plain { format!("port {main}") } else { format!("ports {main} and {plain}") };
+        let nat = "if it is behind NAT, publish its ports and set its BRAID_ADVERTISE";
+        let open =
+            format!("allow UDP to its {ports}, and this end's, from any source port (BRAID_PORTS sets the range)");
+        match (presence, failure) {
+            (Presence::Stopped, _) => {
+                f.write_str(": its process is stopped, as by a signal or a debugger; unset BRAID_PEER_TIMEOUT to wait")
+            }
+            (Presence::Running, _) => write!(f, ", although it answers over TCP, so UDP is blocked: {open}; {nat}"),
+            (Presence::Gone, _) => write!(
+                f,
+                ": nothing listens there, so its process has ended, unless a firewall rejects its ports; see its log; {nat}"
+            ),
+            (Presence::Unknown, PeerFailure::Unreachable(_)) => {
+                write!(f, ", and nor did its host; if that is up, {open}; {nat}")
+            }
+            (Presence::Unknown, _) => f.write_str(
+                ", and its host did not say why; see its log and check the network, or raise BRAID_PEER_TIMEOUT",
+            ),
+        }
+    }
+}
 
 impl fmt::Display for Explained<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self(failure, address) = self;
-        match failure {
+        match self.0 {
             PeerFailure::Unreachable(waited) => {
-                let (main, plain) = (address.socket_addr().port(), address.plain_port());
-                let ports = if main == plain { format!("port {main}") } else { format!("ports {main} and {plain}") };
-                write!(
-                    f,
-                    "did not answer over UDP in {waited:.1?}; if it is running, UDP is blocked: allow its {ports}, and \
-                     this end's, from any source port (BRAID_PORTS sets the range); if it is behind NAT, publish them \
-                     and set its BRAID_ADVERTISE"
-                )
+                write!(f, "did not answer in {waited:.1?}").and_then(|()| self.silence(f))
             }
-            PeerFailure::Silent(waited) => write!(
-                f,
-                "stopped answering for {waited:.1?}: it died or the network to it is down; see its log, or raise \
-                 BRAID_PEER_TIMEOUT if it was only suspended"
-            ),
+            PeerFailure::Silent(waited) => {
+                write!(f, "stopped answering for {waited:.1?}").and_then(|()| self.silence(f))
+            }
+            PeerFailure::Gone => f.write_str("is gone: its process exited or was killed; see its log"),
             PeerFailure::Closed => f.write_str("closed its endpoint before this transfer finished; see its log"),
             PeerFailure::ChannelClosed(cause) if cause.is_empty() => {
                 f.write_str("closed the channel before this transfer finished; see its log")
@@ -126,14 +163,15 @@ impl fmt::Display for Explained<'_> {
 }
 
 impl Error {
-    pub(crate) fn from_failure(failure: Failure, name: &str, address: Address) -> Self {
-        let peer = |failure| Self::Peer { name: name.into(), address, failure };
+    pub(crate) fn from_failure(failure: Failure, name: &str, address: Address, presence: Presence) -> Self {
+        let peer = |failure| Self::Peer { name: name.into(), address, failure, presence };
         let incompatible = |reason| peer(PeerFailure::Incompatible(reason));
         match failure {
             Failure::Unreachable { waited } => peer(PeerFailure::Unreachable(waited)),
             Failure::Silent { waited } => peer(PeerFailure::Silent(waited)),
             Failure::PeerClosed { cause } if cause.is_empty() => peer(PeerFailure::Closed),
-            Failure::PeerClosed { cause } => peer(PeerFailure::Aborted(cause)),
+            Failure::Gone => peer(PeerFailure::Gone),
+            Failure::PeerClosed { cause } | Failure::PeerAbandoned { cause } => peer(PeerFailure::Aborted(cause)),
             Failure::Stalled { datagram } => incompatible(format!(
                 "answers small packets, but datagrams of {datagram} bytes do not reach it; braid needs an MTU of at \
                  least 1280 on the whole route"

@@ -31,7 +31,6 @@ pub struct Group {
     endpoint: Arc<Endpoint>,
 }
 
-#[derive(Clone)]
 struct Peer {
     /// Its number in the whole job, which is the one that errors give.
     job_rank: Rank,
@@ -92,7 +91,8 @@ impl Group {
     /// The group of `ranks`, which must include this one, numbered in the order given. Nothing is sent.
     pub fn subgroup(&self, ranks: &[Rank]) -> Result<Self> {
         let stranger = |rank| RendezvousError::NotAPeer { rank, own: self.rank, world: self.world() };
-        let peers = ranks.iter().map(|&rank| self.peers.get(rank.0).cloned().ok_or_else(|| stranger(rank)));
+        let unconnected = |peer: &Peer| Peer { connection: OnceLock::new(), ..*peer };
+        let peers = ranks.iter().map(|&rank| self.peers.get(rank.0).map(unconnected).ok_or_else(|| stranger(rank)));
         Self::of(self.endpoint.clone(), peers.collect::<std::result::Result<_, _>>()?)
     }
 
@@ -101,6 +101,8 @@ impl Group {
         if let Some(twice) = peers.iter().find(|peer| !seen.insert(peer.address)) {
             return Err(Error::Refused(format!("rank {} is in the group twice; list each rank once", twice.job_rank)));
         }
+        // An engine that has stopped fails the first connection.
+        let _ = endpoint.driver().with_engine(|engine| engine.move_on(&mut peers.iter().map(|peer| &peer.address)));
         match peers.iter().position(|peer| peer.address == endpoint.address()) {
             Some(rank) => Ok(Self { rank: Rank(rank), peers, endpoint }),
             None => Err(Error::Refused("this rank is not in the group; only its members may make it".into())),
@@ -132,7 +134,8 @@ impl Group {
         &self.endpoint
     }
 
-    /// The connection to another rank, made on first use. It never blocks.
+    /// The connection to another rank, made on first use. It never blocks. After a time-out it stays failed, and a new
+    /// group or subgroup gets a new one.
     pub fn connection(&self, rank: Rank) -> Result<Connection> {
         let Some(peer) = self.peers.get(rank.0).filter(|_| rank != self.rank) else {
             return Err(RendezvousError::NotAPeer { rank, own: self.rank, world: self.world() }.into());
@@ -140,7 +143,7 @@ impl Group {
         if let Some(connection) = peer.connection.get() {
             return Ok(connection.clone());
         }
-        // Threads that race here get the same connection, since a pair of endpoints has only one.
+        // Threads that race here get the same connection, since a pair of endpoints has only one at a time.
         let connection = self.endpoint.connect_named(&peer.address, &format!("rank {}", peer.job_rank))?;
         Ok(peer.connection.get_or_init(|| connection).clone())
     }

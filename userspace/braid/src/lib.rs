@@ -56,7 +56,7 @@ pub use braid_rdma::{RdmaError, RdmaMode};
 pub use channel::{Channel, Connection};
 pub use config::{Config, ConfigError};
 pub use endpoint::Endpoint;
-pub use error::{Error, PeerFailure, Result, TransferError};
+pub use error::{Error, PeerFailure, Presence, Result, TransferError};
 pub use group::{Group, Membership, Rank};
 pub use region::Region;
 pub use rendezvous::RendezvousError;

@@ -64,11 +64,12 @@ extern "C" fn in_child() {
     }
 }
 
-pub(crate) struct Descriptor(ManuallyDrop<OwnedFd>);
+/// A descriptor that a forked child does not keep.
+pub struct Descriptor(ManuallyDrop<OwnedFd>);
 
 impl Descriptor {
     /// `make` holds up any fork, so it must not wait, nor make or drop anything of this module's.
-    pub(crate) fn new<E: Into<io::Error>>(make: impl FnOnce() -> Result<OwnedFd, E>) -> io::Result<Self> {
+    pub fn new<E: Into<io::Error>>(make: impl FnOnce() -> Result<OwnedFd, E>) -> io::Result<Self> {
         let mut resources = registry();
         Ok(Self::list(&mut resources, make().map_err(Into::into)?))
     }

@@ -22,6 +22,7 @@ use std::net::{IpAddr, SocketAddr};
 pub use agent::{AGENT_SOCKET, Agent, AgentConfig};
 pub use config::{LinkChoice, LinkConfig, LinkKind};
 pub use error::LinkError;
+pub use fork::Descriptor;
 pub use inspect::{AgentStatus, AttachedProgram, Channels, Driver, Inspection, ProgramOwner, XdpFeatures, inspect};
 pub use link::Link;
 pub use udp::{Echo, Probe, Tracer};

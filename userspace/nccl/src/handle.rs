@@ -58,7 +58,7 @@ impl Handle {
     pub fn encode(&self) -> Result<[u8; HANDLE_MAXSIZE]> {
         let mut bytes = [&[VERSION][..], &self.hello.encode(), self.address.to_string().as_bytes()].concat();
         bytes.resize(bytes.len().max(HANDLE_MAXSIZE), 0);
-        let too_long = |_| format!("the address {} does not fit in NCCL's handle; please report this", self.address);
+        let too_long = |_| format!("{:?} does not fit in NCCL's handle; please report this", self.address);
         bytes.try_into().map_err(|bytes| Error::new(Status::InternalError, too_long(bytes)))
     }
 

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::time::Duration;
 
-use braid::{Address, Connection, Region, Transfer};
+use braid::{Connection, Region, Transfer};
 
 use crate::abi::Status;
 use crate::engine::Engine;
@@ -29,7 +29,7 @@ pub struct Meetings {
     /// Each open listener, with the comm that it has not yet accepted.
     listeners: HashMap<ListenerId, Option<Wire>>,
     /// Each live connection, with the receive for its next hello.
-    peers: HashMap<Address, (Connection, Transfer)>,
+    peers: HashMap<Connection, Transfer>,
     connecting: HashMap<Handle, Connecting>,
 }
 
@@ -41,9 +41,9 @@ struct Connecting {
 
 impl Meetings {
     fn expect_hello(&mut self, connection: Connection) -> Result<()> {
-        if let Entry::Vacant(vacant) = self.peers.entry(connection.peer()) {
-            let receive = connection.channel(HELLO_CHANNEL).recv(HELLO_TAG, Region::zeroed(Hello::LEN)?);
-            vacant.insert((connection, receive));
+        if let Entry::Vacant(vacant) = self.peers.entry(connection) {
+            let receive = vacant.key().channel(HELLO_CHANNEL).recv(HELLO_TAG, Region::zeroed(Hello::LEN)?);
+            vacant.insert(receive);
         }
         Ok(())
     }
@@ -58,14 +58,13 @@ impl Meetings {
             }
         }
         loop {
-            let Some((peer, (connection, receive))) = self.peers.extract_if(|_, (_, next)| next.is_done()).next()
-            else {
+            let Some((connection, receive)) = self.peers.extract_if(|_, next| next.is_done()).next() else {
                 return Ok(());
             };
             // A connection that has ended is forgotten; its comms report why.
             let Ok(received) = receive.wait() else { continue };
             if let Some(Hello { listener, staged }) = Hello::decode(&received.region[..received.len]) {
-                let channel = connection.channel(listener.channel(&engine.address, &peer));
+                let channel = connection.channel(listener.channel(&engine.address, &connection.peer()));
                 self.deliver(listener, Wire::new(engine.clone(), channel, staged));
             }
             self.expect_hello(connection)?;

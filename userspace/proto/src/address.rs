@@ -4,9 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 
-use hmac::{Hmac, KeyInit, Mac};
-use sha2::{Digest, Sha256};
-
+use crate::key::{Key, Secret};
 use crate::wire::VERSION;
 
 /// Where one of an endpoint's NICs listens.
@@ -18,29 +16,39 @@ pub struct Rail {
     pub plain_port: u16,
 }
 
-/// Where an endpoint listens. Its text form is one word of under 128 bytes, to hand to peers by any means.
+/// Where an endpoint listens. Its text form is one word of under 128 bytes, to hand to peers by any private means.
 ///
-/// It holds a random id that a peer must repeat, so only those who were given the address can connect.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// It holds a random secret that a peer must prove, so only those who were given the address can connect. The `Debug`
+/// form leaves that out.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Address {
     pub(crate) main: Rail,
     /// The second NIC's address and ports, so that a handshake survives the loss of the first. The text has room for
     /// it only if both are IPv4.
     spare: Option<(Ipv4Addr, u16, u16)>,
-    pub(crate) endpoint: u64,
+    pub(crate) presence_port: u16,
+    pub(crate) identity: Identity,
+}
+
+/// Which endpoint an address is of.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Identity {
+    /// It is on the wire.
+    pub endpoint: u64,
+    pub secret: Secret,
     /// Lets a peer with another key fail at once instead of timing out. Zero without a key.
-    pub(crate) key_check: u64,
+    pub key_check: u16,
 }
 
 impl Address {
-    pub(crate) fn new(main: Rail, further: &[Rail], endpoint: u64, key_check: u64) -> Self {
+    pub(crate) fn new(main: Rail, further: &[Rail], presence_port: u16, identity: Identity) -> Self {
         let spare = match (main.ip, further.first()) {
             (IpAddr::V4(_), Some(&Rail { ip: IpAddr::V4(ip), steered_port, plain_port })) => {
                 Some((ip, steered_port, plain_port))
             }
             _ => None,
         };
-        Self { main, spare, endpoint, key_check }
+        Self { main, spare, presence_port, identity }
     }
 
     /// The IP address and the main UDP port.
@@ -53,6 +61,11 @@ impl Address {
         self.main.plain_port
     }
 
+    /// The TCP port that shows whether the endpoint's process is running, stopped or gone.
+    pub fn presence_port(&self) -> Option<u16> {
+        Some(self.presence_port).filter(|&port| port != 0)
+    }
+
     /// The NICs that are known before the handshake.
     pub(crate) fn rails(&self) -> Vec<Rail> {
         let spare = self.spare.map(|(ip, steered_port, plain_port)| Rail { ip: ip.into(), steered_port, plain_port });
@@ -60,16 +73,23 @@ impl Address {
     }
 }
 
-/// A name for the endpoint that may be shown to anyone, since it does not give the endpoint's id away.
+/// A name for the endpoint that may be shown to anyone, since it gives nothing of its address away.
 pub fn public_name(address: &Address) -> u64 {
-    Key::new(&address.endpoint.to_le_bytes()).derive(b"braid name", 0)
+    Key::new(&address.identity.endpoint.to_le_bytes()).derive(b"braid name", 0)
 }
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { endpoint, key_check, .. } = self;
-        write!(f, "braid{VERSION}/{}/{}/{endpoint:016x}/{key_check:x}", self.socket_addr(), self.plain_port())?;
+        let Identity { endpoint, secret, key_check } = self.identity;
+        write!(f, "braid{VERSION}/{}/{}/{}", self.socket_addr(), self.plain_port(), self.presence_port)?;
+        write!(f, "/{endpoint:016x}/{:032x}/{key_check:x}", u128::from_be_bytes(secret))?;
         self.spare.map_or(Ok(()), |(ip, steered, plain)| write!(f, "/{:08x}{steered:04x}{plain:04x}", ip.to_bits()))
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Address({})", self.socket_addr())
     }
 }
 
@@ -102,63 +122,15 @@ fn parse_fields<'a>(mut parts: impl Iterator<Item = &'a str>) -> Option<Address>
     let socket: SocketAddr = parts.next()?.parse().ok()?;
     let main = Rail { ip: socket.ip(), steered_port: socket.port(), plain_port: parts.next()?.parse().ok()? };
     let word = |text: &str| u64::from_str_radix(text, 16).ok().filter(|_| text.len() == 16);
-    let (endpoint, key_check) = (word(parts.next()?)?, u64::from_str_radix(parts.next()?, 16).ok()?);
+    let (presence_port, endpoint) = (parts.next()?.parse().ok()?, word(parts.next()?)?);
+    let secret = u128::from_str_radix(parts.next().filter(|text| text.len() == 32)?, 16).ok()?.to_be_bytes();
+    let identity = Identity { endpoint, secret, key_check: u16::from_str_radix(parts.next()?, 16).ok()? };
     let spare = match parts.next() {
         Some(text) => word(text).filter(|_| main.ip.is_ipv4()).map(Some)?,
         None => None,
     };
     let spare = spare.map(|bits| (Ipv4Addr::from_bits((bits >> 32) as u32), (bits >> 16) as u16, bits as u16));
-    parts.next().is_none().then_some(Address { main, spare, endpoint, key_check })
-}
-
-/// A secret that the endpoints of one job share.
-#[derive(Clone)]
-pub struct Key([u8; 32]);
-
-impl Key {
-    pub fn new(secret: &[u8]) -> Self {
-        Self(Sha256::digest(secret).into())
-    }
-
-    /// The key of a job that encrypts. It differs from the plain one, so ends that disagree refuse each other.
-    pub fn for_encryption(&self) -> Self {
-        Self(self.sign(b"braid encrypt", &[]))
-    }
-
-    /// The cipher's key for one `epoch` of the packets from one endpoint to another.
-    pub fn packet_key(&self, from: &Address, to: &Address, epoch: u64) -> [u8; 32] {
-        self.sign(b"braid packet", [from.endpoint, to.endpoint, epoch].map(u64::to_le_bytes).as_flattened())
-    }
-
-    fn mac(&self, label: &[u8], bytes: &[u8]) -> Hmac<Sha256> {
-        Hmac::new_from_slice(&self.0)
-            .map(|mac: Hmac<Sha256>| mac.chain_update(label).chain_update(bytes))
-            .expect("HMAC takes any key")
-    }
-
-    pub(crate) fn sign<const N: usize>(&self, label: &[u8], bytes: &[u8]) -> [u8; N] {
-        let digest = self.mac(label, bytes).finalize().into_bytes();
-        std::array::from_fn(|i| digest[i])
-    }
-
-    pub(crate) fn verifies(&self, label: &[u8], bytes: &[u8], proof: &[u8]) -> bool {
-        self.mac(label, bytes).verify_truncated_left(proof).is_ok()
-    }
-
-    /// A number that only holders of the key can derive from `input`.
-    pub(crate) fn derive(&self, label: &[u8], input: u64) -> u64 {
-        u64::from_le_bytes(self.sign(label, &input.to_le_bytes())).max(1)
-    }
-}
-
-impl fmt::Debug for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Key(..)")
-    }
-}
-
-pub(crate) fn key_check(key: Option<&Key>, endpoint: u64) -> u64 {
-    key.map_or(0, |key| key.derive(b"braid address", endpoint))
+    parts.next().is_none().then_some(Address { main, spare, presence_port, identity })
 }
 
 #[cfg(test)]
@@ -169,8 +141,10 @@ mod tests {
     fn the_longest_address_fits_nccls_handle_and_reads_back() {
         for ip in ["ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff", "255.255.255.255"] {
             let rail = Rail { ip: ip.parse().unwrap(), steered_port: 65535, plain_port: 65534 };
-            let address = Address::new(rail, &[Rail { steered_port: 7, ..rail }], u64::MAX, u64::MAX);
-            assert!(address.to_string().len() <= 94);
+            let identity = Identity { endpoint: u64::MAX, secret: [0xab; 16], key_check: u16::MAX };
+            let address = Address::new(rail, &[Rail { steered_port: 7, ..rail }], 65533, identity);
+            assert!(address.to_string().len() <= 122);
+            assert_eq!(format!("{address:?}"), format!("Address({})", address.socket_addr()));
             assert_eq!(format!("{address}\r\n").parse(), Ok(address));
             assert_eq!(address.rails().len(), if rail.ip.is_ipv4() { 2 } else { 1 });
         }
@@ -179,12 +153,14 @@ mod tests {
     #[test]
     fn another_version_is_an_error_that_names_both() {
         let error = "braid7/anything".parse::<Address>().unwrap_err().to_string();
-        assert!(error.contains("protocol 7") && error.contains("speaks 1"), "{error}");
+        assert!(error.contains("protocol 7") && error.contains("speaks 2"), "{error}");
     }
 
     #[test]
     fn cut_or_extended_text_is_refused() {
-        for text in ["", "10.0.0.1:5", "braid1/10.0.0.1:5/6/12ab", "braid1/10.0.0.1:5/6/00000000000012ab/0/0"] {
+        let whole = format!("braid2/10.0.0.1:5/6/7/{:016x}/{:032x}/0", 8, 9);
+        assert!(whole.parse::<Address>().is_ok());
+        for text in ["", "10.0.0.1:5", &whole[..whole.len() - 2], &whole.replace("09/", "9/"), &format!("{whole}/0")] {
             assert_eq!(text.parse::<Address>(), Err(AddressError::Malformed), "{text}");
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::{Address, Class, ConnectionId, OpId, PathId, StashId};
+use crate::{Address, Class, ConnectionId, Instant, OpId, PathId, StashId};
 
 /// Work for the driver, to be done in order. Ranges named `packet` index the packet that was last received.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -12,6 +12,8 @@ pub enum Event {
     Opened { connection: ConnectionId, peer: Address, accepted: bool },
     /// The connection ended; each of its operations gets its own `Failed`.
     Ended { connection: ConnectionId, failure: Failure },
+    /// The peer has owed an answer `since` then, and has sent nothing. This is repeated while that lasts.
+    Overdue { connection: ConnectionId, since: Instant },
     /// Put these bytes at `offset` in the receive's buffer. Each byte of a message is placed exactly once.
     Place { op: OpId, offset: u64, packet: Range<usize> },
     /// The NIC has written this range to the receive's [`Target`]. It counts as placed, exactly once.
@@ -52,6 +54,8 @@ pub enum Failure {
     Silent {
         waited: Duration,
     },
+    /// The peer's host said that its process is gone, and a last ping got no answer.
+    Gone,
     /// The peer answers, but no datagram of this size gets through.
     Stalled {
         datagram: usize,
@@ -60,7 +64,11 @@ pub enum Failure {
     PeerClosed {
         cause: String,
     },
-    /// This endpoint closed, likewise.
+    /// The peer gave this connection up, for a cause that may pass.
+    PeerAbandoned {
+        cause: String,
+    },
+    /// This endpoint closed, with this cause.
     Closed {
         cause: String,
     },
@@ -96,6 +104,14 @@ pub enum Failure {
     },
     /// The address is this endpoint's own.
     OwnAddress,
+}
+
+impl Failure {
+    /// Whether another connection to the same peer may do better.
+    pub fn is_transient(&self) -> bool {
+        use Failure::{PeerAbandoned, Silent, Stalled, Unreachable};
+        matches!(self, Unreachable { .. } | Silent { .. } | Stalled { .. } | PeerAbandoned { .. })
+    }
 }
 
 /// What the link saw of a packet's arrival.

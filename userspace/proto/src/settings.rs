@@ -13,11 +13,13 @@ pub struct Settings {
     /// The port that XDP steers; the same as `plain_port` on an endpoint without AF_XDP.
     pub steered_port: u16,
     pub plain_port: u16,
+    /// The TCP port on which the driver shows that its process is there, or 0.
+    pub presence_port: u16,
     /// The NICs after the first. Path `p` to a peer uses NIC `p % n` at both ends, where `n` is the lesser count.
     pub further_rails: Vec<Rail>,
     /// Whether this endpoint's packets go to its peers' steered ports.
     pub sends_steered: bool,
-    /// The source of the endpoint's id, its tokens and its path choices. Real hosts fill it from the kernel.
+    /// The source of the endpoint's id and secret, its tokens and its path choices. Real hosts fill it from the kernel.
     pub seed: [u8; 32],
     /// The largest UDP payload that the link sends and receives.
     pub max_datagram: usize,
@@ -31,6 +33,7 @@ pub struct Settings {
     pub eager_credit: u32,
     /// How long a peer may stay silent.
     pub peer_timeout: Duration,
+    /// What peers must know besides this endpoint's address.
     pub key: Option<Key>,
     /// Where numbering starts. Only tests of wrap-around change these, and both ends must agree on the sequence.
     pub first_sequence: u32,
@@ -44,6 +47,7 @@ impl Settings {
             ip,
             steered_port: port,
             plain_port: port,
+            presence_port: 0,
             further_rails: Vec::new(),
             sends_steered: false,
             seed,

@@ -23,8 +23,8 @@ pub(crate) use vars::{Vars, environment};
 use self::vars::{EXPECTED_ENGINES, EXPECTED_PATHS, EXPECTED_PORTS, EXPECTED_SECONDS};
 use self::vars::{parse_advertised, parse_listener, parse_ports, parse_seconds, parse_switch};
 
-/// Leaves two of the ten seconds in which a killed rank must fail the others for passing the news on.
-const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(8);
+/// Outlasts a switch's restart or a VM's move. The odd nanosecond tells it from two minutes that the user chose.
+const DEFAULT_PEER_TIMEOUT: Duration = Duration::new(120, 1);
 /// Long enough to start the ranks by hand, one terminal after another.
 const DEFAULT_JOIN_TIMEOUT: Duration = Duration::from_secs(60);
 /// Below this range a descheduled process passes for dead. Its top, 30 days, keeps deadlines from overflowing.
@@ -50,7 +50,7 @@ pub struct Config {
     pub zero_copy: bool,
     /// The most source ports to spray over, from 1 to 256 (`BRAID_PATHS`).
     pub paths: usize,
-    /// Where every UDP port comes from; by default the kernel picks (`BRAID_PORTS`).
+    /// Where the UDP ports and the TCP port come from; by default the kernel picks (`BRAID_PORTS`).
     pub ports: Option<RangeInclusive<u16>>,
     /// Congestion control (`BRAID_CC`).
     pub cc: Congestion,
@@ -66,13 +66,14 @@ pub struct Config {
     pub gpus: u32,
     /// How long they compute in an iteration; by default, as long as nothing is being sent (`BRAID_COMPUTE`).
     pub compute: Option<Duration>,
-    /// How long a peer may stay silent before it counts as dead (`BRAID_PEER_TIMEOUT`).
+    /// How long a peer may stay silent before it counts as dead (`BRAID_PEER_TIMEOUT`). Left as it is, that is two
+    /// minutes, and time in which the peer's process is only stopped does not count.
     pub peer_timeout: Duration,
     /// How long a rank waits for the rest of its group (`BRAID_JOIN_TIMEOUT`).
     pub join_timeout: Duration,
     /// A secret that peers must prove they know (`BRAID_KEY`).
     pub key: Option<String>,
-    /// Encrypt and authenticate every packet, which needs `key` (`BRAID_ENCRYPT`).
+    /// Encrypt and authenticate every packet (`BRAID_ENCRYPT`).
     pub encrypt: bool,
     /// The address that peers should use, behind NAT. A port other than 0 is where the first of `ports` is published
     /// (`BRAID_ADVERTISE`).
@@ -184,6 +185,12 @@ impl Config {
         Ok(config)
     }
 
+    /// `peer_timeout`, unless that is the default.
+    #[doc(hidden)]
+    pub fn chosen_peer_timeout(&self) -> Option<Duration> {
+        Some(self.peer_timeout).filter(|&timeout| timeout != DEFAULT_PEER_TIMEOUT)
+    }
+
     /// The names in `ifname`.
     pub(crate) fn ifnames(&self) -> Vec<&str> {
         self.ifname.iter().flat_map(|list| list.split(',')).map(str::trim).collect()
@@ -223,9 +230,6 @@ impl Config {
         }
         if self.key.as_deref() == Some("") {
             return Err(ConfigError::invalid("BRAID_KEY", "", "set it to the job's secret, or unset it"));
-        }
-        if self.encrypt && self.key.is_none() {
-            return Err(ConfigError::Missing { variable: "BRAID_KEY", hint: "BRAID_ENCRYPT needs the job's secret" });
         }
         if let Some(mode) = self.rdma_mode.filter(|mode| self.encrypt && mode.places()) {
             let reason = "the NIC cannot place encrypted bytes; with BRAID_ENCRYPT, use ud";

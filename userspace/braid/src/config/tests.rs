@@ -89,9 +89,10 @@ fn debug_output_hides_the_key() {
 }
 
 #[test]
-fn encryption_without_a_key_is_refused() {
-    let error = Config::from_vars(lookup(&[("BRAID_ENCRYPT", "1")])).unwrap_err();
-    assert_eq!(error.to_string(), "BRAID_KEY is not set: BRAID_ENCRYPT needs the job's secret");
+fn a_peer_time_out_of_any_length_is_told_from_the_default() {
+    assert_eq!(Config::default().chosen_peer_timeout(), None);
+    let chosen = Config::from_vars(lookup(&[("BRAID_PEER_TIMEOUT", "120")])).unwrap().chosen_peer_timeout();
+    assert_eq!(chosen, Some(Duration::from_secs(120)));
 }
 
 #[test]

@@ -11,6 +11,7 @@ use super::affinity::Placement;
 use super::local::Local;
 use super::nics::Nics;
 use super::offload::Offload;
+use super::presence::{Monitor, Notice, Notices, Source};
 use super::seal::Seal;
 use super::state::{Shared, State};
 use super::{Driver, Engine, News, Sharing};
@@ -20,6 +21,7 @@ pub(crate) struct Crew {
     /// Callers post to the first and wait on it. The others have only their threads.
     drivers: Vec<Arc<Driver>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
+    monitor: Notices,
     pub address: Address,
     pub link: LinkKind,
     /// The NICs' names, with commas between.
@@ -32,13 +34,15 @@ impl Crew {
     pub fn start<P: Policy>(config: &Config, make_policy: impl FnMut() -> P + Send + 'static) -> Result<Self> {
         let links = open_links(config)?;
         let nics: Vec<LinkInfo> = links[0].iter().map(|link| link.info().clone()).collect();
-        let key = config.key.as_ref().map(|key| Key::new(key.as_bytes()));
-        let key = key.map(|key| if config.encrypt { key.for_encryption() } else { key });
-        let settings = settings(config, &nics, key.clone())?;
+        let source = Source { ip: nics[0].ip };
+        let unheard = |cause: &_| tracing::warn!("peers cannot tell if this process is stopped: no TCP port: {cause}");
+        let listener = source.listen(config.ports.as_ref()).inspect_err(unheard).ok();
+        let settings = settings(config, &nics, listener.as_ref().map(|listener| listener.port))?;
         let mut transport = Transport::new(settings, make_policy);
         transport.set_class(config.class, false);
         let address = transport.address();
-        let seal = key.filter(|_| config.encrypt).map_or(Seal::Checksum, |key| Seal::cipher(key, address));
+        let (monitor, notices) = Monitor::new(&address, source, listener).map_err(cannot_start)?;
+        let seal = if config.encrypt { Seal::cipher() } else { Seal::Checksum };
         let local = open_local(config, &address)?;
         let offload = Offload::open(config, nics[0].ip)?;
         let note = if leaves_xdp(config) { "; the background class leaves AF_XDP to others" } else { "" };
@@ -46,11 +50,12 @@ impl Crew {
         let link = if offload.is_open { LinkKind::Rdma } else { nics[0].kind };
         let mut of_shared_links = Vec::from_iter(local.descriptor());
         of_shared_links.extend(offload.rdma.as_ref().map(|rdma| rdma.descriptor()));
-        let shared = Arc::new(Shared::new(State::new(transport, seal, local, offload)));
+        let shared = Arc::new(Shared::new(State::new(transport, seal, local, offload, notices.clone(), config)));
 
         let interface = nics.iter().map(|nic| nic.interface.as_str()).collect::<Vec<_>>().join(",");
         let tracer = (nics.len() == 1 && link != LinkKind::Rdma).then(|| links[0][0].tracer());
-        let mut crew = Self { drivers: Vec::new(), threads: Mutex::default(), address, link, interface, tracer };
+        let mut crew =
+            Self { drivers: Vec::new(), threads: Mutex::default(), monitor: notices, address, link, interface, tracer };
         let has_siblings = config.engines > 1;
         for (index, links) in links.into_iter().enumerate() {
             let first = links[0].info();
@@ -69,16 +74,19 @@ impl Crew {
                 is_idle: true,
                 watched_until: None,
             };
-            let (driver, thread) = Driver::start(Box::new(engine), &descriptors, placement).map_err(|cause| {
-                crew.stop();
-                Error::Engine(format!("cannot start the engine: {cause}; check `ulimit -n` and `ulimit -u`"))
-            })?;
+            let (driver, thread) = Driver::start(Box::new(engine), &descriptors, placement)
+                .map_err(cannot_start)
+                .inspect_err(|_| crew.stop())?;
             crew.drivers.push(driver);
             crew.threads.get_mut().unwrap_or_else(PoisonError::into_inner).push(thread);
         }
         if has_siblings {
             crew.drivers.iter().for_each(|driver| driver.introduce(&crew.drivers));
         }
+        let driver = crew.driver().clone();
+        let report = move |id, presence| _ = driver.with_engine(|engine| engine.on_presence(id, presence));
+        let thread = monitor.start(report).map_err(cannot_start).inspect_err(|_| crew.stop())?;
+        crew.threads.get_mut().unwrap_or_else(PoisonError::into_inner).push(thread);
         Ok(crew)
     }
 
@@ -130,6 +138,7 @@ impl Crew {
     /// Closes the links and ends the threads.
     pub fn stop(&self) {
         self.drivers.iter().for_each(|driver| driver.stop());
+        self.monitor.send(Notice::Stop);
         for thread in self.threads.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
             // The thread catches the engine's panics, so there is no error to pass on.
             let _ = thread.join();
@@ -142,6 +151,10 @@ impl Driver {
     pub fn share(&self, change: Sharing) -> bool {
         self.with_engine(|engine| engine.share(change)).unwrap_or(false)
     }
+}
+
+fn cannot_start(cause: std::io::Error) -> Error {
+    Error::Engine(format!("cannot start the engine: {cause}; check `ulimit -n` and `ulimit -u`"))
 }
 
 /// A NIC's queue serves one process, and a job that starts later needs it more than a background copy does.
@@ -185,31 +198,31 @@ fn open_local(config: &Config, address: &Address) -> Result<Local> {
     Ok(Local::default())
 }
 
-fn settings(config: &Config, nics: &[LinkInfo], key: Option<Key>) -> Result<Settings> {
+fn settings(config: &Config, nics: &[LinkInfo], presence_port: Option<u16>) -> Result<Settings> {
     let mut seed = [0; 32];
     getrandom::fill(&mut seed).map_err(|cause| Error::Engine(format!("cannot get random bytes: {cause}")))?;
     let least = |of: fn(&LinkInfo) -> usize| nics.iter().map(of).min().unwrap_or(0);
     let rail = |nic: &LinkInfo| Rail { ip: nic.ip, steered_port: nic.steered_port, plain_port: nic.plain_port };
-    let main = published(rail(&nics[0]), config);
+    let ip = config.advertise.map_or(nics[0].ip, |outside| outside.ip());
+    let key = config.key.as_deref().or(config.encrypt.then_some("")).map(|key| Key::new(key.as_bytes()));
     Ok(Settings {
-        plain_port: main.plain_port,
+        plain_port: published(nics[0].plain_port, config),
+        presence_port: presence_port.map_or(0, |port| published(port, config)),
         further_rails: nics[1..].iter().map(rail).collect(),
         sends_steered: nics.iter().all(|nic| nic.kind == LinkKind::Xdp),
         max_datagram: least(|nic| nic.max_datagram) - if config.encrypt { Seal::GROWTH } else { 0 },
         receive_buffer: least(|nic| nic.receive_buffer),
         paths: (least(|nic| nic.paths) * nics.len()).min(config.paths.max(nics.len())),
         peer_timeout: config.peer_timeout,
-        key,
-        ..Settings::new(main.ip, main.steered_port, seed)
+        key: key.map(|key| if config.encrypt { key.for_encryption() } else { key }),
+        ..Settings::new(ip, published(nics[0].steered_port, config), seed)
     })
 }
 
-/// Where peers find `rail`.
-fn published(rail: Rail, config: &Config) -> Rail {
-    let Some(outside) = config.advertise else { return rail };
-    let translate = |port: u16| match &config.ports {
-        Some(ports) if outside.port() != 0 => outside.port() + (port - ports.start()),
+/// The number at which peers find `port`.
+fn published(port: u16, config: &Config) -> u16 {
+    match (config.advertise, &config.ports) {
+        (Some(outside), Some(ports)) if outside.port() != 0 => outside.port() + (port - ports.start()),
         _ => port,
-    };
-    Rail { ip: outside.ip(), steered_port: translate(rail.steered_port), plain_port: translate(rail.plain_port) }
+    }
 }

@@ -15,6 +15,7 @@ mod nics;
 mod offload;
 mod peers;
 mod prefetch;
+mod presence;
 mod seal;
 mod sleeper;
 mod spin;
@@ -38,7 +39,7 @@ pub(crate) use state::Sharing;
 use self::nics::Nics;
 use self::state::{Shared, State};
 use crate::direct::DeviceMemory;
-use crate::{Error, PeerStats, Result, Stats};
+use crate::{Error, PeerStats, Presence, Result, Stats};
 
 /// Packets sent between two looks at the receive ring: about 100 µs of a copy-mode link.
 const SEND_BATCH: usize = 40;
@@ -93,6 +94,9 @@ pub(crate) trait Drive: Send {
     /// When the next pass is due. Time until then does not count as a polling gap.
     fn prepare_to_sleep(&mut self) -> Option<Instant>;
     fn connect(&mut self, peer: &Address, name: Option<&str>) -> Result<ConnectionId>;
+    /// Lets go of what was left unreceived on ended connections to these peers.
+    fn move_on(&mut self, peers: &mut dyn Iterator<Item = &Address>);
+    fn on_presence(&mut self, connection: ConnectionId, presence: Presence);
     fn can_accept(&self) -> bool;
     fn accept(&mut self) -> Result<Option<(ConnectionId, Address)>>;
     fn close_channel(&mut self, connection: ConnectionId, channel: u32, cause: &str);
@@ -247,6 +251,14 @@ impl<P: Policy> Drive for Engine<P> {
 
     fn connect(&mut self, peer: &Address, name: Option<&str>) -> Result<ConnectionId> {
         self.with_state(|state, nics| state.connect(peer, name, nics))?
+    }
+
+    fn move_on(&mut self, peers: &mut dyn Iterator<Item = &Address>) {
+        let _ = self.with_state(|state, _| peers.for_each(|peer| state.peers.move_on(peer)));
+    }
+
+    fn on_presence(&mut self, connection: ConnectionId, presence: Presence) {
+        let _ = self.with_state(|state, _| state.on_presence(connection, presence));
     }
 
     fn can_accept(&self) -> bool {

@@ -1,37 +1,44 @@
 //! What the engine knows of each connection beyond the protocol: its address, its name and why it ended.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use braid_proto::{Address, ConnectionId, Failure};
 
+use super::state::Silence;
 use crate::endpoint::UNNAMED_PEER;
-use crate::{Error, PeerFailure};
+use crate::{Error, PeerFailure, Presence};
 
 struct Peer {
     address: Address,
     name: Option<String>,
     failure: Option<PeerFailure>,
+    /// The latest.
+    silence: Option<Silence>,
 }
 
 #[derive(Default)]
 pub(super) struct Peers {
     peers: Vec<Peer>,
     pub incoming: VecDeque<(ConnectionId, Address)>,
-    /// The first death that this endpoint saw or was told of.
-    root_cause: Option<String>,
+    /// Connections that have ended, and on which no transfer has failed yet.
+    unnoticed: HashMap<Address, ConnectionId>,
+    /// The first death that this endpoint saw or was told of, and the peer by which it learnt of it.
+    root_cause: Option<(Address, String)>,
     /// Why this endpoint closed, once it has.
     pub closed: Option<Error>,
 }
 
 impl Peers {
     pub fn on_opened(&mut self, id: ConnectionId, address: Address, accepted: bool) {
-        self.peers.push(Peer { address, name: None, failure: None });
+        self.peers.push(Peer { address, name: None, failure: None, silence: None });
+        self.root_cause.take_if(|(peer, _)| *peer == address);
         if accepted {
             self.incoming.push_back((id, address));
         }
     }
 
     pub fn on_ended(&mut self, id: ConnectionId, failure: Failure) {
+        self.unnoticed.entry(*self.address(id)).or_insert(id);
         let error = self.error(id, failure);
         if let Error::Peer { failure, .. } = &error {
             self.peers[id.index()].failure = Some(failure.clone());
@@ -43,7 +50,27 @@ impl Peers {
             _ => return,
         };
         tracing::debug!("a connection ended: {cause}");
-        self.root_cause.get_or_insert(cause);
+        self.root_cause.get_or_insert((self.peers[id.index()].address, cause));
+    }
+
+    pub fn on_failed(&mut self, id: ConnectionId) {
+        let peer = *self.address(id);
+        if self.ended_unnoticed(&peer) == Some(id) {
+            self.move_on(&peer);
+        }
+    }
+
+    pub fn ended_unnoticed(&self, peer: &Address) -> Option<ConnectionId> {
+        self.unnoticed.get(peer).copied()
+    }
+
+    /// Says that nobody wants what is left on an ended connection to `peer`.
+    pub fn move_on(&mut self, peer: &Address) {
+        self.unnoticed.remove(peer);
+    }
+
+    pub fn silence(&mut self, id: ConnectionId) -> &mut Option<Silence> {
+        &mut self.peers[id.index()].silence
     }
 
     pub fn name(&mut self, id: ConnectionId, name: &str) {
@@ -69,7 +96,10 @@ impl Peers {
     pub fn error(&self, id: ConnectionId, failure: Failure) -> Error {
         match (failure, &self.closed) {
             (Failure::Closed { .. }, Some(error)) => error.clone(),
-            (failure, _) => Error::from_failure(failure, self.name_of(id), *self.address(id)),
+            (failure, _) => {
+                let presence = self.peers[id.index()].silence.as_ref().map_or(Presence::Unknown, |it| it.presence);
+                Error::from_failure(failure, self.name_of(id), *self.address(id), presence)
+            }
         }
     }
 
@@ -77,6 +107,7 @@ impl Peers {
     /// it still names the dead rank after going round a ring.
     pub fn cause_to_tell(&self, error: &Error) -> String {
         let own = if let Error::Closed = error { String::new() } else { error.to_string() };
-        self.root_cause.clone().filter(|root| own.is_empty() || own.contains(root)).unwrap_or(own)
+        let root = self.root_cause.as_ref().map(|(_, cause)| cause.clone());
+        root.filter(|root| own.is_empty() || own.contains(root)).unwrap_or(own)
     }
 }

@@ -1,10 +1,10 @@
 //! What protects a datagram on the network: a checksum, or AES-256-GCM.
 //!
-//! Each direction of each connection has keys of its own, derived from the job's key and the two endpoints' random ids.
+//! Each direction of each connection has keys of its own, which the protocol derives from the two endpoints' secrets.
 //! The nonce is the packet's number, which the protocol never uses twice, not even for a repeat.
 
+use braid_proto::ConnectionId;
 use braid_proto::wire::{self, HEADER, Outline, TRAILER};
-use braid_proto::{Address, ConnectionId, Key};
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 
 const TAG: usize = 16;
@@ -17,9 +17,8 @@ pub(super) enum Seal {
     Cipher(Box<Cipher>),
 }
 
+#[derive(Default)]
 pub(super) struct Cipher {
-    key: Key,
-    own: Address,
     /// By connection.
     sending: Vec<Option<Epoch>>,
     receiving: Vec<Option<Epoch>>,
@@ -33,8 +32,8 @@ struct Epoch {
 }
 
 impl Epoch {
-    fn derive(key: &Key, from: &Address, to: &Address, number: u64) -> Self {
-        let unbound = UnboundKey::new(&AES_256_GCM, &key.packet_key(from, to, number)).expect("the key has 256 bits");
+    fn new(key: [u8; 32], number: u64) -> Self {
+        let unbound = UnboundKey::new(&AES_256_GCM, &key).expect("the key has 256 bits");
         Self { number, key: Box::new(LessSafeKey::new(unbound)) }
     }
 }
@@ -56,47 +55,63 @@ impl Seal {
     /// Bytes that encryption adds to the protocol's datagram.
     pub const GROWTH: usize = TAG - TRAILER;
 
-    pub fn cipher(key: Key, own: Address) -> Self {
-        Self::Cipher(Box::new(Cipher { key, own, sending: Vec::new(), receiving: Vec::new(), opened: Vec::new() }))
+    pub fn cipher() -> Self {
+        Self::Cipher(Box::default())
     }
 
     pub fn encrypts(&self) -> bool {
         matches!(self, Self::Cipher(_))
     }
 
-    /// Makes a datagram of the packet in the first `len` bytes of `slot`, and returns its length.
+    /// Makes a datagram of the packet in the first `len` bytes of `slot`, and returns its length. `key_of` gives the
+    /// connection's key for an epoch.
     #[inline]
-    pub fn close(&mut self, slot: &mut [u8], len: usize, id: ConnectionId, peer: &Address) -> usize {
+    pub fn close(
+        &mut self,
+        slot: &mut [u8],
+        len: usize,
+        id: ConnectionId,
+        key_of: impl FnOnce(u64) -> Option<[u8; 32]>,
+    ) -> usize {
         if let Self::Cipher(cipher) = self
             && let Some(Outline::Frames { number, .. }) = wire::outline(slot)
         {
-            return cipher.encrypt(slot, len, number, id, peer);
+            return cipher.encrypt(slot, len, number, id, key_of);
         }
         wire::seal(slot, len)
     }
 
     /// The packet in `datagram`, if it is whole and, under encryption, from the peer whose token it bears.
     #[inline]
-    pub fn open<'a, 'p>(
+    pub fn open<'a>(
         &'a mut self,
         datagram: &'a [u8],
-        peer_of: impl FnOnce(u64) -> Option<(ConnectionId, &'p Address)>,
+        connection_of: impl FnOnce(u64) -> Option<ConnectionId>,
+        key_of: impl FnOnce(ConnectionId, u64) -> Option<[u8; 32]>,
     ) -> Option<&'a [u8]> {
         if let Self::Cipher(cipher) = self
             && let Outline::Frames { token, number } = wire::outline(datagram)?
         {
-            let (id, peer) = peer_of(token)?;
-            return cipher.decrypt(datagram, number, id, peer);
+            let id = connection_of(token)?;
+            return cipher.decrypt(datagram, number, id, |epoch| key_of(id, epoch));
         }
         wire::verify(datagram)
     }
 }
 
 impl Cipher {
-    fn encrypt(&mut self, slot: &mut [u8], len: usize, number: u64, id: ConnectionId, peer: &Address) -> usize {
+    fn encrypt(
+        &mut self,
+        slot: &mut [u8],
+        len: usize,
+        number: u64,
+        id: ConnectionId,
+        key_of: impl FnOnce(u64) -> Option<[u8; 32]>,
+    ) -> usize {
         let (current, epoch) = (entry(&mut self.sending, id), number >> EPOCH_BITS);
         current.take_if(|current| current.number != epoch);
-        let key = &current.get_or_insert_with(|| Epoch::derive(&self.key, &self.own, peer, epoch)).key;
+        let derive = || Epoch::new(key_of(epoch).expect("a connection that sends is not buried"), epoch);
+        let key = &current.get_or_insert_with(derive).key;
         wire::mark_sealed(slot, true);
         let (header, body) = slot[..len].split_at_mut(HEADER);
         let tag = key.seal_in_place_separate_tag(nonce(number), Aad::from(header), body).expect("a datagram is short");
@@ -104,7 +119,13 @@ impl Cipher {
         len + TAG
     }
 
-    fn decrypt(&mut self, datagram: &[u8], number: u64, id: ConnectionId, peer: &Address) -> Option<&[u8]> {
+    fn decrypt(
+        &mut self,
+        datagram: &[u8],
+        number: u64,
+        id: ConnectionId,
+        key_of: impl FnOnce(u64) -> Option<[u8; 32]>,
+    ) -> Option<&[u8]> {
         self.opened.clear();
         self.opened.extend_from_slice(datagram);
         let (header, body) = self.opened.split_at_mut(HEADER);
@@ -115,7 +136,7 @@ impl Cipher {
             Some(current) if current.number == epoch => open(current)?,
             _ => {
                 // Only a genuine packet moves the epoch, and only forwards.
-                let other = Epoch::derive(&self.key, peer, &self.own, epoch);
+                let other = Epoch::new(key_of(epoch)?, epoch);
                 let len = open(&other)?;
                 current.take_if(|current| current.number < epoch);
                 current.get_or_insert(other);
@@ -134,34 +155,25 @@ mod tests {
     const ID: ConnectionId = ConnectionId(2);
     const BODY: &[u8] = b"the gradients of the last layer";
 
-    fn address(endpoint: u64) -> Address {
-        format!("braid1/10.0.0.1:1/1/{endpoint:016x}/0").parse().unwrap()
-    }
-
-    fn end(key: &str, endpoint: u64) -> Seal {
-        Seal::cipher(Key::new(key.as_bytes()), address(endpoint))
-    }
-
     fn packet(number: u64) -> Vec<u8> {
         [&[wire::VERSION, 0, 1, 0][..], &7u64.to_le_bytes(), &number.to_le_bytes(), BODY].concat()
     }
 
-    fn close(from: &mut Seal, to: u64, number: u64) -> Vec<u8> {
+    fn close(from: &mut Seal, key: u8, number: u64) -> Vec<u8> {
         let mut slot = [packet(number), vec![0; TAG]].concat();
-        let len = from.close(&mut slot, HEADER + BODY.len(), ID, &address(to));
+        let len = from.close(&mut slot, HEADER + BODY.len(), ID, |epoch| Some([key + epoch as u8; 32]));
         slot[..len].to_vec()
     }
 
-    fn open(at: &mut Seal, from: u64, datagram: &[u8]) -> Option<Vec<u8>> {
-        let peer = address(from);
-        at.open(datagram, |_| Some((ID, &peer))).map(<[u8]>::to_vec)
+    fn open(at: &mut Seal, key: u8, datagram: &[u8]) -> Option<Vec<u8>> {
+        at.open(datagram, |_| Some(ID), |_, epoch| Some([key.wrapping_add(epoch as u8); 32])).map(<[u8]>::to_vec)
     }
 
     #[test]
     fn packets_open_in_any_order_across_a_change_of_key() {
-        let (mut sender, mut receiver) = (end("k", 1), end("k", 2));
+        let (mut sender, mut receiver) = (Seal::cipher(), Seal::cipher());
         let turn = 1 << EPOCH_BITS;
-        let sealed = [0, turn - 1, turn, turn + 1].map(|number| (number, close(&mut sender, 2, number)));
+        let sealed = [0, turn - 1, turn, turn + 1].map(|number| (number, close(&mut sender, 1, number)));
         for (number, datagram) in [0, 2, 1, 3].map(|at| &sealed[at]) {
             assert_eq!(open(&mut receiver, 1, datagram), Some(packet(*number)));
         }
@@ -169,16 +181,15 @@ mod tests {
 
     #[test]
     fn no_two_packets_share_a_key_stream() {
-        let cases = [(1, 2, 0), (1, 2, 1), (2, 1, 0), (1, 3, 0), (3, 2, 0), (1, 2, 1 << EPOCH_BITS)];
-        let bodies =
-            cases.map(|(from, to, number)| close(&mut end("k", from), to, number)[HEADER..][..BODY.len()].to_vec());
+        let (mut sender, cases) = (Seal::cipher(), [0, 1, 1 << EPOCH_BITS]);
+        let bodies = cases.map(|number| close(&mut sender, 1, number)[HEADER..][..BODY.len()].to_vec());
         let distinct: std::collections::HashSet<&[u8]> = bodies.iter().map(Vec::as_slice).chain([BODY]).collect();
         assert_eq!(distinct.len(), cases.len() + 1);
     }
 
     #[test]
-    fn a_changed_cut_reflected_or_plain_packet_does_not_open() {
-        let (datagram, mut receiver) = (close(&mut end("k", 1), 2, 5), end("k", 2));
+    fn a_changed_cut_foreign_or_plain_packet_does_not_open() {
+        let (datagram, mut receiver) = (close(&mut Seal::cipher(), 1, 5), Seal::cipher());
         for at in 0..datagram.len() {
             assert_eq!(open(&mut receiver, 1, &datagram[..at]), None, "cut at {at}");
             for bit in 0..8 {
@@ -187,8 +198,7 @@ mod tests {
                 assert_eq!(open(&mut receiver, 1, &changed), None, "bit {bit} of byte {at}");
             }
         }
-        assert_eq!(open(&mut end("k", 1), 2, &datagram), None);
-        assert_eq!(open(&mut end("other", 2), 1, &datagram), None);
+        assert_eq!(open(&mut Seal::cipher(), 2, &datagram), None);
         assert_eq!(open(&mut receiver, 1, &close(&mut Seal::Checksum, 2, 5)), None);
         assert_eq!(open(&mut receiver, 1, &datagram), Some(packet(5)));
     }

@@ -147,6 +147,8 @@ pub enum PeerState {
     Unreachable,
     /// It stopped answering.
     Silent,
+    /// Its process ended without a word.
+    Gone,
     /// It closed its endpoint.
     Closed,
     /// It gave up, and said why.
@@ -164,6 +166,7 @@ impl PeerState {
             Self::Open => "open",
             Self::Unreachable => "unreachable",
             Self::Silent => "silent",
+            Self::Gone => "gone",
             Self::Closed => "closed",
             Self::Aborted => "aborted",
             Self::Ended => "ended",
@@ -176,6 +179,7 @@ impl PeerState {
             (crate::PeerState::Open, _) => Self::Open,
             (_, Some(PeerFailure::Unreachable(_))) => Self::Unreachable,
             (_, Some(PeerFailure::Silent(_))) => Self::Silent,
+            (_, Some(PeerFailure::Gone)) => Self::Gone,
             (_, Some(PeerFailure::Closed)) => Self::Closed,
             (_, Some(PeerFailure::Aborted(_))) => Self::Aborted,
             _ => Self::Ended,

@@ -7,7 +7,7 @@ use crate::Address;
 /// Characters kept of a name or a cause.
 const TEXT_MAX: usize = 1000;
 
-/// Stands for one endpoint, or a set of them, without giving away the id that lets its holder connect.
+/// Stands for one endpoint, or a set of them, without giving away the secret that lets its holder connect.
 pub(super) fn fingerprint<'a>(addresses: impl IntoIterator<Item = &'a Address>) -> String {
     let hash = |hash: Sha256, address: &Address| hash.chain_update(format!("{address}\n"));
     let digest = addresses.into_iter().fold(Sha256::new_with_prefix("braid observe\n"), hash).finalize();
@@ -20,9 +20,7 @@ pub(super) fn without_secrets(text: &str) -> String {
         let after = rest.trim_start_matches(|c: char| c.is_ascii_digit());
         after.len() < rest.len() && after.starts_with('/')
     };
-    let is_secret = |word: &str| word.split("braid").skip(1).any(begins_address) || word.contains("key_check");
-    // An address's `Debug` form spreads over several words, and has the id just before `key_check`.
-    let text = text.split("endpoint: ").next().filter(|_| text.contains("key_check")).unwrap_or(text);
+    let is_secret = |word: &str| word.split("braid").skip(1).any(begins_address);
     let words: Vec<_> = text.split(' ').map(|word| if is_secret(word) { "(an address)" } else { word }).collect();
     words.join(" ").chars().take(TEXT_MAX).collect()
 }
@@ -43,7 +41,6 @@ mod tests {
     fn an_address_in_a_cause_is_hidden() {
         let cause = "rank 1 gave \"braid9/10.0.0.1:5/6/00000000000012ab/0\" to /opt/braid/bin";
         assert_eq!(without_secrets(cause), "rank 1 gave (an address) to /opt/braid/bin");
-        assert_eq!(without_secrets("Address { port: 5, endpoint: 4779, key_check: 0 }"), "Address { port: 5, ");
     }
 
     #[test]

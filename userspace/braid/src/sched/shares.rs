@@ -52,7 +52,8 @@ mod tests {
 
     #[test]
     fn shares_follow_recent_traffic_and_leave_out_this_host() {
-        let address = |host: u8, id: u8| format!("braid1/10.0.0.{host}:5/5/{id:016x}/0").parse::<Address>().unwrap();
+        let address =
+            |host: u8, id: u8| format!("braid2/10.0.0.{host}:5/5/0/{id:016x}/{id:032x}/0").parse::<Address>().unwrap();
         let (own, beside, root, next) = (address(1, 1), address(1, 2), address(2, 3), address(3, 4));
         let mut shares = Shares::default();
         let mut at = |seconds: u64| {

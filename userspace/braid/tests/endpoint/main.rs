@@ -2,6 +2,7 @@
 
 mod classes;
 mod groups;
+mod reconnecting;
 mod ways;
 
 use std::net::UdpSocket;
@@ -205,7 +206,7 @@ fn a_peer_that_never_answers_is_named_with_its_address_and_others_go_on() {
     let (left, right) = (Endpoint::listen(&impatient).unwrap(), endpoint());
     let deaf = UdpSocket::bind("127.0.0.1:0").unwrap();
     let at = deaf.local_addr().unwrap();
-    let address = format!("braid1/{at}/{}/00000000000000aa/0", at.port()).parse().unwrap();
+    let address = format!("braid2/{at}/{}/0/{:016x}/{:032x}/0", at.port(), 1, 2).parse().unwrap();
     let error = fails(left.connect_named(&address, "rank 5").unwrap().channel(0).send(0, Region::default()));
     assert!(matches!(error, Error::Peer { failure: PeerFailure::Unreachable(_), .. }));
     assert!(error.to_string().starts_with(&format!("rank 5 ({at})")), "{error}");
@@ -291,4 +292,16 @@ fn a_closed_channel_gives_its_regions_back_at_once_and_tells_the_peer_why() {
     let (out, back) = channels(&left, &right);
     let sending = out.send(0, pattern(100, 2));
     assert_eq!(succeeds(back.recv(0, Region::zeroed(100).unwrap())), succeeds(sending));
+}
+
+#[test]
+fn an_endpoints_ports_and_id_without_its_secret_let_nobody_in() {
+    let mut impatient = config();
+    impatient.peer_timeout = Duration::from_millis(500);
+    let (stranger, own) = (Endpoint::listen(&impatient).unwrap(), endpoint());
+    let text = own.address().to_string();
+    let overheard = text.replace(text.split('/').nth(5).unwrap(), &"0".repeat(32)).parse().unwrap();
+    let error = fails(stranger.connect(&overheard).unwrap().channel(0).send(0, Region::default()));
+    assert!(matches!(error, Error::Peer { failure: PeerFailure::Unreachable(_), .. }), "{error}");
+    assert!(own.peers().is_empty() && own.stats().packets_stray > 0);
 }

@@ -281,7 +281,9 @@ pub fn examine(run: &Run) -> Vec<Finding> {
 /// Loss that no paths are to blame for more than others.
 pub fn even_loss(run: &Run, notes: &mut Vec<String>) -> Option<Finding> {
     let peers = run.records.iter().flat_map(|record| record.status.peers.iter().map(move |peer| (record, peer)));
-    let busy = peers.filter(|(_, peer)| peer.bytes_sent as f64 >= EVEN_LOSS_SENT && peer.state != PeerState::Silent);
+    let busy = peers.filter(|(_, peer)| {
+        peer.bytes_sent as f64 >= EVEN_LOSS_SENT && !matches!(peer.state, PeerState::Silent | PeerState::Gone)
+    });
     let tell = |(record, peer): (&Record, &Peer)| {
         let share = peer.bytes_lost as f64 / peer.bytes_sent as f64;
         let (own, sent) = (record.status.endpoint.name(), bytes(peer.bytes_sent));

@@ -55,7 +55,7 @@ fn longest_pause(record: &Record) -> u64 {
 }
 
 fn is_lost(peer: &Peer) -> bool {
-    matches!(peer.state, PeerState::Silent | PeerState::Unreachable)
+    matches!(peer.state, PeerState::Silent | PeerState::Unreachable | PeerState::Gone)
 }
 
 /// A peer that was given up, and the records of those who gave it up.
@@ -74,12 +74,15 @@ impl Lost<'_> {
     fn was_alive(&self) -> bool {
         self.own.is_some_and(|own| {
             let lost_touch = own.status.peers.iter().any(|peer| is_lost(peer) || peer.state == PeerState::Aborted);
-            own.failure.is_some() && lost_touch && longest_pause(own) < SUSPENDED_US
+            self.peer.state != PeerState::Gone
+                && own.failure.is_some()
+                && lost_touch
+                && longest_pause(own) < SUSPENDED_US
         })
     }
 
     fn seen(&self) -> String {
-        let how = if self.peer.state == PeerState::Silent { "stopped hearing from" } else { "never heard from" };
+        let how = if self.peer.state == PeerState::Unreachable { "never heard from" } else { "stopped hearing from" };
         format!("{} {how} {} at {}", names(&self.witnesses), self.peer.name, self.peer.address)
     }
 
@@ -99,6 +102,11 @@ impl Lost<'_> {
                 "joined, and then never answered",
                 "there is no record of its end".into(),
                 "Read its log. If it was running, UDP does not reach it: `braid doctor` across the ranks shows where.",
+            ),
+            _ if self.peer.state == PeerState::Gone => (
+                "is gone",
+                "its host said so, and there is no record of its end, as with a killed process".into(),
+                SEE_ITS_LOG,
             ),
             _ => ("stopped answering", "there is no record of its end, as with a killed process".into(), SEE_ITS_LOG),
         };

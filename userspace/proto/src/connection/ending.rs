@@ -20,7 +20,7 @@ const CLOSE_ATTEMPTS_IF_SILENT: u32 = 2;
 impl<P: Policy> Connection<P> {
     /// Fails every operation and says nothing more to the peer.
     pub fn fail(&mut self, failure: Failure, context: &mut Context) {
-        self.state = State::Closed;
+        self.state = State::Closed { reminder: None };
         if self.failure.is_some() {
             return;
         }
@@ -38,12 +38,46 @@ impl<P: Policy> Connection<P> {
     /// Fails every operation, and tells the peer `cause`.
     pub fn close(&mut self, now: Instant, failure: Failure, cause: &str, context: &mut Context) {
         if self.failure.is_none() {
-            let silent = matches!(failure, Failure::Silent { .. });
-            let attempts_left = if silent { CLOSE_ATTEMPTS_IF_SILENT } else { CLOSE_ATTEMPTS };
+            let is_silent = matches!(failure, Failure::Silent { .. });
             self.fail(failure, context);
             // A peer that has not answered gets its hellos for as long as a close is repeated, and may then be told.
-            self.state = State::Closing { cause: cause.into(), next_close: now, attempts_left, first_close: None };
+            self.begin_closing(now, cause.into(), is_silent);
         }
+    }
+
+    fn begin_closing(&mut self, now: Instant, cause: String, is_silent: bool) {
+        let attempts_left = if is_silent { CLOSE_ATTEMPTS_IF_SILENT } else { CLOSE_ATTEMPTS };
+        self.state = State::Closing { cause, next_close: now, attempts_left, first_close: None, may_remind: is_silent };
+    }
+
+    /// Gives up a peer that cannot be told so now.
+    pub fn abandon(&mut self, failure: Failure, context: &mut Context) {
+        if self.failure.is_none() {
+            self.fail(failure, context);
+            self.state = State::Closed { reminder: Some("it could not reach this end".into()) };
+        }
+    }
+
+    /// Tells a peer that was given up and is back, so that it does not wait out a time-out of its own.
+    pub(super) fn remind(&mut self, now: Instant) {
+        if let State::Closed { reminder } = &mut self.state
+            && let Some(cause) = reminder.take()
+        {
+            self.begin_closing(now, cause, false);
+        }
+    }
+
+    pub fn excuse_silence(&mut self, now: Instant) {
+        self.liveness.excuse(now);
+    }
+
+    pub fn begin_last_call(&mut self, now: Instant) {
+        self.liveness.begin_last_call(now, self.rtt(), self.lane.next_number());
+        self.ping_owed = true;
+    }
+
+    fn rtt(&self) -> Duration {
+        self.lane.measured_rtts().map_or(Duration::ZERO, |(smoothed, _)| smoothed)
     }
 
     pub(super) fn on_violation(&mut self, now: Instant, failure: Failure, context: &mut Context) {
@@ -55,7 +89,7 @@ impl<P: Policy> Connection<P> {
     }
 
     pub fn deadline(&self, timeout: Duration) -> Option<Instant> {
-        let expiry = Some(self.liveness.expiry(timeout));
+        let expiry = earliest([Some(self.liveness.expiry(timeout)), self.liveness.last_call()]);
         match self.state {
             State::Greeting { next_hello, .. } => earliest([Some(next_hello), expiry]),
             State::Open => {
@@ -63,17 +97,25 @@ impl<P: Policy> Connection<P> {
                 earliest([self.lane.deadline(), self.paced_until, self.writes.deadline(), ping, expiry])
             }
             State::Closing { next_close, .. } => Some(next_close),
-            State::Closed => None,
+            State::Closed { .. } => None,
         }
     }
 
     pub fn on_timeout(&mut self, now: Instant, context: &mut Context) {
         let waited = context.settings.peer_timeout;
         let expired = now >= self.liveness.expiry(waited);
+        let is_gone = self.liveness.last_call().is_some_and(|end| now >= end);
         match self.state {
-            State::Greeting { .. } if expired => self.fail(Failure::Unreachable { waited }, context),
+            State::Greeting { .. } if expired => self.abandon(Failure::Unreachable { waited }, context),
+            State::Greeting { .. } if is_gone => {
+                self.abandon(Failure::Unreachable { waited: self.liveness.silence(now) }, context);
+            }
+            State::Open if is_gone => self.abandon(Failure::Gone, context),
             State::Open if expired => {
-                let cause = format!("it got no answer from this end for {waited:?}; check that UDP passes both ways");
+                let cause = format!(
+                    "it got no answer from this end for {waited:.1?}; unless this end was stopped, check that UDP passes \
+                     both ways"
+                );
                 self.close(now, Failure::Silent { waited }, &cause, context);
             }
             State::Open if self.liveness.is_stalled(now, waited) => {
@@ -90,7 +132,10 @@ impl<P: Policy> Connection<P> {
                     self.start_tail_probe();
                 }
             }
-            State::Greeting { .. } | State::Closing { .. } | State::Closed => {}
+            State::Greeting { .. } | State::Closing { .. } | State::Closed { .. } => {}
         }
+        let is_greeting = matches!(self.state, State::Greeting { .. });
+        let overdue = self.liveness.overdue_since(now, self.rtt(), is_greeting).filter(|_| self.failure.is_none());
+        context.events.extend(overdue.map(|since| Event::Overdue { connection: self.id, since }));
     }
 }

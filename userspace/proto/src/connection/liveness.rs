@@ -8,6 +8,18 @@ use crate::ids::PacketNumber;
 
 /// A silent peer is pinged this many times in a time-out; each ping is itself repeated until it is answered.
 const PINGS_PER_TIMEOUT: u32 = 8;
+/// However long the time-out, a peer's end is noticed soon where nothing else announces it.
+const PING_INTERVAL_MAX: Duration = Duration::from_secs(1);
+
+/// An answer this late, beyond the round trips, is more than loss or a descheduled peer commonly costs.
+const OVERDUE: Duration = Duration::from_millis(200);
+
+/// Time for the last packets of a process that is said to be gone, or for it to show that it is not.
+const LAST_CALL: Duration = Duration::from_millis(20);
+
+pub(crate) fn ping_interval(timeout: Duration) -> Duration {
+    (timeout / PINGS_PER_TIMEOUT).clamp(Duration::from_nanos(1), PING_INTERVAL_MAX)
+}
 
 #[derive(Debug)]
 pub(super) struct Liveness {
@@ -16,11 +28,15 @@ pub(super) struct Liveness {
     unanswered: Option<(Instant, PacketNumber)>,
     /// A piece that was lost, when nothing as large has been delivered since.
     stuck: Option<(Instant, Piece)>,
+    /// Until then, silence does not count towards the time-out.
+    excused_until: Instant,
+    /// The peer is said to be gone. Unless it acknowledges this packet or a later one, it is given up at this time.
+    last_call: Option<(Instant, PacketNumber)>,
 }
 
 impl Liveness {
     pub fn new(now: Instant) -> Self {
-        Self { last_heard: now, unanswered: None, stuck: None }
+        Self { last_heard: now, unanswered: None, stuck: None, excused_until: now, last_call: None }
     }
 
     pub fn on_heard(&mut self, now: Instant) {
@@ -33,6 +49,30 @@ impl Liveness {
 
     pub fn on_ack(&mut self, largest: PacketNumber) {
         self.unanswered.take_if(|(_, asked)| *asked <= largest);
+        self.last_call.take_if(|(_, asked)| *asked <= largest);
+    }
+
+    pub fn excuse(&mut self, now: Instant) {
+        self.excused_until = now;
+    }
+
+    /// `ping` is the number of the next packet.
+    pub fn begin_last_call(&mut self, now: Instant, rtt: Duration, ping: PacketNumber) {
+        self.last_call.get_or_insert((now + LAST_CALL + 2 * rtt, ping));
+    }
+
+    pub fn silence(&self, now: Instant) -> Duration {
+        now - self.last_heard
+    }
+
+    pub fn last_call(&self) -> Option<Instant> {
+        self.last_call.map(|(end, _)| end)
+    }
+
+    /// Since when the peer has owed an answer and sent nothing, if that is unusually long.
+    pub fn overdue_since(&self, now: Instant, rtt: Duration, is_greeting: bool) -> Option<Instant> {
+        let asked = self.unanswered.map(|(since, _)| since).or(is_greeting.then_some(self.last_heard));
+        asked.map(|asked| asked.max(self.last_heard)).filter(|&since| now - since >= OVERDUE + 2 * rtt)
     }
 
     pub fn on_lost(&mut self, now: Instant, piece: Piece) {
@@ -54,12 +94,13 @@ impl Liveness {
     }
 
     pub fn ping_at(&self, timeout: Duration) -> Instant {
-        self.last_heard + timeout / PINGS_PER_TIMEOUT
+        self.last_heard + ping_interval(timeout)
     }
 
     /// When the peer is given up, unless it is heard and answers first.
     pub fn expiry(&self, timeout: Duration) -> Instant {
-        self.unanswered.map_or(self.last_heard, |(since, _)| since.min(self.last_heard)) + timeout
+        let since = self.unanswered.map_or(self.last_heard, |(since, _)| since.min(self.last_heard));
+        since.max(self.excused_until) + timeout
     }
 
     /// Since when a packet has gone unanswered, or lost data has not got through.
@@ -69,6 +110,7 @@ impl Liveness {
 
     /// Whether data has failed for a whole time-out to reach a peer that is still heard.
     pub fn is_stalled(&self, now: Instant, timeout: Duration) -> bool {
-        self.stuck.is_some_and(|(since, _)| now - since >= timeout) && now - self.last_heard < timeout / 2
+        self.stuck.is_some_and(|(since, _)| now - since.max(self.excused_until) >= timeout)
+            && now - self.last_heard < timeout / 2
     }
 }

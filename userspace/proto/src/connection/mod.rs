@@ -18,6 +18,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 pub(crate) use grants::UNSCHEDULED;
+pub(crate) use liveness::ping_interval;
 pub(crate) use outbox::Send;
 pub(crate) use piece::Piece;
 pub(crate) use streak::{Receiving, Sending};
@@ -31,6 +32,7 @@ use self::outbox::Outbox;
 use self::transmit::Chunk;
 use self::writes::{Arrived, Writes};
 use crate::ids::{Sequence, Token};
+use crate::key::Key;
 use crate::lane::paths::Paths;
 use crate::lane::{Lane, Outcome, Scratch};
 use crate::policy::Policy;
@@ -104,8 +106,13 @@ enum State {
         next_close: Instant,
         attempts_left: u32,
         first_close: Option<u64>,
+        /// The peer is silent, and is to be told again if that changes.
+        may_remind: bool,
     },
-    Closed,
+    Closed {
+        /// What to tell a peer that was given up, if it is heard again.
+        reminder: Option<String>,
+    },
 }
 
 #[derive(Debug)]
@@ -156,7 +163,8 @@ impl<P: Policy> Connection<P> {
     pub fn new(now: Instant, id: ConnectionId, peer: Address, token: Token, policy: P, context: &Context) -> Self {
         let settings = &context.settings;
         let prefers_steered = settings.sends_steered && peer.main.steered_port != peer.main.plain_port;
-        let paths = Paths::new(context.paths_per_peer, prefers_steered, token.0.rotate_left(32) ^ peer.endpoint);
+        let paths =
+            Paths::new(context.paths_per_peer, prefers_steered, token.0.rotate_left(32) ^ peer.identity.endpoint);
         let first_sequence = Sequence(settings.first_sequence);
         let mut lane = Lane::new(policy, paths, settings.first_packet);
         (lane.class, lane.scheduled) = (context.class, context.scheduled);
@@ -194,7 +202,7 @@ impl<P: Policy> Connection<P> {
     }
 
     pub fn is_closed(&self) -> bool {
-        matches!(self.state, State::Closed)
+        matches!(self.state, State::Closed { .. })
     }
 
     /// Why it ended, once nothing else about it matters.
@@ -202,8 +210,26 @@ impl<P: Policy> Connection<P> {
         self.failure.as_ref().filter(|_| self.is_closed() && self.stashed() == 0)
     }
 
+    pub fn failure(&self) -> Option<&Failure> {
+        self.failure.as_ref()
+    }
+
     pub fn token(&self) -> Token {
         self.token
+    }
+
+    pub fn peer_token(&self) -> Token {
+        self.peer_token
+    }
+
+    /// The cipher's key for one `epoch` of the packets that this end sends, or else receives. The tokens make it this
+    /// connection's alone, since a later one between the same endpoints numbers its packets afresh.
+    pub fn packet_key(&self, sending: bool, epoch: u64, context: &Context) -> [u8; 32] {
+        let (own, peer) = ((context.address.identity.secret, self.token), (self.peer.identity.secret, self.peer_token));
+        let ((from, from_token), (to, to_token)) = if sending { (own, peer) } else { (peer, own) };
+        let numbers = [from_token.0, to_token.0, epoch].map(u64::to_le_bytes);
+        let key = Key::of_endpoint(context.settings.key.as_ref(), &to);
+        key.sign(b"braid packet", &[&from, numbers.as_flattened()].concat())
     }
 
     pub fn owes_ack(&self) -> bool {
@@ -272,7 +298,7 @@ impl<P: Policy> Connection<P> {
             state: match self.state {
                 State::Greeting { .. } => PeerState::Connecting,
                 State::Open => PeerState::Open,
-                State::Closing { .. } | State::Closed => PeerState::Ended,
+                State::Closing { .. } | State::Closed { .. } => PeerState::Ended,
             },
             bytes_sent: self.lane.sent,
             bytes_received: self.received,
@@ -350,6 +376,9 @@ impl<P: Policy> Connection<P> {
     }
 
     pub fn on_hello(&mut self, now: Instant, hello: &Hello, context: &mut Context) {
+        if hello.echo == self.token {
+            self.remind(now);
+        }
         if self.is_closed() {
             return;
         }
@@ -375,7 +404,7 @@ impl<P: Policy> Connection<P> {
     fn confirm(&mut self, now: Instant) {
         if let State::Greeting { .. } = self.state {
             self.state = State::Open;
-            self.liveness.on_heard(now);
+            self.liveness = Liveness::new(now);
         }
     }
 

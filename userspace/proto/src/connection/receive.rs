@@ -20,8 +20,11 @@ impl<P: Policy> Connection<P> {
         context: &mut Context,
     ) -> Result<Option<Receiving>, Discard> {
         // A peer that closed keeps repeating that until it hears back; any other closed connection is deaf.
-        let deaf = self.is_closed() && !matches!(self.failure, Some(Failure::PeerClosed { .. }));
-        if deaf || header.lane != 0 || self.peer_token == Token(0) {
+        if self.is_closed() && !matches!(self.failure, Some(Failure::PeerClosed { .. } | Failure::PeerAbandoned { .. }))
+        {
+            self.remind(now);
+            return Err(Discard::Stray);
+        } else if header.lane != 0 || self.peer_token == Token(0) {
             return Err(Discard::Stray);
         }
         // The common packet is parsed once, and gets code of its own.
@@ -70,11 +73,12 @@ impl<P: Policy> Connection<P> {
         match (frame, &self.state) {
             (Frame::Ack(ack), State::Closing { first_close, .. }) => {
                 if first_close.is_some_and(|first| ack.fields.largest.0 >= first) {
-                    self.state = State::Closed;
+                    self.state = State::Closed { reminder: None };
                 }
             }
             (Frame::Close(cause), _) => self.fail(Failure::PeerClosed { cause: wire::printable(cause) }, context),
-            (_, State::Closing { .. } | State::Closed | State::Greeting { .. }) | (Frame::Unknown, _) => {}
+            (Frame::Abandon(cause), _) => self.fail(Failure::PeerAbandoned { cause: wire::printable(cause) }, context),
+            (_, State::Closing { .. } | State::Closed { .. } | State::Greeting { .. }) | (Frame::Unknown, _) => {}
             (Frame::Ack(ack), State::Open) => {
                 self.liveness.on_ack(ack.fields.largest);
                 self.outbox.on_credit(ack.fields.credit);
@@ -162,7 +166,7 @@ fn survey<'a>(
                 received.ends_small_message = data.total <= EAGER_MAX.max(len) && data.offset + len == data.total;
                 received.marked_bytes = if arrival.congestion_experienced { payload.len() as u32 } else { 0 };
             }
-            Frame::Close(_) => (received.eliciting, contents.close) = (true, true),
+            Frame::Close(_) | Frame::Abandon(_) => (received.eliciting, contents.close) = (true, true),
             Frame::Control(..) | Frame::Unknown => received.eliciting = true,
         }
     }

@@ -7,7 +7,7 @@ use crate::ids::Token;
 use crate::lane::Cargo;
 use crate::policy::{Permit, Policy};
 use crate::wire::{self, CONTROL_MAX, Control, DATA_HEADER, Demand, Header, Hello, Kind, TRAILER, Writer};
-use crate::{Ecn, Instant, PathId, Payload, Stats, Transmit};
+use crate::{Ecn, Failure, Instant, PathId, Payload, Stats, Transmit};
 
 /// The most that a policy may put on one path at once.
 const CHUNK_MAX: u64 = 1 << 20;
@@ -68,7 +68,7 @@ impl<P: Policy> Connection<P> {
             State::Greeting { .. } => None,
             State::Open => self.write_next(now, out, context),
             State::Closing { .. } => self.write_close(now, out, context),
-            State::Closed => self.lane.acks.is_pending().then(|| self.write_signals(now, out, None, context)),
+            State::Closed { .. } => self.lane.acks.is_pending().then(|| self.write_signals(now, out, None, context)),
         }
     }
 
@@ -89,6 +89,7 @@ impl<P: Policy> Connection<P> {
             max_datagram: settings.max_datagram as u16,
             credit: settings.eager_credit,
             receive_buffer: u32::try_from(settings.receive_buffer).unwrap_or(u32::MAX),
+            serial: self.id.0,
             further_rails: settings.further_rails.clone(),
         };
         hello.write(out, &self.peer, settings.key.as_ref());
@@ -106,12 +107,15 @@ impl<P: Policy> Connection<P> {
     }
 
     fn write_close(&mut self, now: Instant, out: &mut Writer, context: &mut Context) -> Option<Transmit> {
-        let State::Closing { cause, next_close, attempts_left, first_close } = &mut self.state else { return None };
+        let State::Closing { cause, next_close, attempts_left, first_close, may_remind } = &mut self.state else {
+            return None;
+        };
         if now < *next_close {
             return None;
         }
+        let abandons = self.failure.as_ref().is_some_and(|failure| failure.is_transient() || *failure == Failure::Gone);
         if *attempts_left == 0 {
-            self.state = State::Closed;
+            self.state = State::Closed { reminder: may_remind.then(|| std::mem::take(cause)) };
             return None;
         }
         *attempts_left -= 1;
@@ -125,7 +129,7 @@ impl<P: Policy> Connection<P> {
         self.write_header(out, true);
         self.lane.acks.repeat_everything(now);
         self.write_ack(now, out, context);
-        wire::write_close(out, &cause);
+        wire::write_close(out, &cause, abandons);
         let path = self.lane.paths.random();
         Some(self.finish(now, out, path, Cargo::Signal, None))
     }

@@ -1,6 +1,7 @@
 //! One endpoint's connections, their turns and their timers.
 
 mod links;
+mod opening;
 mod packets;
 mod sharing;
 mod table;
@@ -11,20 +12,19 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use self::packets::{QUANTUM, Streak};
+use self::opening::Latest;
+use self::packets::Streak;
 use self::sharing::Activity;
 pub use self::sharing::Traffic;
-use self::table::{Entry, Table};
+use self::table::Table;
 use self::turns::Turns;
-use crate::address::key_check;
-use crate::connection::{self, Connection, Context};
+use crate::address::Identity;
+use crate::connection::{self, Connection, Context, ping_interval};
 use crate::ids::Token;
-use crate::limits::{CONNECTIONS_MAX, DATAGRAM_MIN, PATHS_MAX};
+use crate::key::key_check;
+use crate::limits::{DATAGRAM_MIN, PATHS_MAX};
 use crate::policy::Policy;
 use crate::{Address, ConnectionId, Event, Failure, Instant, Key, OpId, PeerReport, Rail, Settings, Stats, Stream};
-
-/// However many peers there are, each keeps enough paths to route around a dead link.
-const PATHS_PER_PEER_MIN: usize = 8;
 
 /// The largest UDP payload.
 const DATAGRAM_MAX: usize = 65_507;
@@ -38,11 +38,11 @@ const SUSPENSION: Duration = Duration::from_millis(100);
 /// it empties [`poll_transmit`](Self::poll_transmit), and then sleeps no later than [`deadline`](Self::deadline).
 pub struct Transport<P> {
     context: Context,
-    secret: Key,
+    seed: Key,
     make_policy: Box<dyn FnMut() -> P + Send>,
     entries: Table<P>,
     by_token: FxHashMap<Token, ConnectionId>,
-    by_endpoint: FxHashMap<u64, ConnectionId>,
+    by_endpoint: FxHashMap<u64, Latest>,
     turns: Turns,
     timers: BTreeSet<(Instant, ConnectionId)>,
     activity: Activity,
@@ -59,13 +59,14 @@ impl<P: Policy> Transport<P> {
     pub fn new(mut settings: Settings, make_policy: impl FnMut() -> P + Send + 'static) -> Self {
         settings.paths = settings.paths.clamp(1, PATHS_MAX);
         settings.max_datagram = settings.max_datagram.clamp(DATAGRAM_MIN, DATAGRAM_MAX);
-        let secret = Key::new(&settings.seed);
-        let endpoint = secret.derive(b"endpoint", 0);
+        let seed = Key::new(&settings.seed);
+        let (endpoint, secret) = (seed.derive(b"endpoint", 0), seed.sign(b"secret", &[]));
+        let identity = Identity { endpoint, secret, key_check: key_check(settings.key.as_ref(), &secret) };
         let main = Rail { ip: settings.ip, steered_port: settings.steered_port, plain_port: settings.plain_port };
-        let address = Address::new(main, &settings.further_rails, endpoint, key_check(settings.key.as_ref(), endpoint));
+        let address = Address::new(main, &settings.further_rails, settings.presence_port, identity);
         Self {
             context: Context::new(settings, address),
-            secret,
+            seed,
             make_policy: Box::new(make_policy),
             entries: Table::default(),
             by_token: FxHashMap::default(),
@@ -96,56 +97,14 @@ impl<P: Policy> Transport<P> {
         self.by_token.get(&Token(token)).copied()
     }
 
-    /// The one connection to `peer`, whichever end asked first. Operations may be posted on it at once.
-    pub fn connect(&mut self, now: Instant, peer: &Address) -> Result<ConnectionId, Failure> {
-        if peer.key_check != key_check(self.context.settings.key.as_ref(), peer.endpoint) {
-            return Err(Failure::KeyMismatch);
-        }
-        self.find_or_open(now, peer, false)
+    /// The cipher's key for one `epoch` of the packets that this end sends on a connection, or else receives.
+    pub fn packet_key(&self, id: ConnectionId, sending: bool, epoch: u64) -> Option<[u8; 32]> {
+        self.entries.get(id).ok().map(|entry| entry.connection.packet_key(sending, epoch, &self.context))
     }
 
-    fn find_or_open(&mut self, now: Instant, peer: &Address, accepted: bool) -> Result<ConnectionId, Failure> {
-        if let Some(&id) = self.by_endpoint.get(&peer.endpoint) {
-            return Ok(id);
-        } else if peer.endpoint == self.context.address.endpoint {
-            return Err(Failure::OwnAddress);
-        } else if self.entries.len() == CONNECTIONS_MAX {
-            return Err(Failure::TooManyConnections);
-        }
-        let id = ConnectionId(self.entries.len() as u32);
-        let token = Token(self.secret.derive(b"token", id.0.into()));
-        self.bury_finished();
-        self.share_out_paths();
-        let connection = Connection::new(now, id, *peer, token, (self.make_policy)(), &self.context);
-        self.entries.push(Entry { connection, in_turn: false, deficit: QUANTUM, busy: false, armed: None });
-        self.by_token.insert(token, id);
-        self.by_endpoint.insert(peer.endpoint, id);
-        self.context.events.push_back(Event::Opened { connection: id, peer: *peer, accepted });
-        self.with(id, |_, _| {});
-        // It must time out even if the link never has room for its first hello.
-        self.arm(id);
-        if let Some(cause) = self.closed.clone() {
-            self.close_connection(now, id, &cause);
-        }
-        Ok(id)
-    }
-
-    /// Keeps an endpoint whose peers come and go from growing. Until the next one comes, a failure can be looked into.
-    fn bury_finished(&mut self) {
-        for (id, entry) in self.entries.bury_finished() {
-            self.by_token.remove(&entry.connection.token());
-            entry.armed.into_iter().for_each(|armed| _ = self.timers.remove(&(armed, id)));
-        }
-    }
-
-    /// Halves the paths of every peer whenever one more would exceed the host's budget of flows.
-    fn share_out_paths(&mut self) {
-        let (paths, budget) = (self.context.paths_per_peer, self.context.settings.flow_budget);
-        if paths > PATHS_PER_PEER_MIN && paths * (self.entries.living() + 1) > budget {
-            let paths = (paths / 2).max(PATHS_PER_PEER_MIN);
-            self.context.paths_per_peer = paths;
-            self.entries.iter_mut().for_each(|entry| entry.connection.limit_paths(paths));
-        }
+    /// Whether messages have come on the connection that no receive has taken.
+    pub fn holds_messages(&self, id: ConnectionId) -> bool {
+        self.entries.get(id).is_ok_and(|entry| entry.connection.stashed() > 0)
     }
 
     /// Acts on a connection, which may then have something to send. `None` if it has been buried.
@@ -233,7 +192,7 @@ impl<P: Policy> Transport<P> {
             let Some(entry) = self.entries.get_mut(id) else { continue };
             entry.armed = None;
             if !entry.connection.is_closed() {
-                let retry = now + (self.context.settings.peer_timeout / 8).max(Duration::from_nanos(1));
+                let retry = now + ping_interval(self.context.settings.peer_timeout);
                 entry.armed = Some(retry);
                 self.timers.insert((retry, id));
             }
@@ -254,6 +213,22 @@ impl<P: Policy> Transport<P> {
         let (cost, sample) = (&mut self.context.send_cost, took.as_secs_f64() / bytes.max(1) as f64);
         // The bound keeps one preemption from passing for the link's cost.
         *cost = if *cost == 0.0 { sample } else { *cost + (sample.min(2.0 * *cost) - *cost) / 16.0 };
+    }
+
+    /// Says that the peer's process is only stopped, so its silence until `now` does not count towards the time-out.
+    pub fn excuse_silence(&mut self, now: Instant, id: ConnectionId) {
+        self.with(id, |connection, _| connection.excuse_silence(now));
+    }
+
+    /// Says that the peer's host knows of no such process. The connection ends in a moment, unless the peer answers.
+    pub fn on_refusal(&mut self, now: Instant, id: ConnectionId) {
+        self.with(id, |connection, _| connection.begin_last_call(now));
+        self.arm(id);
+    }
+
+    /// Gives a peer up before its time-out. It is told if it is heard again.
+    pub fn abandon(&mut self, id: ConnectionId, failure: Failure) {
+        self.with(id, |connection, context| connection.abandon(failure, context));
     }
 
     /// Ends a connection without a word to the peer.

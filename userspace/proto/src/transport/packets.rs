@@ -49,11 +49,9 @@ impl<P: Policy> Transport<P> {
                 }
                 Ok(())
             }
-            Ok(header) if header.token.0 == self.context.address.endpoint => {
-                let hello = Hello::parse(head, self.context.settings.key.as_ref()).ok_or(Discard::Malformed)?;
-                let id = self.find_or_open(now, &hello.from, true).map_err(|_| Discard::Stray)?;
-                self.with(id, |connection, context| connection.on_hello(now, &hello, context));
-                Ok(())
+            Ok(header) if header.token.0 == self.context.address.identity.endpoint => {
+                let hello = Hello::parse(head, &self.context.address, self.context.settings.key.as_ref());
+                self.on_hello(now, &hello.ok_or(Discard::Malformed)?)
             }
             Ok(_) => Err(Discard::Stray),
             Err(HeaderError::Version { theirs, token }) => {

@@ -72,9 +72,9 @@ impl<P: Policy> Transport<P> {
         self.with(id, |_, _| {});
     }
 
-    /// The connection to `peer`, if there has been one.
+    /// The newest connection to `peer`, if there has been one.
     pub fn connection_to(&self, peer: &Address) -> Option<ConnectionId> {
-        self.by_endpoint.get(&peer.endpoint).copied()
+        self.by_endpoint.get(&peer.identity.endpoint).map(|latest| latest.id)
     }
 
     /// Keeps a connection to the allowed paths while any of them is healthy.

@@ -20,6 +20,7 @@ const RESET: u8 = 9;
 const NOTE: u8 = 10;
 const TARGET: u8 = 11;
 const SETTLED: u8 = 12;
+const ABANDON: u8 = 13;
 
 const EAGER: u8 = 1;
 
@@ -84,6 +85,8 @@ pub(crate) enum Frame<'a> {
     Control(Control, &'a [u8]),
     Grant(u64),
     Close(&'a [u8]),
+    /// Like a close, from an endpoint that goes on and may connect again.
+    Abandon(&'a [u8]),
     /// A frame from a later release, which is skipped.
     Unknown,
 }
@@ -166,8 +169,8 @@ pub(crate) fn write_grant(out: &mut Writer, granted: u64) {
     out.frame(GRANT, |out| out.u64(granted));
 }
 
-pub(crate) fn write_close(out: &mut Writer, cause: &str) {
-    out.frame(CLOSE, |out| out.bytes(shorten(cause).as_bytes()));
+pub(crate) fn write_close(out: &mut Writer, cause: &str, abandons: bool) {
+    out.frame(if abandons { ABANDON } else { CLOSE }, |out| out.bytes(shorten(cause).as_bytes()));
 }
 
 /// As much of a cause as a frame holds.
@@ -230,6 +233,7 @@ impl<'a> Frames<'a> {
             }
             GRANT => Frame::Grant(body.u64()?),
             CLOSE => Frame::Close(cause(body)?),
+            ABANDON => Frame::Abandon(cause(body)?),
             RESET => Frame::Control(Control::Reset { channel: body.u32()?, spent: count(body)? }, cause(body)?),
             NOTE => Frame::Control(Control::Note { version: body.u32()? }, cause(body)?),
             TARGET => {

@@ -3,8 +3,9 @@
 use std::net::{IpAddr, Ipv6Addr};
 
 use super::{HEADER, Header, Kind, Reader, Writer};
-use crate::address::{Address, Key, Rail};
+use crate::address::{Address, Identity, Rail};
 use crate::ids::{PacketNumber, Token};
+use crate::key::{Key, Secret};
 use crate::limits::{DATAGRAM_MIN, RAILS_MAX};
 
 const PROOF: usize = 16;
@@ -24,6 +25,8 @@ pub(crate) struct Hello {
     pub max_datagram: u16,
     pub credit: u32,
     pub receive_buffer: u32,
+    /// It grows with each connection that the sender opens, which tells a new start from a late packet.
+    pub serial: u32,
     /// The sender's NICs after the one in its address.
     pub further_rails: Vec<Rail>,
 }
@@ -43,48 +46,53 @@ fn read_rail(input: &mut Reader) -> Option<Rail> {
     Some(Rail { ip, steered_port: input.u16()?, plain_port: input.u16()? })
 }
 
+/// Hides the sender's secret from all but those who hold the receiver's `key`, or brings it back.
+fn mask(secret: Secret, key: &Key, token: Token) -> Secret {
+    let mask: Secret = key.sign(b"braid mask", &token.0.to_le_bytes());
+    std::array::from_fn(|i| secret[i] ^ mask[i])
+}
+
 impl Hello {
-    pub fn write(&self, out: &mut Writer, to: &Address, key: Option<&Key>) {
-        Header::new(Kind::Hello, Token(to.endpoint), PacketNumber(0), false).write(out);
+    pub fn write(&self, out: &mut Writer, to: &Address, job: Option<&Key>) {
+        let (key, from) = (Key::of_endpoint(job, &to.identity.secret), self.from.identity);
+        Header::new(Kind::Hello, Token(to.identity.endpoint), PacketNumber(0), false).write(out);
         write_rail(out, self.from.main);
-        out.u64(self.from.endpoint);
-        out.u64(self.from.key_check);
+        out.u64(from.endpoint);
+        out.u16(from.key_check);
+        out.u16(self.from.presence_port);
+        out.u32(self.serial);
         out.u64(self.token.0);
         out.u64(self.echo.0);
         out.bytes(&[if self.confirmed { CONFIRMED } else { 0 }, self.lanes]);
         out.u16(self.max_datagram);
         out.u32(self.credit);
         out.u32(self.receive_buffer);
+        out.bytes(&mask(from.secret, &key, self.token));
         if !self.further_rails.is_empty() {
             out.u8(self.further_rails.len() as u8);
             self.further_rails.iter().for_each(|&rail| write_rail(out, rail));
         }
-        let proof = key.map_or([0; PROOF], |key| key.sign(PROOF_LABEL, out.written()));
+        let proof: [u8; PROOF] = key.sign(PROOF_LABEL, out.written());
         out.bytes(&proof);
     }
 
-    /// `None` if the packet is malformed or does not prove that its sender has `key`.
-    pub fn parse(packet: &[u8], key: Option<&Key>) -> Option<Self> {
-        let (signed, proof) = packet.split_last_chunk::<PROOF>()?;
-        if key.is_some_and(|key| !key.verifies(PROOF_LABEL, signed, proof)) {
+    /// `None` if the packet is malformed, or does not prove that its sender has the `own` address and the `job`'s key.
+    pub fn parse(packet: &[u8], own: &Address, job: Option<&Key>) -> Option<Self> {
+        let (key, (signed, proof)) = (Key::of_endpoint(job, &own.identity.secret), packet.split_last_chunk::<PROOF>()?);
+        // A fuzzer cannot make a proof.
+        if !key.verifies(PROOF_LABEL, signed, proof) && !cfg!(fuzzing) {
             return None;
         }
         let mut input = Reader::new(signed.get(HEADER..)?);
-        let (main, endpoint, key_check) = (read_rail(&mut input)?, input.u64()?, input.u64()?);
-        let mut hello = Self {
-            from: Address::new(main, &[], endpoint, key_check),
-            token: Token(input.u64().filter(|&token| token != 0)?),
-            echo: Token(input.u64()?),
-            confirmed: input.u8()? & CONFIRMED != 0,
-            lanes: input.u8().filter(|&lanes| lanes > 0)?,
-            max_datagram: input.u16().filter(|&size| usize::from(size) >= DATAGRAM_MIN)?,
-            credit: input.u32()?,
-            receive_buffer: input.u32()?,
-            further_rails: Vec::new(),
-        };
+        let (main, endpoint, key_check) = (read_rail(&mut input)?, input.u64()?, input.u16()?);
+        let (presence_port, serial) = (input.u16()?, input.u32()?);
+        let (token, echo) = (Token(input.u64().filter(|&token| token != 0)?), Token(input.u64()?));
+        let (confirmed, lanes) = (input.u8()? & CONFIRMED != 0, input.u8().filter(|&lanes| lanes > 0)?);
+        let max_datagram = input.u16().filter(|&size| usize::from(size) >= DATAGRAM_MIN)?;
+        let (credit, receive_buffer, secret) = (input.u32()?, input.u32()?, mask(input.array()?, &key, token));
         let further = Some(input.u8().unwrap_or(0)).filter(|&count| usize::from(count) < RAILS_MAX)?;
-        hello.further_rails = (0..further).map(|_| read_rail(&mut input)).collect::<Option<_>>()?;
-        hello.from = Address::new(main, &hello.further_rails, endpoint, key_check);
-        Some(hello)
+        let further_rails: Vec<_> = (0..further).map(|_| read_rail(&mut input)).collect::<Option<_>>()?;
+        let from = Address::new(main, &further_rails, presence_port, Identity { endpoint, secret, key_check });
+        Some(Self { from, token, echo, confirmed, lanes, max_datagram, credit, receive_buffer, serial, further_rails })
     }
 }

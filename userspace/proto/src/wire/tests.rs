@@ -7,7 +7,8 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::address::{Address, Key, Rail};
+use crate::Key;
+use crate::address::{Address, Rail};
 use crate::ids::{MessageId, Sequence, Stream};
 use crate::limits::{CAUSE_MAX, CUT, EAGER_MAX, MESSAGE_MAX, RAILS_MAX};
 
@@ -33,10 +34,19 @@ fn parse(packet: &[u8]) -> Option<Vec<Frame<'_>>> {
     Frames::new(packet, packet.len()).collect()
 }
 
+fn address(endpoint: u64, secret: u8, further: &[Rail]) -> Address {
+    let main = Rail { ip: [10, 0, 0, 1].into(), steered_port: 4000, plain_port: 4001 };
+    Address::new(main, further, 4002, crate::address::Identity { endpoint, secret: [secret; 16], key_check: 0x22 })
+}
+
+fn receiver() -> Address {
+    address(0x55, 0x66, &[])
+}
+
 fn hello() -> Hello {
-    let ip = [10, 0, 0, 1].into();
     Hello {
-        from: Address::new(Rail { ip, steered_port: 4000, plain_port: 4001 }, &[], 0x11, 0x22),
+        from: address(0x11, 0x77, &[]),
+        serial: 9,
         further_rails: Vec::new(),
         token: Token(0x33),
         echo: Token(0x44),
@@ -49,7 +59,7 @@ fn hello() -> Hello {
 }
 
 fn hello_bytes(hello: Hello, key: Option<&Key>) -> Vec<u8> {
-    written(|out| hello.write(out, &Address::new(hello.from.main, &[], 0x55, 0), key))
+    written(|out| hello.write(out, &receiver(), key))
 }
 
 #[test]
@@ -63,32 +73,41 @@ fn the_trailer_is_crc32c() {
 #[test]
 fn a_header_has_its_golden_bytes() {
     let header = Header { class: 5, lane: 7, ..Header::new(Kind::Frames, Token(0x0102), PacketNumber(0x0304), true) };
-    let bytes = hex("01 00 a1 07  0201000000000000  0403000000000000");
+    let bytes = hex("02 00 a1 07  0201000000000000  0403000000000000");
     assert_eq!(written(|out| header.write(out)), bytes);
     assert_eq!(Header::parse(&bytes), Ok(header));
 }
 
 #[test]
 fn a_hello_has_its_golden_bytes() {
-    let signed = hex("01 01 00 00  5500000000000000  0000000000000000
-        00000000000000000000ffff0a000001  a00f a10f  1100000000000000  2200000000000000
+    let fields = hex("02 01 00 00  5500000000000000  0000000000000000
+        00000000000000000000ffff0a000001  a00f a10f  1100000000000000  2200 a20f 09000000
         3300000000000000  4400000000000000  01 01 c005  00001000  00004000");
     let key = Key::new(b"secret");
-    for (key, proof) in [(None, vec![0; 16]), (Some(&key), hex("cb8b3c4206af29b5ac86a77ab3270f81"))] {
-        let bytes = [&signed[..], &proof].concat();
+    for (key, secret_and_proof) in [
+        (None, "4b828d8b1deef74008bb0da8b5017022 12cf96b796c5a400bafa5cd0bc62fc6d"),
+        (Some(&key), "45b1b246c66462372490757ab85aec2f 6d9318b9aa4a0c001313e4c0d39a3f77"),
+    ] {
+        let bytes = [&fields[..], &hex(secret_and_proof)].concat();
         assert_eq!(hello_bytes(hello(), key), bytes);
-        assert_eq!(Hello::parse(&bytes, key), Some(hello()));
+        assert_eq!(Hello::parse(&bytes, &receiver(), key), Some(hello()));
     }
-    assert_eq!(crate::address::key_check(Some(&key), 0x11), 0x3671_b02c_3eba_9af6);
+    assert_eq!(crate::key::key_check(Some(&key), &[0x77; 16]), 0x126c);
+}
+
+#[test]
+fn a_hello_needs_the_receivers_secret_as_well_as_its_id() {
+    let bytes = written(|out| hello().write(out, &address(0x55, 0x67, &[]), None));
+    assert_eq!(Hello::parse(&bytes, &receiver(), None), None);
 }
 
 #[test]
 fn further_rails_follow_a_hellos_fields_and_complete_its_address() {
     let further_rails = vec![Rail { ip: [10, 1, 0, 1].into(), steered_port: 5, plain_port: 6 }];
-    let hello = Hello { from: Address::new(hello().from.main, &further_rails, 0x11, 0x22), further_rails, ..hello() };
+    let hello = Hello { from: address(0x11, 0x77, &further_rails), further_rails, ..hello() };
     let bytes = hello_bytes(hello.clone(), None);
-    assert_eq!(bytes[84..bytes.len() - 16], hex("01  00000000000000000000ffff0a010001  0500 0600"));
-    assert_eq!(Hello::parse(&bytes, None), Some(hello));
+    assert_eq!(bytes[100..bytes.len() - 16], hex("01  00000000000000000000ffff0a010001  0500 0600"));
+    assert_eq!(Hello::parse(&bytes, &receiver(), None), Some(hello));
 }
 
 #[test]
@@ -99,7 +118,7 @@ fn a_hello_with_impossible_limits_is_refused() {
         Hello { max_datagram: 1199, ..hello() },
         Hello { further_rails: vec![hello().from.main; RAILS_MAX], ..hello() },
     ] {
-        assert_eq!(Hello::parse(&hello_bytes(bad, None), None), None);
+        assert_eq!(Hello::parse(&hello_bytes(bad, None), &receiver(), None), None);
     }
 }
 
@@ -169,14 +188,18 @@ fn a_reset_has_its_golden_bytes() {
 
 #[test]
 fn a_grant_a_close_and_padding_have_their_golden_bytes() {
-    let bytes = hex("07 0800 0500000000000000  08 0200 6e6f  0000");
+    let bytes = hex("07 0800 0500000000000000  08 0200 6e6f  0d 0100 78  0000");
     let write = |out: &mut Writer| {
         write_grant(out, 5);
-        write_close(out, "no");
-        write_padding(out, 18);
+        write_close(out, "no", false);
+        write_close(out, "x", true);
+        write_padding(out, 22);
     };
     assert_eq!(written(write), bytes);
-    assert!(matches!(parse(&packet(&bytes)).unwrap()[..], [Frame::Grant(5), Frame::Close(b"no")]));
+    assert!(matches!(
+        parse(&packet(&bytes)).unwrap()[..],
+        [Frame::Grant(5), Frame::Close(b"no"), Frame::Abandon(b"x")]
+    ));
 }
 
 #[test]
@@ -229,7 +252,7 @@ proptest! {
         if let Ok(header) = Header::parse(&bytes) {
             prop_assert_eq!(Header::parse(&written(|out| header.write(out))), Ok(header));
         }
-        prop_assert_eq!(Hello::parse(&bytes, Some(&Key::new(b"secret"))), None);
+        prop_assert_eq!(Hello::parse(&bytes, &receiver(), None), None);
         let sized = written(|out| out.frame(kind, |out| out.bytes(&bytes)));
         for head in [packet(&bytes), packet(&sized), bytes] {
             for frame in Frames::new(&head, head.len() + payload).map_while(|frame| frame) {

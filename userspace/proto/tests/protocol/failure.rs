@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use braid_proto::Failure;
 use braid_proto::policy::{Balancing, Congestion};
+use braid_proto::{ConnectionId, Failure};
 
 use crate::net::*;
 
@@ -45,7 +45,10 @@ fn a_dead_peer_fails_its_operations_within_the_time_out_and_spares_the_others() 
     net.run_for(TIMEOUT - 10 * MS);
     assert_eq!(net.failure_of(A), None);
     net.run_for(20 * MS);
-    let later = [net.send(A, B, tag(0), 1), net.recv(A, B, tag(0), 1)];
+    let later = [false, true].map(|is_receive| net.add(A, 1, is_receive));
+    net.hosts[A].transport.send(ConnectionId(0), tag(0), 1, later[0].id);
+    net.hosts[A].transport.recv(ConnectionId(0), tag(0), 1, later[1].id);
+    net.hosts[A].handle_events(net.now, &[]);
     for op in ops.into_iter().chain(later) {
         assert_eq!(net.outcome(op), Some(Err(Failure::Silent { waited: TIMEOUT })));
     }
@@ -84,7 +87,7 @@ fn blocking_one_way_fails_both_ends_within_one_time_out() {
     net.run_for(TIMEOUT + MS);
     assert_eq!(net.outcome(deaf), Some(Err(Failure::Silent { waited: TIMEOUT })));
     let told = net.outcome(hears);
-    assert!(matches!(&told, Some(Err(Failure::PeerClosed { cause })) if cause.contains("both ways")), "{told:?}");
+    assert!(matches!(&told, Some(Err(Failure::PeerAbandoned { cause })) if cause.contains("both ways")), "{told:?}");
 }
 
 #[test]
@@ -117,4 +120,42 @@ fn hosts_that_were_suspended_together_do_not_blame_each_other() {
         host.transport.on_polling_gap(net.now, gap);
     }
     net.finish(ops);
+}
+
+#[test]
+fn a_peer_that_owes_an_answer_is_reported_and_one_that_is_only_idle_is_not() {
+    let mut net = Net::pair().established();
+    net.run_for(10 * TIMEOUT);
+    assert_eq!(net.hosts[A].overdue_since, None);
+    net.hosts[B].stopped = true;
+    let stopped = net.now;
+    net.run_for(1400 * MS);
+    assert!(net.hosts[A].overdue_since.is_some_and(|since| since >= stopped));
+}
+
+#[test]
+fn silence_that_is_excused_does_not_count() {
+    for mut net in [Net::pair(), Net::pair().established()] {
+        let ops = net.start(A, B, tag(0), 4 * MIB);
+        net.hosts[B].stopped = true;
+        for _ in 0..10 {
+            net.run_for(TIMEOUT / 2);
+            net.hosts[A].transport.excuse_silence(net.now, ConnectionId(0));
+        }
+        net.hosts[B].stopped = false;
+        net.hosts[B].transport.on_polling_gap(net.now, 5 * TIMEOUT);
+        net.finish(ops);
+    }
+}
+
+#[test]
+fn a_refusal_ends_a_connection_at_once_unless_the_peer_answers() {
+    let mut net = Net::pair().established();
+    let recv = net.recv(A, B, tag(0), 10);
+    for (stopped, outcome) in [(false, None), (true, Some(Err(Failure::Gone)))] {
+        net.hosts[B].stopped = stopped;
+        net.hosts[A].transport.on_refusal(net.now, ConnectionId(0));
+        net.run_for(25 * MS);
+        assert_eq!(net.outcome(recv), outcome);
+    }
 }

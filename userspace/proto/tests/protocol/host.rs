@@ -23,6 +23,7 @@ pub struct Host {
     /// By connection: the peer, and whether it called first.
     pub peers: Vec<(Address, bool)>,
     pub ended: Vec<(Instant, Failure)>,
+    pub overdue_since: Option<Instant>,
     pub notes: Vec<Vec<u8>>,
     /// The generation of carrier whose packets its NIC takes.
     pub nic: Option<u16>,
@@ -39,6 +40,7 @@ impl Host {
             stashes: HashMap::new(),
             peers: Vec::new(),
             ended: Vec::new(),
+            overdue_since: None,
             notes: Vec::new(),
             nic: None,
             stopped: false,
@@ -68,6 +70,7 @@ impl Host {
                     self.nic = None;
                     self.ended.push((now, failure));
                 }
+                Event::Overdue { since, .. } => self.overdue_since = Some(since),
                 Event::DropCarrier { .. } => self.nic = None,
                 Event::Told { note, .. } => self.notes.push(note),
                 Event::Placed { op, range } => {

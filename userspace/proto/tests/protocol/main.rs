@@ -12,5 +12,6 @@ mod host;
 mod latency;
 mod matching;
 mod net;
+mod reopening;
 mod routes;
 mod sharing;

@@ -61,7 +61,7 @@ fn an_mtu_below_the_minimum_is_an_error_at_both_ends() {
     net.latency = MS;
     net.run_for(TIMEOUT + 2 * SECOND);
     assert_eq!(net.outcome(send), Some(Err(Failure::Stalled { datagram: 1074 })));
-    assert!(matches!(net.outcome(recv), Some(Err(Failure::PeerClosed { cause })) if cause.contains("MTU")));
+    assert!(matches!(net.outcome(recv), Some(Err(Failure::PeerAbandoned { cause })) if cause.contains("MTU")));
 }
 
 #[test]

@@ -141,6 +141,7 @@ impl<'a> Checker<'a> {
     pub fn on_event(&mut self, now: Time, host: HostId, event: &Event, packet: Option<&Packet>) -> Check {
         match event {
             Event::Opened { .. } | Event::Ended { .. } => Ok(()),
+            Event::Overdue { .. } => Ok(()),
             Event::Placed { .. } | Event::Told { .. } | Event::DropCarrier { .. } => unreachable!("no host has RDMA"),
             Event::Place { op, offset, packet: part } => {
                 let (index, range) = self.take_from(packet, part, *offset)?;
@@ -243,7 +244,7 @@ impl<'a> Checker<'a> {
             }
             Failure::Closed { cause } => self.closed[host] && *cause == cause_of(host),
             // A peer that timed out on this host says so, if it can still be heard.
-            Failure::PeerClosed { cause } if cause.contains("no answer") => out_of_reach,
+            Failure::PeerAbandoned { .. } => out_of_reach,
             Failure::PeerClosed { cause } => self.closed[peer] && *cause == cause_of(peer),
             Failure::Silent { .. } | Failure::Unreachable { .. } => {
                 out_of_reach || (self.closed[peer] && self.may_miss_a_close())

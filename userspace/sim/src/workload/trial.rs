@@ -137,6 +137,7 @@ impl Application for Traffic<'_> {
                 }
             }
             Event::Opened { .. } | Event::Ended { .. } | Event::Stash { .. } | Event::Release { .. } => {}
+            Event::Overdue { .. } => {}
             Event::Placed { .. } | Event::Told { .. } | Event::DropCarrier { .. } => unreachable!("no host has RDMA"),
         }
     }

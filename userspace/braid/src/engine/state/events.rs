@@ -7,6 +7,7 @@ use braid_proto::{ConnectionId, Event, OpId};
 
 use super::State;
 use crate::Result;
+use crate::engine::presence::Notice;
 
 /// What needs the RDMA link, or must not overtake something that does. These wait while the link is handing out packets.
 pub(super) enum Errand {
@@ -41,11 +42,13 @@ impl<P: Policy> State<P> {
             Event::Done { op, len } if self.errands.is_empty() => self.finish(op, Ok(len as usize)),
             Event::Done { op, len } => self.errands.push_back(Errand::Finish(op, Ok(len as usize))),
             Event::Failed { op, connection, failure } => {
+                self.peers.on_failed(connection);
                 self.errands.push_back(Errand::Finish(op, Err(self.peers.error(connection, failure))));
             }
             Event::Opened { connection, peer, accepted } => {
                 self.has_outcome = true;
                 self.peers.on_opened(connection, peer, accepted);
+                self.monitor.send(Notice::Opened(connection, peer));
                 if !self.local.on_opened(connection, peer, &mut self.transport) {
                     self.errands.push_back(Errand::AddPeer(connection));
                 }
@@ -53,8 +56,10 @@ impl<P: Policy> State<P> {
             Event::Ended { connection, failure } => {
                 self.has_outcome = true;
                 self.peers.on_ended(connection, failure);
+                self.monitor.send(Notice::Ended(connection));
                 self.errands.push_back(Errand::RemovePeer(connection));
             }
+            Event::Overdue { connection, since } => self.on_overdue(connection, since),
             Event::Told { connection, note } => self.errands.push_back(Errand::Note(connection, note)),
             Event::DropCarrier { connection, why } => self.errands.push_back(Errand::Restart(connection, why)),
         }

@@ -4,6 +4,7 @@ mod events;
 mod packets;
 mod report;
 mod sharing;
+mod silence;
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -15,17 +16,19 @@ use braid_rdma::{RdmaError, Registration};
 
 use self::events::Errand;
 pub(crate) use self::sharing::Sharing;
+pub(super) use self::silence::Silence;
 use super::clock::Clock;
 use super::local::Local;
 use super::memory::Memory;
 use super::nics::Nics;
 use super::offload::Offload;
 use super::peers::Peers;
+use super::presence::Notices;
 use super::seal::Seal;
 use super::{Action, Submission};
 use crate::direct::DeviceMemory;
 use crate::endpoint::UNNAMED_PEER;
-use crate::{Error, Result};
+use crate::{Config, Error, Presence, Result};
 
 /// Room for a probe of the largest datagram of any link. Only the pages that are written cost memory.
 const HEAD_MAX: usize = 64 << 10;
@@ -64,6 +67,9 @@ impl<P: Policy> Shared<P> {
 pub(super) struct State<P> {
     pub transport: Transport<P>,
     pub peers: Peers,
+    monitor: Notices,
+    /// The user's own limit on silence, which holds whatever the cause.
+    peer_timeout: Option<Duration>,
     /// The mark that the user chose, in place of the classes' own.
     dscp: Option<u8>,
     /// Before the memory, so that the NIC lets go of it first.
@@ -84,11 +90,20 @@ pub(super) struct State<P> {
 }
 
 impl<P: Policy> State<P> {
-    pub fn new(transport: Transport<P>, seal: Seal, local: Local, offload: Offload) -> Self {
+    pub fn new(
+        transport: Transport<P>,
+        seal: Seal,
+        local: Local,
+        offload: Offload,
+        monitor: Notices,
+        config: &Config,
+    ) -> Self {
         let clock = Clock::new();
         let mut state = Self {
             transport,
             peers: Peers::default(),
+            monitor,
+            peer_timeout: config.chosen_peer_timeout(),
             dscp: None,
             offload,
             errands: VecDeque::new(),
@@ -171,8 +186,11 @@ impl<P: Policy> State<P> {
         }
         nics.check_route(peer)?;
         self.advance(Instant::now());
-        let connected = self.transport.connect(self.now, peer);
-        let id = connected.map_err(|failure| Error::from_failure(failure, name.unwrap_or(UNNAMED_PEER), *peer))?;
+        // A caller that has seen no failure must not skip messages that are waiting for it.
+        let unread = self.peers.ended_unnoticed(peer).filter(|&id| self.transport.holds_messages(id));
+        let id = unread
+            .map_or_else(|| self.transport.connect(self.now, peer), Ok)
+            .map_err(|failure| Error::from_failure(failure, name.unwrap_or(UNNAMED_PEER), *peer, Presence::Unknown))?;
         self.apply_events(&[]);
         name.into_iter().for_each(|name| self.peers.name(id, name));
         Ok(id)

@@ -8,15 +8,16 @@ use braid_rdma::{Outgoing, RdmaMode};
 
 use super::State;
 use crate::engine::nics::Nics;
+use crate::engine::presence::KNOCK;
 
 impl<P: Policy> State<P> {
     /// Verify first, then place: nothing of a bad datagram reaches the protocol or a region.
     pub fn on_datagram(&mut self, datagram: &[u8], arrival: Arrival) {
         let Some(mut seal) = self.seal.take() else { return };
-        let peer_of = |token| self.transport.connection_of(token).map(|id| (id, self.peers.address(id)));
-        match seal.open(datagram, peer_of) {
+        let key_of = |id, epoch| self.transport.packet_key(id, false, epoch);
+        match seal.open(datagram, |token| self.transport.connection_of(token), key_of) {
             Some(packet) => self.on_packet(packet, packet.len(), arrival),
-            None => self.corrupt += 1,
+            None => self.corrupt += u64::from(datagram != KNOCK),
         }
         self.seal = Some(seal);
     }
@@ -93,7 +94,7 @@ impl<P: Policy> State<P> {
                 return wire::seal_with(slot, head.len(), bytes);
             }
             write_packet(slot);
-            seal.close(slot, len, connection, self.peers.address(connection))
+            seal.close(slot, len, connection, |epoch| self.transport.packet_key(connection, true, epoch))
         };
 
         if self.local.send(connection, len, write_packet) {

@@ -1,0 +1,115 @@
+//! Asking a peer's kernel whether its process is running, stopped or gone, which silence alone cannot tell.
+//!
+//! Every endpoint listens on a stream socket, and writes its public name to whoever connects. A stopped process's kernel
+//! accepts the connection and no name comes. A dead one's kernel closes the connections that it had, and refuses new
+//! ones. One thread an endpoint does both sides, and sleeps while every peer answers.
+
+mod probe;
+mod responder;
+mod socket;
+
+use std::collections::HashMap;
+use std::io;
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+
+use braid_proto::{Address, ConnectionId, public_name};
+use mio::{Events, Poll, Token, Waker};
+
+use self::probe::Probe;
+use self::responder::Responder;
+use self::socket::Sockets;
+pub(super) use self::socket::{Listener, Source};
+use crate::Presence;
+
+/// A datagram for the peer's kernel to answer, which an endpoint ignores.
+pub(super) const KNOCK: &[u8] = b"braid?";
+
+/// Tokens below these are connections' numbers.
+const WAKER: Token = Token(usize::MAX);
+const RESPONDER: usize = usize::MAX / 2;
+
+/// What the engine tells the monitor.
+pub(super) enum Notice {
+    Opened(ConnectionId, Address),
+    /// The peer owes an answer. `is_first` says that it was answering until now.
+    Overdue {
+        connection: ConnectionId,
+        is_first: bool,
+    },
+    Ended(ConnectionId),
+    Stop,
+}
+
+#[derive(Clone)]
+pub(super) struct Notices(mpsc::Sender<Notice>, Arc<Waker>);
+
+impl Notices {
+    pub fn send(&self, notice: Notice) {
+        // The monitor goes only after the engine has stopped.
+        let _ = self.0.send(notice).map(|()| self.1.wake());
+    }
+}
+
+pub(super) struct Monitor {
+    poll: Poll,
+    notices: mpsc::Receiver<Notice>,
+    responder: Responder,
+    source: Source,
+}
+
+impl Monitor {
+    pub fn new(own: &Address, source: Source, listener: Option<Listener>) -> io::Result<(Self, Notices)> {
+        let (poll, (sender, notices)) = (Poll::new()?, mpsc::channel());
+        let waker = Waker::new(poll.registry(), WAKER)?;
+        let responder = Responder::new(public_name(own), listener, poll.registry())?;
+        Ok((Self { poll, notices, responder, source }, Notices(sender, Arc::new(waker))))
+    }
+
+    /// `report` gets what is learnt of a peer that is overdue, and of any that is gone.
+    pub fn start(self, report: impl FnMut(ConnectionId, Presence) + Send + 'static) -> io::Result<JoinHandle<()>> {
+        thread::Builder::new().name("braid-presence".into()).spawn(move || {
+            if let Err(cause) = self.run(report) {
+                tracing::warn!("a dead or stopped peer will look like a silent host from now on: {cause}");
+            }
+        })
+    }
+
+    fn run(mut self, mut report: impl FnMut(ConnectionId, Presence)) -> io::Result<()> {
+        let sockets = Sockets { registry: self.poll.registry().try_clone()?, source: self.source, open: Rc::default() };
+        let (mut events, mut probes) = (Events::with_capacity(64), HashMap::<ConnectionId, Probe>::new());
+        loop {
+            let deadline = probes.values().filter_map(Probe::deadline).min();
+            match self.poll.poll(&mut events, deadline.map(|at| at.saturating_duration_since(Instant::now()))) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                outcome => outcome?,
+            }
+            let now = Instant::now();
+            for token in events.iter().map(|event| event.token()).filter(|&token| token != WAKER) {
+                if token.0 >= RESPONDER {
+                    self.responder.on_ready(token, &sockets.registry);
+                } else if let Some(probe) = probes.get_mut(&ConnectionId(token.0 as u32)) {
+                    probe.on_ready(now, &sockets);
+                }
+            }
+            for notice in self.notices.try_iter() {
+                match notice {
+                    Notice::Opened(id, peer) => {
+                        _ = probes.insert(id, Probe::new(now, Token(id.index()), peer, &sockets))
+                    }
+                    Notice::Overdue { connection, is_first } => {
+                        probes.get_mut(&connection).into_iter().for_each(|it| it.on_overdue(now, is_first, &sockets));
+                    }
+                    Notice::Ended(id) => _ = probes.remove(&id),
+                    Notice::Stop => return Ok(()),
+                }
+            }
+            for (&id, probe) in &mut probes {
+                probe.on_timeout(now);
+                probe.take_news().into_iter().for_each(|presence| report(id, presence));
+            }
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! Finding out about one peer.
+//!
+//! A connection is held to it, whose end is the first sign of its death. While the peer is overdue, new connections
+//! follow, each from another port, since any one may be on a dead path. Where TCP has never got through,
+//! datagrams draw ICMP's "port unreachable" from a host whose process is gone.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
+
+use braid_proto::{Address, public_name};
+use mio::Token;
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, SockType, SockaddrStorage, getpeername, recv, send};
+
+use super::KNOCK;
+use super::socket::{self, Counted, Sockets};
+use crate::Presence;
+
+/// How long the first connection of a silence gets to bring a name. Each further one gets that much more.
+const ANSWER_TIME: Duration = Duration::from_millis(200);
+const ANSWER_TIME_MAX: Duration = Duration::from_secs(2);
+
+/// An answer is asked for again at this age.
+const ANSWER_LIFE: Duration = Duration::from_secs(1);
+
+/// A dying process may accept a connection or two more, so one that closes is replaced at once, but not for ever.
+const REDIALS: u8 = 3;
+
+/// Linux sends one ICMP error a second to a host, for whichever packet comes next. So at first these come far more
+/// often than the engine's repeats.
+const KNOCK_INTERVAL: Duration = Duration::from_millis(5);
+const KNOCKING_TIME: Duration = Duration::from_secs(3);
+
+pub(super) struct Probe {
+    token: Token,
+    peer: Address,
+    name: u64,
+    /// It is on this host.
+    is_local: bool,
+    /// It has given its name, so a refusal is its own host's and not a firewall's.
+    has_answered: bool,
+    call: Option<Call>,
+    redials: u8,
+    answer_time: Duration,
+    knocking: Option<Knocking>,
+    news: Option<Presence>,
+}
+
+struct Call {
+    stream: Counted,
+    since: Instant,
+    is_answered: bool,
+}
+
+struct Knocking {
+    datagrams: Counted,
+    next: Instant,
+    until: Instant,
+}
+
+impl Probe {
+    pub fn new(now: Instant, token: Token, peer: Address, sockets: &Sockets) -> Self {
+        let mut probe = Self {
+            token,
+            peer,
+            name: public_name(&peer),
+            is_local: false,
+            has_answered: false,
+            call: None,
+            redials: REDIALS,
+            answer_time: ANSWER_TIME,
+            knocking: None,
+            news: None,
+        };
+        if sockets.count() < socket::budget() {
+            probe.dial(now, sockets);
+        }
+        probe
+    }
+
+    pub fn take_news(&mut self) -> Option<Presence> {
+        self.news.take()
+    }
+
+    pub fn on_overdue(&mut self, now: Instant, is_first: bool, sockets: &Sockets) {
+        if is_first {
+            (self.redials, self.answer_time) = (REDIALS, ANSWER_TIME);
+        }
+        if !self.has_answered && !self.is_accepted() {
+            self.knock(now, if is_first { KNOCKING_TIME } else { Duration::ZERO }, sockets);
+        }
+        match &self.call {
+            Some(call) if call.is_answered && !is_first && now - call.since < ANSWER_LIFE => {}
+            Some(call) if !call.is_answered && now - call.since < self.answer_time => {}
+            Some(call) if !call.is_answered && self.is_accepted() => self.news = Some(Presence::Stopped),
+            Some(call) if !call.is_answered => {
+                self.answer_time = (self.answer_time + ANSWER_TIME).min(ANSWER_TIME_MAX);
+                self.news = Some(Presence::Unknown);
+                self.dial(now, sockets);
+            }
+            _ => self.dial(now, sockets),
+        }
+    }
+
+    fn dial(&mut self, now: Instant, sockets: &Sockets) {
+        self.call = None;
+        if sockets.count() >= 2 * socket::budget() {
+            return;
+        }
+        let local = sockets.connect_locally(self.name, self.token);
+        self.is_local |= local.is_ok();
+        let stream = match self.peer.presence_port() {
+            _ if self.is_local => local,
+            Some(port) => sockets.connect(SockType::Stream, self.at(port), self.token),
+            None => return,
+        };
+        match stream {
+            Ok(stream) => self.call = Some(Call { stream, since: now, is_answered: false }),
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => self.on_refused(now, sockets),
+            Err(_) => self.news = Some(Presence::Unknown),
+        }
+    }
+
+    fn at(&self, port: u16) -> SocketAddr {
+        SocketAddr::new(self.peer.socket_addr().ip(), port)
+    }
+
+    pub fn on_ready(&mut self, now: Instant, sockets: &Sockets) {
+        if self.knocking.as_ref().is_some_and(|it| read(&it.datagrams, &mut []) == Err(Errno::ECONNREFUSED)) {
+            self.on_port_unreachable();
+        }
+        let mut name = [0; 8];
+        while let Some(call) = &mut self.call {
+            match read(&call.stream, &mut name) {
+                Err(Errno::EAGAIN) => return,
+                Ok(8) if !call.is_answered && u64::from_le_bytes(name) == self.name => {
+                    (call.is_answered, self.has_answered, self.knocking) = (true, true, None);
+                    self.news = Some(Presence::Running);
+                    self.call.take_if(|_| sockets.count() > socket::budget());
+                }
+                // Another process has its port.
+                Ok(1..) | Err(Errno::ECONNREFUSED) => self.on_refused(now, sockets),
+                Ok(0) | Err(Errno::ECONNRESET) => self.on_closed(now, sockets),
+                Err(_) => (self.call, self.news) = (None, Some(Presence::Unknown)),
+            }
+        }
+    }
+
+    fn on_closed(&mut self, now: Instant, sockets: &Sockets) {
+        let Some(call) = self.call.take() else { return };
+        if now - call.since >= ANSWER_LIFE {
+            self.redials = REDIALS;
+        }
+        if self.redials > 0 {
+            self.redials -= 1;
+            self.dial(now, sockets);
+        } else if !call.is_answered {
+            // A proxy, such as Docker's, accepts first and finds only then that nothing is behind it.
+            self.on_refused(now, sockets);
+        }
+    }
+
+    fn on_refused(&mut self, now: Instant, sockets: &Sockets) {
+        self.call = None;
+        if self.has_answered || self.is_local {
+            self.news = Some(Presence::Gone);
+        } else {
+            self.news = self.news.or(Some(Presence::Unknown));
+            self.knock(now, Duration::ZERO, sockets);
+        }
+    }
+
+    /// Sends a datagram now, and more for as long as `span`.
+    fn knock(&mut self, now: Instant, span: Duration, sockets: &Sockets) {
+        if self.knocking.is_none() && !self.is_local && sockets.count() < 2 * socket::budget() {
+            let datagrams = sockets.connect(SockType::Datagram, self.at(self.peer.plain_port()), self.token);
+            self.knocking = datagrams.ok().map(|datagrams| Knocking { datagrams, next: now, until: now });
+        }
+        if let Some(knocking) = &mut self.knocking {
+            (knocking.next, knocking.until) = (now, knocking.until.max(now + span));
+        }
+    }
+
+    /// A host that accepts TCP for the process has it, whatever a firewall says about UDP.
+    fn on_port_unreachable(&mut self) {
+        if !self.is_accepted() {
+            self.news = Some(Presence::Gone);
+        }
+    }
+
+    fn is_accepted(&self) -> bool {
+        self.call.as_ref().is_some_and(|call| getpeername::<SockaddrStorage>(call.stream.socket.as_raw_fd()).is_ok())
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.knocking.as_ref().map(|it| if it.next <= it.until { it.next } else { it.until + ANSWER_LIFE })
+    }
+
+    pub fn on_timeout(&mut self, now: Instant) {
+        if self.deadline().is_none_or(|deadline| now < deadline) {
+            return;
+        }
+        let is_accepted = self.is_accepted();
+        self.knocking.take_if(|knocking| knocking.next > knocking.until || is_accepted);
+        if let Some(knocking) = &mut self.knocking {
+            knocking.next = now + KNOCK_INTERVAL;
+            if send(knocking.datagrams.socket.as_raw_fd(), KNOCK, MsgFlags::empty()) == Err(Errno::ECONNREFUSED) {
+                self.on_port_unreachable();
+            }
+        }
+    }
+}
+
+fn read(from: &Counted, into: &mut [u8]) -> nix::Result<usize> {
+    recv(from.socket.as_raw_fd(), into, MsgFlags::empty())
+}

@@ -1,0 +1,79 @@
+//! What to do about a peer that does not answer, given what its host says.
+
+use std::time::Duration;
+
+use braid_proto::policy::Policy;
+use braid_proto::{ConnectionId, Failure, Instant, PeerState};
+
+use super::State;
+use crate::Presence;
+use crate::engine::presence::Notice;
+
+/// Longer than a busy host keeps a process waiting, and short enough to reach someone who is watching the log.
+const WARNING_AFTER: Duration = Duration::from_secs(5);
+
+/// A peer that has answered over TCP for this long, and never over UDP, will not do so later.
+const BLOCKED_AFTER: Duration = Duration::from_secs(8);
+
+/// One spell in which a peer owes an answer.
+pub(in crate::engine) struct Silence {
+    since: Instant,
+    pub presence: Presence,
+    presence_since: Instant,
+    has_warned: bool,
+}
+
+impl Silence {
+    fn new(since: Instant) -> Self {
+        Self { since, presence: Presence::Unknown, presence_since: since, has_warned: false }
+    }
+}
+
+impl<P: Policy> State<P> {
+    pub(super) fn on_overdue(&mut self, id: ConnectionId, since: Instant) {
+        let (now, slot) = (self.now, self.peers.silence(id));
+        slot.take_if(|silence| silence.since != since);
+        self.monitor.send(Notice::Overdue { connection: id, is_first: slot.is_none() });
+        let silence = slot.get_or_insert(Silence::new(since));
+        let (presence, steady, waited) = (silence.presence, now - silence.presence_since, now - since);
+        if waited >= WARNING_AFTER && !std::mem::replace(&mut silence.has_warned, true) {
+            self.warn(id, presence, waited);
+        }
+        match presence {
+            _ if self.peer_timeout.is_some() => {}
+            Presence::Stopped => self.transport.excuse_silence(now, id),
+            Presence::Running
+                if steady >= BLOCKED_AFTER && self.transport.report(id).state == PeerState::Connecting =>
+            {
+                self.transport.abandon(id, Failure::Unreachable { waited });
+            }
+            _ => {}
+        }
+    }
+
+    fn warn(&self, id: ConnectionId, presence: Presence, waited: Duration) {
+        let (name, address) = (self.peers.name_of(id), self.peers.address(id).socket_addr());
+        let seen = match presence {
+            Presence::Stopped => "its process is stopped, as by a signal or a debugger",
+            Presence::Running => "it answers over TCP, so check that UDP passes both ways",
+            _ => "nor has its host, which may be down, cut off or behind a firewall",
+        };
+        let limit = match self.peer_timeout {
+            Some(timeout) => format!("waiting for up to {timeout:.0?} (BRAID_PEER_TIMEOUT)"),
+            None if presence == Presence::Unknown => "waiting for up to two minutes".into(),
+            None => "still waiting".into(),
+        };
+        tracing::warn!("{name} ({address}) has not answered for {waited:.0?}: {seen}; {limit}");
+    }
+
+    pub fn on_presence(&mut self, id: ConnectionId, presence: Presence) {
+        self.advance(std::time::Instant::now());
+        let silence = self.peers.silence(id).get_or_insert(Silence::new(self.now));
+        if std::mem::replace(&mut silence.presence, presence) != presence {
+            silence.presence_since = self.now;
+        }
+        if presence == Presence::Gone {
+            self.transport.on_refusal(self.now, id);
+        }
+    }
+}
