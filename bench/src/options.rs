@@ -52,6 +52,12 @@ pub struct Options {
     /// Where rank 0 listens
     #[arg(long, env = "BRAID_MASTER", value_name = "HOST:PORT", value_parser = parse_master)]
     pub master: SocketAddr,
+    /// The job's name, the same on every rank; a rank with another is turned away
+    #[arg(long, env = "BRAID_JOB", value_name = "NAME", default_value = "", hide_default_value = true)]
+    job: String,
+    /// What `braid launch` tells its launches apart by
+    #[arg(long, env = "BRAID_LAUNCH_ID", hide = true)]
+    launch_id: Option<String>,
     /// Sizes in bytes; K, M and G are powers of 1,024
     #[arg(long, value_delimiter = ',', value_parser = parse_size, default_value = "8,4K,1M")]
     pub sizes: Vec<usize>,
@@ -95,6 +101,11 @@ impl Options {
     pub fn cases(&self) -> impl Iterator<Item = Case> {
         let counts = self.iters.iter().cycle().zip(self.warmup.iter().cycle());
         self.sizes.iter().zip(counts).map(|(&bytes, (&iters, &warmup))| Case { bytes, iters, warmup })
+    }
+
+    /// Words for the job, which all its ranks share.
+    pub fn job(&self) -> String {
+        self.launch_id.iter().fold(format!("job {:?}", self.job), |job, id| format!("{job} (launch {id})"))
     }
 
     /// The flags that all ranks must share.

@@ -56,7 +56,7 @@ fn measure<W: Wire>(args: &Args) -> Result<()> {
         ..LinkConfig::default()
     };
     let plan = format!("{} on {:?}", options.plan(), args.sockets);
-    let mut pair = Pair::<W>::join(Seat { rank, master, join_timeout, peer_timeout }, &config, &plan)?;
+    let mut pair = Pair::<W>::join(Seat { rank, master, join_timeout, peer_timeout }, &config, &options.job(), &plan)?;
     let report = Report::start(options, "raw-xdp")?;
     let mut all_wrong = 0;
     for case in options.cases() {

@@ -75,6 +75,24 @@ fn two_processes_with_one_rank_are_refused() {
 }
 
 #[test]
+fn a_rank_of_another_job_is_turned_away_and_the_job_goes_on() {
+    let master = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let start = |rank, job, launch| {
+        let line = format!("tcp allreduce --sizes 8 --rank {rank} --world 2 --master {master} --job {job}");
+        let mut command = Command::new(env!("CARGO_BIN_EXE_braid-peers"));
+        command.args(line.split(' ')).env("BRAID_LAUNCH_ID", launch);
+        command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    let first = start(0, "a", "1");
+    for (job, launch) in [("b", "1"), ("a", "2")] {
+        let cause = format!("is of job \"a\" (launch 1), and this rank is of job \"{job}\" (launch {launch})");
+        assert_refused(&[start(1, job, launch).wait_with_output().unwrap()], &cause);
+    }
+    let ends = [start(1, "a", "1"), first].map(|rank| rank.wait_with_output().unwrap());
+    assert!(ends.iter().all(|end| end.status.success()), "{ends:?}");
+}
+
+#[test]
 fn paired_operations_refuse_an_odd_world() {
     assert_refused(&run(&[0], 3, "stream"), "even --world");
 }

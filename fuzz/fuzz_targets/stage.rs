@@ -1,4 +1,4 @@
-//! Any bytes, as staging would read them from a peer: an offer, a request, a reply or a greeting.
+//! Any bytes, as staging would read them from a peer: an offer, a request or a reply.
 #![cfg_attr(fuzzing, no_main)]
 
 #[cfg(fuzzing)]

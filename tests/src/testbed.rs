@@ -9,6 +9,7 @@ use std::sync::{LazyLock, OnceLock};
 use std::{env, thread};
 
 use nix::sched::{CloneFlags, setns};
+use tempfile::TempDir;
 use xtask::lab::{Lab, Settings, TemporaryLab};
 
 use crate::Job;
@@ -26,6 +27,7 @@ pub struct Testbed {
     lab: Option<TemporaryLab>,
     master: SocketAddr,
     public_directory: OnceLock<PathBuf>,
+    config_home: TempDir,
     _turn: File,
 }
 
@@ -40,7 +42,13 @@ impl Testbed {
             let _turn = wait_for_turn();
             let lab = Lab::temporary(settings).unwrap();
             let master = (lab.address(0).unwrap(), MASTER_PORT).into();
-            Testbed { lab: Some(lab), master, public_directory: OnceLock::new(), _turn }
+            Testbed {
+                lab: Some(lab),
+                master,
+                public_directory: OnceLock::new(),
+                config_home: TempDir::new().unwrap(),
+                _turn,
+            }
         })
     }
 
@@ -48,7 +56,7 @@ impl Testbed {
     pub fn loopback() -> Testbed {
         let _turn = wait_for_turn();
         let master = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap();
-        Testbed { lab: None, master, public_directory: OnceLock::new(), _turn }
+        Testbed { lab: None, master, public_directory: OnceLock::new(), config_home: TempDir::new().unwrap(), _turn }
     }
 
     /// Where rank 0 listens for the others.
@@ -81,8 +89,12 @@ impl Testbed {
         thread::scope(|scope| scope.spawn(inside).join().unwrap())
     }
 
+    /// The hosts share a configuration directory, and so a key file, which is not the user's.
     pub fn braid(&self, host: usize) -> Command {
-        self.lab.as_ref().map_or_else(|| Command::new(&*BRAID), |lab| lab.command(host, &*BRAID).unwrap())
+        let mut braid =
+            self.lab.as_ref().map_or_else(|| Command::new(&*BRAID), |lab| lab.command(host, &*BRAID).unwrap());
+        braid.env("XDG_CONFIG_HOME", self.config_home.path());
+        braid
     }
 
     /// As `nobody`, with a login shell's usual limits.

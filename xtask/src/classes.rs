@@ -12,7 +12,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 use xtask::cargo;
 use xtask::lab::{Fault, Lab, Settings, TemporaryLab};
-use xtask::process::{Background, POLL_INTERVAL, clear_braid_variables};
+use xtask::process::{Background, LAB_KEY, POLL_INTERVAL, clear_braid_variables};
 
 use crate::privilege::{Privilege, become_command};
 use crate::{interruption, packages};
@@ -178,7 +178,7 @@ impl Experiment {
             let mut command = self.lab.command(rank, self.programs.join(program))?;
             clear_braid_variables(&mut command);
             let place = format!("--json --rank {rank} --world {world} --master {master}:{port}");
-            Background::start(command.args(arguments(rank)).args(words(&place)))
+            Background::start(command.args(arguments(rank)).args(words(&place)).envs([LAB_KEY]))
         };
         (0..world).map(start).collect()
     }

@@ -14,6 +14,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 /// How often a waiting parent looks at its children: prompt to a person, and no load on the run being measured.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
+/// Stands in for the key file among the ranks of a lab, which nothing outside can reach, so that a run makes none.
+pub const LAB_KEY: (&str, &str) = ("BRAID_USER_KEY", "the lab's key");
+
 /// Looks on `PATH`, and then in the administrator's directories, which Debian leaves off a user's.
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();

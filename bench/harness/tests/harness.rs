@@ -11,6 +11,8 @@ const VERSION_1: &str = include_str!("../../../userspace/results/tests/version-1
 
 fn harness(arguments: &str, out: &Path) -> Output {
     let mut command = Command::new(env!("CARGO_BIN_EXE_braid-harness"));
+    // So that `braid launch` makes no key file.
+    command.env("XDG_CONFIG_HOME", "/dev/null");
     command.args(arguments.split_whitespace()).arg("--out").arg(out).output().unwrap()
 }
 

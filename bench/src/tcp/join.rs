@@ -6,7 +6,8 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use braid_raw::other_job;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +19,9 @@ const RETRY_PAUSE: Duration = Duration::from_millis(10);
 const FIRST_PATIENCE: Duration = Duration::from_millis(30);
 /// Holds the addresses of the largest world.
 const MAX_MESSAGE: usize = 64 << 10;
+
+/// Rank 0's answer to a [`Hello`]: every rank's address, or the other job that it is of.
+type Welcome = std::result::Result<Vec<SocketAddr>, String>;
 
 #[derive(Serialize, Deserialize)]
 struct Hello {
@@ -39,13 +43,13 @@ pub fn connect_all(options: &Options, sockets: usize, tuning: Tuning) -> Result<
     for (peer, &address) in addresses.iter().enumerate().take(rank) {
         for (index, slot) in mesh[peer].iter_mut().enumerate() {
             let stream = deadline.dial(address).with_context(|| format!("cannot reach rank {peer} at {address}"))?;
-            write(&stream, &(rank, index))?;
+            write(&stream, &(options.job(), (rank, index)))?;
             *slot = Some(Socket::new(stream, peer, tuning)?);
         }
     }
     for _ in 0..(world - 1 - rank) * sockets {
-        let stream = deadline.accept_speaker(&listener).context("not every higher rank connected")?;
-        let (peer, index): (usize, usize) = deadline.read(&stream)?;
+        let (stream, (peer, index)): (_, (usize, usize)) =
+            deadline.accept_member(&listener, &options.job()).context("not every higher rank connected")?;
         let slot = mesh.get_mut(peer).and_then(|slots| slots.get_mut(index));
         let slot = slot.filter(|slot| peer > rank && slot.is_none()).context("another job connected to this one")?;
         *slot = Some(Socket::new(stream, peer, tuning)?);
@@ -60,8 +64,9 @@ fn lead(options: &Options, plan: &str, deadline: Deadline) -> Result<(TcpListene
     addresses[0] = Some(master);
     let mut followers = Vec::new();
     while let Some(missing) = addresses.iter().position(Option::is_none) {
-        let stream = deadline.accept_speaker(&listener).with_context(|| format!("rank {missing} did not join"))?;
-        let Hello { rank, port, plan: theirs } = deadline.read(&stream)?;
+        let (stream, Hello { rank, port, plan: theirs }) = deadline
+            .accept_member(&listener, &options.job())
+            .with_context(|| format!("rank {missing} did not join"))?;
         ensure!(theirs == plan, "rank {rank} runs ({theirs}) but rank 0 runs ({plan}); give all ranks the same flags");
         let slot = addresses.get_mut(rank).filter(|slot| slot.is_none());
         *slot.with_context(|| format!("two processes have --rank {rank}"))? =
@@ -69,7 +74,7 @@ fn lead(options: &Options, plan: &str, deadline: Deadline) -> Result<(TcpListene
         followers.push(stream);
     }
     let addresses: Vec<SocketAddr> = addresses.into_iter().flatten().collect();
-    followers.iter().try_for_each(|stream| write(stream, &addresses))?;
+    followers.iter().try_for_each(|stream| write(stream, &Welcome::Ok(addresses.clone())))?;
     Ok((listener, addresses))
 }
 
@@ -77,8 +82,9 @@ fn follow(options: &Options, plan: String, deadline: Deadline) -> Result<(TcpLis
     let master = options.master;
     let stream = deadline.dial(master).with_context(|| format!("cannot reach rank 0 at --master {master}"))?;
     let listener = TcpListener::bind((stream.local_addr()?.ip(), 0)).context("cannot listen")?;
-    write(&stream, &Hello { rank: options.rank, port: listener.local_addr()?.port(), plan })?;
-    let addresses: Vec<SocketAddr> = deadline.read(&stream).context("rank 0 did not start the job; see its output")?;
+    write(&stream, &(options.job(), Hello { rank: options.rank, port: listener.local_addr()?.port(), plan }))?;
+    let welcome: Welcome = deadline.read(&stream).context("rank 0 did not start the job; see its output")?;
+    let addresses = welcome.map_err(|theirs| anyhow!(other_job(master, &theirs, &options.job())))?;
     ensure!(addresses.len() == options.world, "rank 0 has another --world");
     Ok((listener, addresses))
 }
@@ -121,13 +127,15 @@ impl Deadline {
         }
     }
 
-    /// Passes over connections that end without a word, as one does that `dial` gave up on just as it was made.
-    fn accept_speaker(self, listener: &TcpListener) -> Result<TcpStream> {
+    /// The next caller that is of `job`, and its first message. Another job's is told so. Any other is passed over, such
+    /// as one that `dial` gave up on just as it was made.
+    fn accept_member<T: DeserializeOwned>(self, listener: &TcpListener, job: &str) -> Result<(TcpStream, T)> {
         loop {
             let stream = self.accept(listener)?;
-            stream.set_read_timeout(Some(self.left()?))?;
-            if stream.peek(&mut [0]).is_ok_and(|count| count > 0) {
-                return Ok(stream);
+            match self.read::<(String, serde_json::Value)>(&stream) {
+                Ok((theirs, message)) if theirs == job => return Ok((stream, serde_json::from_value(message)?)),
+                Ok(_) => _ = write(&stream, &Welcome::Err(job.into())),
+                Err(_) => _ = self.left()?,
             }
         }
     }

@@ -18,7 +18,7 @@ fn the_policy_runs_in_the_simulator() {
 fn the_policy_runs_on_the_wire() {
     let master = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let ranks = ["0", "1"].map(|rank| {
-        let place = [("BRAID_RANK", rank), ("BRAID_WORLD", "2"), ("BRAID_MASTER", &master)];
+        let place = [("BRAID_RANK", rank), ("BRAID_WORLD", "2"), ("BRAID_MASTER", &master), ("BRAID_KEY", "a key")];
         // Shared memory would leave the policy out.
         example().envs(place).env("BRAID_SHM", "0").stdout(Stdio::piped()).spawn().unwrap()
     });

@@ -39,6 +39,7 @@ fn garbage_idlers_and_wrong_keys_are_refused_and_keep_nobody_out() {
     let named = |job: &str, key: Option<&str>| {
         let mut config = config(scheduler.address, "lo", "udp");
         (config.job, config.key, config.paths) = (Some(job.into()), key.map(String::from), 1);
+        config.open = key.is_none();
         Endpoint::listen(&config).unwrap()
     };
     let refused =
@@ -63,9 +64,10 @@ fn garbage_idlers_and_wrong_keys_are_refused_and_keep_nobody_out() {
     refused.iter().for_each(|pair| pair.transfer(100_000));
 
     for (arguments, key, cause) in [
-        ("status --scheduler", Some("another"), "has a different BRAID_KEY"),
-        ("status --scheduler", None, "requires a BRAID_KEY"),
-        ("status --scheduler", Some(""), "BRAID_KEY is empty"),
+        ("status --scheduler", Some("another"), "has a different key; give this process the BRAID_KEY of"),
+        ("status --scheduler", None, "has a different key; copy ~/.config/braid/key from the scheduler's host to /"),
+        ("status --open --scheduler", None, "requires a key"),
+        ("status --scheduler", Some(""), "bad BRAID_KEY"),
         ("serve --listen", Some(KEY), "a free port"),
     ] {
         let end = scheduler.run(arguments, key);

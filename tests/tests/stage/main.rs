@@ -1,6 +1,7 @@
 //! `braid stage` across the fabric: the way that its data takes, and what a failure leaves on the disks.
 
 use std::fs::{self, File};
+use std::io::Read;
 use std::net::TcpStream;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -8,6 +9,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use braid_tests::{PATIENCE, Testbed, eventually};
+use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, setsockopt, socket, sockopt};
 use serde_json::Value;
 use tempfile::TempDir;
 use xtask::lab::Fault;
@@ -38,7 +40,7 @@ impl Copy {
         clear_braid_variables(&mut braid);
         let job = format!("--json --rank {rank} --world {world} --master {}", self.testbed.master());
         braid.arg("stage").args([self.directory(0), self.directory(rank)]).args(job.split(' '));
-        Background::start(braid.env("TMPDIR", self.scratch.path())).unwrap()
+        Background::start(braid.env("TMPDIR", self.scratch.path()).env("XDG_CONFIG_HOME", self.scratch.path())).unwrap()
     }
 
     fn start(&self, world: usize) -> Vec<Background> {
@@ -79,6 +81,35 @@ impl Copy {
 fn finish(ranks: Vec<Background>) -> Vec<Finished> {
     let deadline = Instant::now() + PATIENCE;
     ranks.into_iter().map(|rank| rank.finish(deadline).unwrap()).collect()
+}
+
+#[test]
+fn no_byte_of_a_file_can_be_read_on_the_wire_unless_encryption_is_turned_off() {
+    const TEXT: &[u8] = b"the model's weights ";
+    let Some(copy) = Copy::of(0) else { return };
+    fs::write(copy.directory(0).join("model"), TEXT.repeat(5000)).unwrap();
+    let is_readable = |encrypt: &str| {
+        let every_packet =
+            || socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_NONBLOCK, SockProtocol::EthAll);
+        let tap = copy.testbed.on_host(1, every_packet).unwrap();
+        setsockopt(&tap, sockopt::RcvBufForce, &(64 * MIB)).unwrap();
+        let start = |rank| {
+            let mut braid = Command::new("env");
+            let inner = copy.testbed.braid(rank);
+            braid.args(["BRAID_LINK=udp", encrypt]).arg(inner.get_program()).args(inner.get_args());
+            copy.start_by(braid, rank, 2)
+        };
+        let ends = finish([0, 1].map(start).into());
+        assert!(ends.iter().all(|end| end.status.success()), "{ends:#?}");
+        fs::remove_dir_all(copy.directory(1)).unwrap();
+        let (mut tap, mut packet, mut heard) = (File::from(tap), vec![0; MIB], Vec::new());
+        while let Ok(len) = tap.read(&mut packet) {
+            heard.extend(&packet[..len]);
+        }
+        assert!(heard.len() > 5000 * TEXT.len());
+        heard.windows(TEXT.len()).any(|window| window == TEXT)
+    };
+    assert_eq!(["BRAID_ENCRYPT=", "BRAID_ENCRYPT=0"].map(is_readable), [false, true]);
 }
 
 #[test]

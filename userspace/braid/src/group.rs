@@ -41,6 +41,9 @@ struct Peer {
 
 impl Group {
     /// Opens an endpoint and waits, for at most `config.join_timeout`, until every rank has done the same.
+    ///
+    /// Only ranks with the same `config.job` and the same key get in. That is the one that `braid launch` made for them,
+    /// or `config.key`, or else the user's key file, which is made on first use.
     pub fn join(membership: &Membership, config: &Config) -> Result<Self> {
         Self::join_by(membership, config, Endpoint::listen)
     }
@@ -73,7 +76,7 @@ impl Group {
             addresses.inspect_err(|error| endpoint.iter().for_each(|own| own.recorder().join_failed(error)))?;
         let peer = |(rank, text): (usize, String)| match text.parse() {
             Ok(address) => Ok((Rank(rank), address)),
-            Err(_) => Err(RendezvousError::BadAddress { rank: Rank(rank), text }),
+            Err(_) => Err(RendezvousError::BadAddress { rank: Rank(rank) }),
         };
         let members = addresses.into_iter().enumerate().map(peer).collect::<std::result::Result<Vec<_>, _>>()?;
         let endpoint = endpoint.expect("the rendezvous ends only once this rank has an address");

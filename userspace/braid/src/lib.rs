@@ -62,5 +62,7 @@ pub use region::Region;
 pub use rendezvous::RendezvousError;
 #[cfg(fuzzing)]
 pub use rendezvous::fuzz as fuzz_rendezvous;
+#[doc(hidden)]
+pub use rendezvous::sealed;
 pub use stats::{PathStats, PeerStats, Stats};
 pub use transfer::{Completion, Transfer, wait_any};

@@ -27,6 +27,7 @@ fn config(key: Option<&str>, seconds: u64) -> Config {
     let mut config = Config::default();
     (config.link, config.paths) = ("udp".parse().unwrap(), 2);
     (config.key, config.join_timeout) = (key.map(str::to_owned), Duration::from_secs(seconds));
+    config.open = key.is_none();
     config
 }
 
@@ -173,6 +174,36 @@ fn a_process_without_the_key_can_neither_join_nor_abort_the_job() {
     speak_version_200(&mut newer, Some("guess"), false);
     newer.read_to_end(&mut Vec::new()).unwrap();
     assert_joined(members.into_iter().chain([keyed(2, 3, Some("key"))]));
+}
+
+#[test]
+fn a_rank_of_another_job_is_told_both_names_and_changes_nothing() {
+    let master = free_master();
+    let of = |job: Option<&str>, rank, world| {
+        let mut config = config(Some("key"), 20);
+        config.job = job.map(String::from);
+        start_with(rank, world, master, config)
+    };
+    let members = [of(Some("B"), 0, 3), of(Some("B"), 1, 3)];
+    for (job, words) in [(Some("A"), "job \"A\""), (None, "a job with no name")] {
+        // A free seat, a taken seat and another world.
+        for (rank, world) in [(2, 3), (1, 3), (1, 9)] {
+            let error = failure(of(job, rank, world)).to_string();
+            assert!(error.contains(&format!("is of job \"B\", and this rank is of {words};")), "{error}");
+        }
+    }
+    assert!(matches!(failure(of(Some("A"), 0, 3)), RendezvousError::PortInUse { .. }));
+    assert_joined(members.into_iter().chain([of(Some("B"), 2, 3)]));
+}
+
+#[test]
+fn ranks_that_spell_their_master_differently_are_one_job() {
+    let master = free_master();
+    assert_joined([(0, "node1:7"), (1, "node1.example:7")].map(|(rank, spelling)| {
+        let vars = [("BRAID_MASTER", spelling), ("BRAID_KEY", "key"), ("BRAID_LINK", "udp")];
+        let lookup = |name: &str| vars.iter().find(|var| var.0 == name).map(|var| var.1.into());
+        start_with(rank, 2, master, Config::from_vars(lookup).unwrap())
+    }));
 }
 
 #[test]

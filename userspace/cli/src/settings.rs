@@ -1,5 +1,6 @@
 //! Flags for the library's settings. They stay text: the library has the one parser for flags and variables alike.
 
+use braid::sealed::Keyring;
 use braid::{Config, ConfigError, Membership};
 
 #[derive(clap::Args)]
@@ -20,6 +21,12 @@ pub struct Settings {
     /// How long a rank may stay silent before it counts as dead [default: 8]
     #[arg(long, env = "BRAID_PEER_TIMEOUT", value_name = "SECONDS")]
     peer_timeout: Option<String>,
+    /// The job's name, the same on every rank; a rank with another is turned away
+    #[arg(long, env = "BRAID_JOB", value_name = "NAME")]
+    job: Option<String>,
+    /// Use no key, so that whoever reaches the port gets in [env: BRAID_OPEN]
+    #[arg(long)]
+    open: bool,
     /// Let no measurement sway the order of a reduction [env: BRAID_DETERMINISTIC]
     #[arg(long)]
     deterministic: bool,
@@ -69,7 +76,7 @@ pub struct Settings {
     /// The socket of `braid agent`, if it is not at its default path
     #[arg(long, env = "BRAID_AGENT", value_name = "PATH", help_heading = "Transport")]
     agent: Option<String>,
-    /// Encrypt every packet, with the secret in BRAID_KEY [env: BRAID_ENCRYPT]
+    /// Encrypt every packet, which for files is the default [env: BRAID_ENCRYPT]
     #[arg(long, help_heading = "Transport")]
     encrypt: bool,
     /// The address that peers should use, behind NAT; with a port, where the first of --ports is published
@@ -82,9 +89,6 @@ pub struct Settings {
     /// Let the `braid sched serve` at this address set the job's class and paths
     #[arg(long, env = "BRAID_SCHEDULER", value_name = "HOST:PORT", help_heading = "Scheduling")]
     scheduler: Option<String>,
-    /// The job's name, the same on every rank [default: from the launcher, or the master's address]
-    #[arg(long, env = "BRAID_JOB", value_name = "NAME", help_heading = "Scheduling")]
-    job: Option<String>,
     /// The GPUs that this process keeps busy [default: 1]
     #[arg(long, env = "BRAID_GPUS", value_name = "N", help_heading = "Scheduling")]
     gpus: Option<String>,
@@ -94,13 +98,20 @@ pub struct Settings {
 }
 
 /// `BRAID_KEY`, which has no flag. Decoding it lossily, as the other variables are, would make different keys equal.
-pub fn key() -> Result<Option<String>, ConfigError> {
+fn key() -> Result<Option<String>, ConfigError> {
     let not_text = |_| ConfigError::Invalid {
         variable: "BRAID_KEY",
         value: "(hidden)".into(),
         reason: "expected UTF-8 text, such as base64 writes".into(),
     };
     std::env::var_os("BRAID_KEY").map(|key| key.into_string().map_err(not_text)).transpose()
+}
+
+/// The key of a command that opens no endpoint, and so has none of these flags but `--open`.
+pub fn keyring(open: bool) -> Result<Keyring, ConfigError> {
+    key()?;
+    let lookup = |name: &str| if open && name == "BRAID_OPEN" { Some("1".into()) } else { std::env::var(name).ok() };
+    Keyring::of(&Config::from_key_vars(lookup)?)
 }
 
 impl Settings {
@@ -111,6 +122,13 @@ impl Settings {
 
     pub fn membership(&self) -> Result<Membership, ConfigError> {
         Membership::from_vars(|name| self.lookup(name))
+    }
+
+    /// For a command that carries no user data, whose ranks meet without the key file.
+    pub fn keyless_membership(&self) -> Result<Membership, ConfigError> {
+        let mut membership = self.membership()?;
+        membership.needs_key = false;
+        Ok(membership)
     }
 
     /// Whether any of rank, world and master was given.
@@ -143,6 +161,7 @@ impl Settings {
             "BRAID_RDMA_GID" => self.rdma_gid.clone(),
             "BRAID_RDMA_MODE" => self.rdma_mode.clone(),
             "BRAID_AGENT" => self.agent.clone(),
+            "BRAID_OPEN" if self.open => Some("1".to_owned()),
             "BRAID_ENCRYPT" if self.encrypt => Some("1".to_owned()),
             "BRAID_ADVERTISE" => self.advertise.clone(),
             "BRAID_DETERMINISTIC" if self.deterministic => Some("1".to_owned()),

@@ -1,7 +1,8 @@
 //! `braid diagnose` on the records of real jobs, whose ranks are threads on loopback.
 
-use std::fs;
+use std::fs::{self, Permissions};
 use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Output};
 use std::sync::Barrier;
@@ -17,7 +18,7 @@ use tempfile::{TempDir, tempdir};
 fn job(directory: &Path, work: impl Fn(usize, &mut Communicator) + Sync) {
     let master = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let mut config = Config::default();
-    (config.link, config.record_dir) = (LinkChoice::Udp, Some(directory.into()));
+    (config.link, config.record_dir, config.open) = (LinkChoice::Udp, Some(directory.into()), true);
     let all_done = Barrier::new(3);
     let rank = |rank| {
         let mut communicator =
@@ -47,6 +48,17 @@ fn report(path: &Path, flags: &[&str]) -> Value {
 #[track_caller]
 fn assert_blames(report: &Value, cause: &str, rank: usize) {
     assert_eq!((&report["cause"], &report["findings"][0]["ranks"]), (&json!(cause), &json!([rank])), "{report:#}");
+}
+
+#[test]
+fn records_and_traces_are_private_even_in_place_of_a_public_file() {
+    let (records, elsewhere) = (healthy_job(), tempdir().unwrap());
+    let traces = ["new", "old"].map(|name| elsewhere.path().join(name));
+    fs::write(&traces[1], "").and_then(|()| fs::set_permissions(&traces[1], Permissions::from_mode(0o644))).unwrap();
+    traces.iter().for_each(|trace| drop(report(records.path(), &["--trace", trace.to_str().unwrap()])));
+    let files = fs::read_dir(&records).unwrap().map(|entry| entry.unwrap().path()).chain(traces);
+    let modes: Vec<_> = files.map(|path| fs::metadata(path).unwrap().permissions().mode() & 0o777).collect();
+    assert_eq!(modes, [0o600; 5]);
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! `braid launch` on this host, which needs no SSH. `tests/tests/operate` has the tests with a real sshd.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader};
+use std::net::TcpListener;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::path::Path;
@@ -14,6 +16,8 @@ use nix::unistd::Pid;
 fn launch(hosts: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_braid"));
     command.args(["launch", "--grace", "1", "--hosts", hosts]);
+    // No key file can be made there, and a launch does without.
+    command.env("XDG_CONFIG_HOME", "/dev/null");
     command
 }
 
@@ -51,7 +55,8 @@ fn start_stubborn_ranks() -> (Child, Vec<String>) {
 fn each_rank_gets_braids_and_torchs_variables() {
     let show = "echo $BRAID_RANK/$BRAID_WORLD $BRAID_MASTER $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK \
                 $MASTER_ADDR:$MASTER_PORT";
-    let output = script("localhost:2,127.0.0.1", show).env("BRAID_RANK", "9").output().unwrap();
+    let output =
+        script("localhost:2,127.0.0.1", show).env("BRAID_RANK", "9").env("BRAID_MASTER", ":29501").output().unwrap();
     assert_eq!(
         sorted_lines(&output.stdout),
         [
@@ -61,6 +66,25 @@ fn each_rank_gets_braids_and_torchs_variables() {
         ]
     );
     assert_eq!(error_of(&output), (Some(0), ""));
+}
+
+#[test]
+fn launches_that_start_at_once_share_no_port_and_no_key() {
+    let start = |_| {
+        let mut command = script("localhost", "echo $MASTER_PORT ${BRAID_MASTER#*:} $BRAID_LAUNCH_KEY; sleep 100");
+        command.envs([("BRAID_NO_LABEL", "1"), ("BRAID_KEY", "shared"), ("BRAID_JOB", "shared")]);
+        command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap()
+    };
+    // Another program may hold it already.
+    let taken = TcpListener::bind("127.0.0.1:29500");
+    let mut launchers: Vec<Child> = (0..8).map(start).collect();
+    let line = |launcher: &mut Child| BufReader::new(launcher.stdout.as_mut()?).lines().next()?.ok();
+    let lines: Vec<String> = launchers.iter_mut().filter_map(line).collect();
+    for launcher in &mut launchers {
+        launcher.kill().and_then(|()| launcher.wait()).unwrap();
+    }
+    let words: HashSet<&str> = lines.iter().flat_map(|line| line.split(' ')).collect();
+    assert!(words.len() == 3 * 8 && (taken.is_err() || !words.contains("29500")), "{lines:?}");
 }
 
 #[test]

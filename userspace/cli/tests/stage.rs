@@ -21,7 +21,7 @@ fn free_address() -> String {
 fn shell(directory: &Path, script: &str) -> Command {
     let mut command = Command::new("sh");
     command.env_clear().envs([("BRAID_LINK", "udp"), ("BRAID_PATHS", "4"), ("BRAID_PEER_TIMEOUT", "30")]);
-    command.env("PATH", "/usr/bin:/bin").env("TMPDIR", directory).current_dir(directory);
+    command.env("PATH", "/usr/bin:/bin").env("TMPDIR", directory).env("HOME", directory).current_dir(directory);
     command.args(["-c", script, BRAID]).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
@@ -106,7 +106,8 @@ fn a_served_directory_is_read_until_the_server_is_told_to_stop() {
     let (mut stdout, mut line) = (BufReader::new(server.stdout.take().unwrap()), String::new());
     stdout.read_line(&mut line).unwrap();
     let address = serde_json::from_str::<Value>(&line).unwrap()["address"].as_str().unwrap().to_owned();
-    let config = braid_stage::config_beside(&braid::Config::default());
+    let mut config = braid_stage::config_beside(&braid::Config::default());
+    config.key = Some(fs::read_to_string(scratch.path().join(".config/braid/key")).unwrap().trim().into());
     let dataset = braid_stage::Dataset::open(&address, scratch.path(), 1 << 30, SystemTime::now(), config).unwrap();
     assert!(fs::read(dataset.file("model".as_ref(), &|| false).unwrap().path()).unwrap() == bytes);
 

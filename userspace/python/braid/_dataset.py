@@ -107,8 +107,8 @@ class Dataset:
 class DatasetServer:
     """Serves the files under `directory`, from threads of its own, until it is closed or no longer referred to.
 
-    `address` is `"HOST:PORT"`: a TCP port on this host, or 0 for any. Without `BRAID_KEY`, whoever reaches that port
-    can read the files.
+    `address` is `"HOST:PORT"`: a TCP port on this host, or 0 for any. Only clients with the same key can read the
+    files: `BRAID_KEY`, or else the key file `~/.config/braid/key`, which is made on first use.
     """
 
     def __init__(self, directory: _Path, address: str) -> None:

@@ -7,13 +7,20 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 
 import braid
 
 pytestmark = pytest.mark.newest_only
+
+
+@pytest.fixture(autouse=True)
+def config_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
 
 
 @pytest.fixture
@@ -64,6 +71,39 @@ def calls_and_errors(root):
         with pytest.raises(TypeError):
             data.prefetch("01.bin")
     assert "torch" not in sys.modules
+
+
+def strangers(root):
+    def read_as(host, **variables):
+        os.environ.update(XDG_CONFIG_HOME=f"{root}/{host}", **variables)
+        try:
+            return braid.Dataset(server.address, tempfile.mkdtemp(dir=root), 1 << 30).read("01.bin")
+        finally:
+            for name in variables:
+                del os.environ[name]
+
+    # As `braid launch` starts it, from a host with a key file of its own.
+    os.environ["BRAID_USER_KEY"] = "the launcher's"
+    Path(f"{root}/config/braid").mkdir(parents=True)
+    Path(f"{root}/config/braid/key").touch(0o600)
+    Path(f"{root}/config/braid/key").write_text("the host's\r\n")
+    launched = braid.DatasetServer(f"{root}/served", "127.0.0.1:0")
+    del os.environ["BRAID_USER_KEY"]
+    by_hand = braid.DatasetServer(f"{root}/served", "127.0.0.1:0")
+    due = random.Random(1).randbytes(100_000)
+    for server in by_hand, launched:
+        with pytest.raises(OSError, match=f"copy ~/.config/braid/key from the server's host to {root}/other/braid/key"):
+            read_as("other")
+        with pytest.raises(OSError, match="requires a key"):
+            read_as("other", BRAID_OPEN="1")
+        assert server.stats()["requests"] == 0
+        assert read_as("config") == read_as("config", BRAID_USER_KEY="another launcher's") == due
+        assert read_as("other", BRAID_KEY="the host's") == read_as("other", BRAID_USER_KEY="the host's") == due
+    assert read_as("other", BRAID_USER_KEY="the launcher's") == due
+
+
+def test_only_the_key_of_the_servers_host_or_of_its_launcher_reads_its_files(served):
+    isolated(strangers, served)
 
 
 def test_files_and_ranges_are_read_without_torch_and_mistakes_raise(served):

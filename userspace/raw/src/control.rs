@@ -1,15 +1,21 @@
 //! How the two ranks agree on things.
 
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::thread::sleep;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::{PAUSE, Seat};
+
+/// What a rank of the job `ours` says when rank 0 turns it away.
+pub fn other_job(master: SocketAddr, theirs: &str, ours: &str) -> String {
+    let theirs = theirs.replace(char::is_control, "?");
+    format!("rank 0 at {master} is of {theirs}, and this rank is of {ours}; give each job its own --master port")
+}
 
 /// A TCP connection between the ranks, for lines of JSON outside the timed part.
 pub struct Control {
@@ -21,14 +27,27 @@ impl Control {
     /// Holds the times of the most iterations that the flags allow.
     const MAX_LINE: u64 = 1 << 30;
 
-    pub(crate) fn connect(seat: &Seat) -> Result<Self> {
-        let (master, start, leads) = (seat.master, Instant::now(), seat.rank == 0);
-        let listener = leads.then(|| TcpListener::bind(master)).transpose();
+    /// Rank 0 turns away a caller that is not of `job`, and waits on.
+    pub(crate) fn connect(seat: &Seat, job: &str) -> Result<Self> {
+        let (master, start) = (seat.master, Instant::now());
+        let listener = (seat.rank == 0).then(|| TcpListener::bind(master)).transpose();
         let listener = listener.with_context(|| format!("cannot listen on --master {master}"))?;
+        loop {
+            let mut control = Self::meet(seat, listener.as_ref(), start)?;
+            match control.swap(&job.to_owned()) {
+                Ok(theirs) if theirs == job => return Ok(control),
+                _ if control.leads => {}
+                theirs => bail!(other_job(master, &theirs?, job)),
+            }
+        }
+    }
+
+    fn meet(seat: &Seat, listener: Option<&TcpListener>, start: Instant) -> Result<Self> {
+        let (master, leads) = (seat.master, listener.is_some());
         let stream = loop {
             let left = seat.join_timeout.saturating_sub(start.elapsed());
             ensure!(!left.is_zero(), "rank {} was not at --master {master} within --join-timeout", seat.rank ^ 1);
-            let attempt = match &listener {
+            let attempt = match listener {
                 Some(listener) => listener.set_nonblocking(true).and_then(|()| Ok(listener.accept()?.0)),
                 None => TcpStream::connect_timeout(&master, left),
             };

@@ -14,7 +14,7 @@ use anyhow::Result;
 use braid_link::LinkConfig;
 use nix::time::ClockId;
 
-pub use control::Control;
+pub use control::{Control, other_job};
 pub use link::Routed;
 pub use pair::Pair;
 

@@ -53,9 +53,9 @@ pub struct Pair<W> {
 }
 
 impl<W: Wire> Pair<W> {
-    /// Meets the other rank, which must have the same link and the same `plan`.
-    pub fn join(seat: Seat, config: &LinkConfig, plan: &str) -> Result<Self> {
-        let mut control = Control::connect(&seat)?;
+    /// Meets the other rank, which must be of the same `job`, with the same link and the same `plan`.
+    pub fn join(seat: Seat, config: &LinkConfig, job: &str, plan: &str) -> Result<Self> {
+        let mut control = Control::connect(&seat, job)?;
         let (rank, plan) = (seat.rank, format!("{plan}, link {}", config.choice));
         let theirs: String = control.swap(&plan)?;
         ensure!(theirs == plan, "rank {rank} runs ({plan}) but the other runs ({theirs:?}); give both the same flags");

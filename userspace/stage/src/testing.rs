@@ -9,6 +9,7 @@ pub(crate) fn config() -> Config {
     let mut config = Config::default();
     (config.ifname, config.link, config.paths) = (Some("lo".into()), LinkChoice::Udp, 2);
     config.peer_timeout = std::time::Duration::from_secs(30);
+    config.key = Some("the tests' key".into());
     config
 }
 

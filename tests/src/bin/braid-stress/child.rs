@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
+use xtask::process::LAB_KEY;
 use xtask::process::POLL_INTERVAL;
 
 use crate::messages::{Order, Report};
@@ -26,7 +27,7 @@ impl Child {
     /// `command` runs this program on a lab's host. What the worker complains of goes to this process's standard error.
     pub fn start(command: &mut Command) -> Result<Child> {
         let records = TempDir::new()?;
-        command.arg("worker").env("BRAID_RECORD_DIR", records.path());
+        command.arg("worker").env("BRAID_RECORD_DIR", records.path()).envs([LAB_KEY]);
         let mut process =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot start a worker")?;
         let (lines, (sender, reports)) = (BufReader::new(process.stdout.take().expect("it is piped")), mpsc::channel());

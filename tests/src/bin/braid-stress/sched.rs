@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use xtask::lab::{Lab, Settings};
-use xtask::process::Background;
+use xtask::process::{Background, LAB_KEY};
 
 use crate::train::Tally;
 
@@ -134,7 +134,7 @@ impl Rig<'_> {
     fn together(&self, is_scheduled: bool, seed: u64) -> Result<[Tally; 2]> {
         let (address, times) = (format!("{}:29700", self.lab.address(0)?), (WARMUP, self.args.seconds));
         let mut serve = self.lab.command(0, &self.args.braid)?;
-        serve.args(["sched", "serve", "--listen", &address]).env("BRAID_LOG", "info");
+        serve.args(["sched", "serve", "--listen", &address]).env("BRAID_LOG", "info").envs([LAB_KEY]);
         let scheduler = is_scheduled.then(|| Background::start(&mut serve)).transpose()?;
         let start = |job| self.start(job, times, seed, is_scheduled.then_some(&address));
         let (first, second) = (start(0)?, start(1)?);
@@ -160,7 +160,7 @@ impl Rig<'_> {
             let mut command = self.lab.command(2 * job + rank, env::current_exe()?)?;
             command.args(flags.split(' ')).env("BRAID_RANK", rank.to_string()).env("BRAID_WORLD", "2");
             command.env("BRAID_MASTER", format!("{}:29500", self.lab.address(2 * job)?));
-            command.env("BRAID_JOB", NAMES[job]).env("BRAID_GPUS", (gpus / 2).to_string());
+            command.env("BRAID_JOB", NAMES[job]).env("BRAID_GPUS", (gpus / 2).to_string()).envs([LAB_KEY]);
             Background::start(command.env("BRAID_SCHEDULER", scheduler.map_or("", String::as_str)))
         };
         (0..2).map(start).collect()

@@ -1,5 +1,7 @@
 //! An endpoint's settings, and the one parser of their `BRAID_*` variables.
 
+mod key_file;
+mod keyring;
 mod scheduling;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -17,6 +19,8 @@ use braid_proto::Class;
 use braid_proto::limits::{PATHS_MAX, RAILS_MAX};
 use braid_proto::policy::{Balancing, Congestion};
 use braid_rdma::{Rdma, RdmaError, RdmaMode, Wanted};
+pub use key_file::random_key;
+pub use keyring::{DefaultKey, Keyring, Secret};
 pub use vars::ConfigError;
 pub(crate) use vars::{Vars, environment};
 
@@ -60,8 +64,10 @@ pub struct Config {
     pub class: Class,
     /// `HOST:PORT` of `braid sched serve`, which then sets this endpoint's class and paths (`BRAID_SCHEDULER`).
     pub scheduler: Option<String>,
-    /// What the scheduler calls this endpoint's job. Without a name, connected endpoints are one job (`BRAID_JOB`).
+    /// The job's name, which every rank of a group must share, and which the scheduler shows (`BRAID_JOB`).
     pub job: Option<String>,
+    /// What the scheduler calls a job without one. Ranks may spell their master differently, so no group checks it.
+    pub(crate) default_job: Option<String>,
     /// The GPUs that this process keeps busy, for the scheduler (`BRAID_GPUS`).
     pub gpus: u32,
     /// How long they compute in an iteration; by default, as long as nothing is being sent (`BRAID_COMPUTE`).
@@ -70,9 +76,17 @@ pub struct Config {
     pub peer_timeout: Duration,
     /// How long a rank waits for the rest of its group (`BRAID_JOIN_TIMEOUT`).
     pub join_timeout: Duration,
-    /// A secret that peers must prove they know (`BRAID_KEY`).
+    /// A secret that peers must prove they know. Without it, groups and servers use the user's key file, which is made
+    /// on first use (`BRAID_KEY`).
     pub key: Option<String>,
-    /// Encrypt and authenticate every packet, which needs `key` (`BRAID_ENCRYPT`).
+    #[doc(hidden)]
+    pub default_key: DefaultKey,
+    /// Use no key at all, so that whoever reaches a group's or a server's port gets in (`BRAID_OPEN`).
+    pub open: bool,
+    /// Encrypt what staging and data sets send, even without `encrypt`. Only `BRAID_ENCRYPT=0` turns it off.
+    #[doc(hidden)]
+    pub encrypt_files: bool,
+    /// Encrypt and authenticate every packet (`BRAID_ENCRYPT`).
     pub encrypt: bool,
     /// The address that peers should use, behind NAT. A port other than 0 is where the first of `ports` is published
     /// (`BRAID_ADVERTISE`).
@@ -113,11 +127,15 @@ impl Default for Config {
             class: Class::default(),
             scheduler: None,
             job: None,
+            default_job: None,
             gpus: 1,
             compute: None,
             peer_timeout: DEFAULT_PEER_TIMEOUT,
             join_timeout: DEFAULT_JOIN_TIMEOUT,
             key: None,
+            default_key: DefaultKey::File,
+            open: false,
+            encrypt_files: true,
             encrypt: false,
             advertise: None,
             engines: 1,
@@ -159,13 +177,17 @@ impl Config {
             lb: vars.parse("BRAID_LB", Balancing::from_str)?.unwrap_or(default.lb),
             class: vars.parse("BRAID_CLASS", Class::from_str)?.unwrap_or(default.class),
             scheduler: vars.get("BRAID_SCHEDULER").map(|text| text.trim().to_owned()),
-            job: scheduling::job(&vars),
+            job: vars.get("BRAID_JOB").map(|text| text.trim().to_owned()),
+            default_job: scheduling::default_job(&vars),
             gpus: vars.parse("BRAID_GPUS", scheduling::parse_gpus)?.unwrap_or(default.gpus),
             compute: vars.parse("BRAID_COMPUTE", scheduling::parse_compute)?,
             peer_timeout: vars.parse("BRAID_PEER_TIMEOUT", parse_seconds)?.unwrap_or(default.peer_timeout),
             join_timeout: vars.parse("BRAID_JOIN_TIMEOUT", parse_seconds)?.unwrap_or(default.join_timeout),
             // An empty key is refused, not ignored: it is what a secret that failed to load looks like.
-            key: lookup("BRAID_KEY"),
+            key: lookup("BRAID_KEY").map(|key| key.trim().to_owned()),
+            default_key: vars.get("BRAID_USER_KEY").map(Secret).map_or(default.default_key, DefaultKey::Launchers),
+            open: vars.parse("BRAID_OPEN", parse_switch)?.unwrap_or(default.open),
+            encrypt_files: vars.parse("BRAID_ENCRYPT", parse_switch)?.unwrap_or(default.encrypt_files),
             encrypt: vars.parse("BRAID_ENCRYPT", parse_switch)?.unwrap_or(default.encrypt),
             advertise: vars.parse("BRAID_ADVERTISE", parse_advertised)?,
             engines: vars
@@ -224,11 +246,11 @@ impl Config {
         if self.key.as_deref() == Some("") {
             return Err(ConfigError::invalid("BRAID_KEY", "", "set it to the job's secret, or unset it"));
         }
-        if self.encrypt && self.key.is_none() {
-            return Err(ConfigError::Missing { variable: "BRAID_KEY", hint: "BRAID_ENCRYPT needs the job's secret" });
+        if self.open && self.key.is_some() {
+            return Err(ConfigError::invalid("BRAID_OPEN", 1, "BRAID_KEY is set too; keep one"));
         }
         if let Some(mode) = self.rdma_mode.filter(|mode| self.encrypt && mode.places()) {
-            let reason = "the NIC cannot place encrypted bytes; with BRAID_ENCRYPT, use ud";
+            let reason = "the NIC cannot place encrypted bytes; use ud, or set BRAID_ENCRYPT=0";
             return Err(ConfigError::invalid("BRAID_RDMA_MODE", mode, reason));
         }
         self.advertise.map_or(Ok(()), |advertised| self.validate_advertised(advertised))
@@ -288,6 +310,7 @@ impl fmt::Debug for Config {
             .field("peer_timeout", &self.peer_timeout)
             .field("join_timeout", &self.join_timeout)
             .field("key", &self.key.as_ref().map(|_| "(hidden)"))
+            .field("open", &self.open)
             .field("encrypt", &self.encrypt)
             .field("advertise", &self.advertise)
             .field("engines", &self.engines)

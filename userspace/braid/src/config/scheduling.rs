@@ -17,9 +17,9 @@ pub(super) fn parse_compute(text: &str) -> Result<Duration, &'static str> {
     super::parse_seconds(text).or(Err(EXPECTED_COMPUTE))
 }
 
-/// `BRAID_JOB`, or what the launcher gives all ranks alike. Connections alone would not do under NCCL, where the ranks
+/// What the launcher gives all ranks alike. Connections alone would not do under NCCL, where the ranks
 /// of one host meet over NVLink, so that each rail looks like a job.
-pub(super) fn job(vars: &Vars) -> Option<String> {
+pub(super) fn default_job(vars: &Vars) -> Option<String> {
     let get = |name| vars.get(name).map(|text| text.trim().to_owned());
     let slurm = || Some(format!("slurm-{}", get("SLURM_JOB_ID")?));
     let torchrun = || Some(format!("{}:{}", get("MASTER_ADDR")?, get("MASTER_PORT")?));
@@ -28,8 +28,7 @@ pub(super) fn job(vars: &Vars) -> Option<String> {
         let host = master.rsplit_once(':').map_or("", |(host, _)| host).trim_matches(['[', ']']);
         host != "localhost" && !host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback() || ip.is_unspecified())
     };
-    let launchers = || slurm().or_else(|| torchrun().or_else(|| get("BRAID_MASTER")).filter(is_shared));
-    get("BRAID_JOB").or_else(|| launchers().filter(|name| is_job_name(name)))
+    slurm().or_else(|| torchrun().or_else(|| get("BRAID_MASTER")).filter(is_shared)).filter(|name| is_job_name(name))
 }
 
 pub(super) fn validate(config: &Config) -> Result<(), ConfigError> {

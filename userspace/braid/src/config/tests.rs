@@ -55,7 +55,8 @@ fn a_bad_value_is_refused_under_its_variables_name() {
         ("BRAID_LB", &["ecmp"]),
         ("BRAID_PEER_TIMEOUT", &["0", "-1", "nan", "inf", "1e18"]),
         ("BRAID_JOIN_TIMEOUT", &["5s"]),
-        ("BRAID_KEY", &[""]),
+        ("BRAID_KEY", &["", " \n"]),
+        ("BRAID_OPEN", &["maybe"]),
         ("BRAID_ENGINES", &["0", "33", "all"]),
         ("BRAID_ADVERTISE", &["host", "0.0.0.0", "192.0.2.1:9000"]),
         ("BRAID_METRICS", &["9464"]),
@@ -89,9 +90,14 @@ fn debug_output_hides_the_key() {
 }
 
 #[test]
-fn encryption_without_a_key_is_refused() {
-    let error = Config::from_vars(lookup(&[("BRAID_ENCRYPT", "1")])).unwrap_err();
-    assert_eq!(error.to_string(), "BRAID_KEY is not set: BRAID_ENCRYPT needs the job's secret");
+fn only_an_explicit_setting_lets_files_go_in_the_clear_or_a_port_go_without_a_key() {
+    let for_files = |vars| Config::from_vars(lookup(vars)).unwrap().for_files();
+    assert!(for_files(&[]).encrypt && Config::default().for_files().encrypt);
+    assert!(!for_files(&[("BRAID_ENCRYPT", "0")]).encrypt);
+    let key = |vars| Keyring::of(&for_files(vars)).unwrap().first().map(String::from);
+    assert_eq!((key(&[("BRAID_KEY", "secret\n")]), key(&[("BRAID_OPEN", "1")])), (Some("secret".into()), None));
+    let error = Config::from_vars(lookup(&[("BRAID_KEY", "secret"), ("BRAID_OPEN", "1")])).unwrap_err();
+    assert!(error.to_string().ends_with("BRAID_KEY is set too; keep one"), "{error}");
 }
 
 #[test]
@@ -111,8 +117,12 @@ fn a_job_without_a_name_gets_its_launchers() {
         ("MASTER_PORT", "29500"),
         ("BRAID_MASTER", "node1:7"),
     ];
-    let job = |skipped: usize| Config::from_vars(lookup(&vars[skipped..])).unwrap().job.unwrap();
+    let job = |skipped: usize| {
+        let config = Config::from_vars(lookup(&vars[skipped..])).unwrap();
+        assert_eq!(config.job.is_some(), skipped == 0);
+        config.job.or(config.default_job).unwrap()
+    };
     assert_eq!([0, 1, 2, 4].map(job), ["gpt", "slurm-71", "node1:29500", "node1:7"]);
     let on_one_host = [("MASTER_ADDR", "localhost"), ("MASTER_PORT", "29500")];
-    assert_eq!(Config::from_vars(lookup(&on_one_host)).unwrap().job, None);
+    assert_eq!(Config::from_vars(lookup(&on_one_host)).unwrap().default_job, None);
 }

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// A setting that is absent or cannot be used.
@@ -16,6 +17,12 @@ pub enum ConfigError {
     /// Neither `variable` nor a launcher gave the setting.
     #[error("{} is not set: {hint}", spellings(variable))]
     Missing { variable: &'static str, hint: &'static str },
+    /// There is no key file to be had.
+    #[error("BRAID_KEY is not set, and {reason}")]
+    NoKey { reason: String },
+    /// The key file is there, and holds no secret.
+    #[error("the key file {} {reason}", path.display())]
+    KeyFile { path: PathBuf, reason: String },
 }
 
 impl ConfigError {

@@ -32,7 +32,7 @@ impl Crew {
     pub fn start<P: Policy>(config: &Config, make_policy: impl FnMut() -> P + Send + 'static) -> Result<Self> {
         let links = open_links(config)?;
         let nics: Vec<LinkInfo> = links[0].iter().map(|link| link.info().clone()).collect();
-        let key = config.key.as_ref().map(|key| Key::new(key.as_bytes()));
+        let key = config.key.as_deref().or(config.encrypt.then_some("")).map(|key| Key::new(key.as_bytes()));
         let key = key.map(|key| if config.encrypt { key.for_encryption() } else { key });
         let settings = settings(config, &nics, key.clone())?;
         let mut transport = Transport::new(settings, make_policy);

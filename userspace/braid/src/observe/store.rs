@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::unistd::geteuid;
@@ -27,8 +27,13 @@ pub fn check_private(directory: &Path) -> io::Result<()> {
 }
 
 pub(super) fn make_private(directory: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    make_directory(directory)?;
     check_private(directory)
+}
+
+/// One that exists keeps its mode, since others may use it too.
+fn make_directory(directory: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)
 }
 
 /// A part of a file's name, with no dot or slash in it.
@@ -37,14 +42,15 @@ fn word(text: &str) -> String {
 }
 
 /// Writes `record` whole or not at all, in place of its endpoint's earlier one, and removes its host's oldest records.
+/// Only this user can read it.
 pub fn save(record: &Record, directory: &Path) -> io::Result<PathBuf> {
     let endpoint = &record.status.endpoint;
     let prefix = format!("braid.{}.", word(&endpoint.host));
     let name = format!("{prefix}{}.{}", word(&endpoint.name().replace(' ', "")), word(&endpoint.id));
     let path = directory.join(format!("{name}.json"));
     let partial = directory.join(format!("{name}-{}.partial", std::process::id()));
-    fs::create_dir_all(directory)?;
-    let mut file = BufWriter::new(OpenOptions::new().write(true).create_new(true).open(&partial)?);
+    make_directory(directory)?;
+    let mut file = BufWriter::new(OpenOptions::new().write(true).create_new(true).mode(0o600).open(&partial)?);
     let written = record.write(&mut file).and_then(|()| file.flush()).and_then(|()| fs::rename(&partial, &path));
     if written.is_err() {
         let _ = fs::remove_file(&partial);
@@ -54,16 +60,18 @@ pub fn save(record: &Record, directory: &Path) -> io::Result<PathBuf> {
     Ok(path)
 }
 
-/// Other ranks prune at the same time, so a file that is gone is no error.
+/// Other ranks prune at the same time, so a file that is gone is no error. Other users' records are left alone.
 fn prune(directory: &Path, prefix: &str, spared: &Path) {
+    // Not the process's id, which NFS may map to another.
+    let Ok(owner) = fs::metadata(spared).map(|found| found.uid()) else { return };
     let is_record = |name: &str| {
         let parts: Vec<_> = name.strip_prefix(prefix).unwrap_or_default().split('.').collect();
         matches!(parts[..], [who, _, "json" | "partial"] if who.starts_with("rank") || who.starts_with("process"))
     };
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     let records = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_record) && entry.path() != spared);
-    let mut dated: Vec<_> =
-        records.filter_map(|entry| Some((entry.metadata().ok()?.modified().ok()?, entry.path()))).collect();
+    let own = |entry: &fs::DirEntry| entry.metadata().ok().filter(|found| found.uid() == owner);
+    let mut dated: Vec<_> = records.filter_map(|entry| Some((own(&entry)?.modified().ok()?, entry.path()))).collect();
     dated.sort();
     for (_, path) in dated.iter().rev().skip(KEPT - 1) {
         let _ = fs::remove_file(path);
@@ -93,6 +101,16 @@ mod tests {
             .fold(None, |_, path| Some(path));
         assert_eq!(fs::read_dir(&directory).unwrap().count(), KEPT + 2);
         assert!(notes.exists() && other.exists() && last.unwrap().exists());
+    }
+
+    #[test]
+    fn a_record_is_private_in_a_shared_directory_and_in_a_new_one() {
+        let shared = tempfile::tempdir().unwrap();
+        fs::set_permissions(&shared, fs::Permissions::from_mode(0o1777)).unwrap();
+        let new = shared.path().join("runs/7");
+        let [first, second] = [shared.path(), &new].map(|directory| save(&record("node", 0), directory).unwrap());
+        let modes = [&*first, &second, &new, shared.path()].map(|path| fs::metadata(path).unwrap().mode() & 0o7777);
+        assert_eq!(modes, [0o600, 0o600, 0o700, 0o1777]);
     }
 
     #[test]

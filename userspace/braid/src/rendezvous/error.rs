@@ -13,7 +13,7 @@ use crate::Rank;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message shows what its fields are")]
 pub enum RendezvousError {
-    /// Some ranks never came. `refused` is the last process that the master turned away for its key.
+    /// Some ranks never came. `refused` is the last process that the master turned away for its key or its job.
     #[error("{} did not join within {:.1} s{}", list(ranks), waited.as_secs_f64(), missing_hint(refused))]
     MissingRanks { ranks: Vec<Rank>, waited: Duration, refused: Option<SocketAddr> },
     /// Two processes gave one rank; the addresses are those of their connections to the master.
@@ -29,14 +29,23 @@ pub enum RendezvousError {
     )]
     VersionMismatch { from: SocketAddr, theirs: u8, masters: u8 },
     /// The keys differ.
-    #[error("rank 0 at {master} has a different BRAID_KEY; set the same key on every rank")]
-    WrongKey { master: SocketAddr },
+    #[error("rank 0 at {master} has a different key; {advice}")]
+    WrongKey { master: SocketAddr, advice: String },
     /// Only rank 0 has a key.
-    #[error("rank 0 at {master} requires a BRAID_KEY, and this rank has none; set the same key on every rank")]
-    MissingKey { master: SocketAddr },
+    #[error("rank 0 at {master} requires a key; {advice}")]
+    MissingKey { master: SocketAddr, advice: String },
     /// Rank 0 has no key, so it cannot prove that it is this job's.
-    #[error("this rank has a BRAID_KEY, and rank 0 at {master} has none; set the same key on every rank")]
+    #[error(
+        "rank 0 at {master} has no key, so it cannot prove that it is this job's; check --master, and give every rank \
+         the same BRAID_KEY or BRAID_OPEN"
+    )]
     UnkeyedMaster { master: SocketAddr },
+    /// Rank 0 has the key, and another job, which goes on.
+    #[error(
+        "rank 0 at {master} is of {masters}, and this rank is of {ours}; give each job its own --master port, and the \
+         ranks of one job the same --job"
+    )]
+    OtherJob { master: SocketAddr, ours: String, masters: String },
     /// Something else holds the master's port.
     #[error("rank 0 cannot listen on {master}: the port is in use; stop what holds it, or pick another --master port")]
     PortInUse { master: SocketAddr },
@@ -58,8 +67,8 @@ pub enum RendezvousError {
     #[error("what answers at {master} is not braid's rank 0; pick a free port for --master")]
     NotBraid { master: SocketAddr },
     /// A rank's entry in the table does not parse.
-    #[error("rank {rank} gave {text:?} as its address, which is not one; run the same braid release on every host")]
-    BadAddress { rank: Rank, text: String },
+    #[error("rank {rank} gave an address that cannot be read; run the same braid release on every host")]
+    BadAddress { rank: Rank },
     /// A connection was asked for to this rank itself, or to one past the world.
     #[error("rank {own} cannot connect to rank {rank}: a peer is another rank below the world size, {world}")]
     NotAPeer { rank: Rank, own: Rank, world: usize },
@@ -102,7 +111,9 @@ fn list(ranks: &[Rank]) -> String {
 
 fn missing_hint(refused: &Option<SocketAddr>) -> String {
     match refused {
-        Some(from) => format!("; a process at {from} was refused because its BRAID_KEY differs from rank 0's"),
+        Some(from) => {
+            format!("; a process at {from} was refused: its job, or its BRAID_KEY or key file, is not rank 0's")
+        }
         None => "; start every rank with the same --master, or raise --join-timeout".to_owned(),
     }
 }

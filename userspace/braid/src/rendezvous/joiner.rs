@@ -13,6 +13,7 @@ use super::message::{Join, RENDEZVOUS, Reply, Request};
 use super::seal::Role;
 use super::stream::{self, Broken, Heard, Stream};
 use super::{HEARTBEAT, Local, RendezvousError};
+use crate::observe::printable;
 use crate::{Error, Result};
 
 /// The gap between attempts doubles from the first to the last. TCP itself would retry a lost SYN after a second, and
@@ -33,9 +34,9 @@ pub(super) fn find_rival(local: Local) -> Option<Error> {
     join(local).err().filter(|error| matches!(error, Error::Rendezvous(RendezvousError::DuplicateRank { .. })))
 }
 
-struct Attempt<'a> {
+struct Attempt {
     token: Token,
-    stream: Stream<'a>,
+    stream: Stream,
     masters_version: u8,
     /// It went to loopback on the chance that rank 0 is there, so its failure says nothing about the master.
     is_guess: bool,
@@ -52,7 +53,7 @@ struct Joiner<'a> {
     local: Local<'a>,
     process: u64,
     poll: Poll,
-    attempts: VecDeque<Attempt<'a>>,
+    attempts: VecDeque<Attempt>,
     dialled: usize,
     /// This rank is behind the same NAT as rank 0. Many a NAT cannot be called from inside, so every other call goes to
     /// loopback.
@@ -132,13 +133,14 @@ impl<'a> Joiner<'a> {
             self.attempts.pop_front();
         }
         let token = Token(self.dialled);
-        let stream = Stream::new(socket, &RENDEZVOUS, Role::Joiner, self.local.key, &self.poll, token)?;
+        let stream = Stream::new(socket, &RENDEZVOUS, Role::Joiner, self.local.keyring.first(), &self.poll, token)?;
         self.attempts.push_back(Attempt { token, stream, masters_version: VERSION, is_guess });
         Ok(())
     }
 
     fn request(&self) -> Request {
         Request::Join(Join {
+            job: self.local.job.into(),
             rank: self.local.membership.rank.0,
             world: self.local.membership.world,
             process: self.process,
@@ -147,14 +149,15 @@ impl<'a> Joiner<'a> {
         })
     }
 
-    fn converse(&mut self, attempt: &mut Attempt<'a>) -> Result<Progress> {
+    fn converse(&mut self, attempt: &mut Attempt) -> Result<Progress> {
         let master = self.local.membership.master;
-        let mut progress = Progress::Nothing;
+        let (keyring, mut progress) = (self.local.keyring, Progress::Nothing);
+        let advice = || keyring.advice("rank 0");
         loop {
             let body = match attempt.stream.hear() {
                 Err(Broken::Malformed | Broken::Closed(_)) if attempt.is_guess => return Ok(Progress::Closed),
                 Err(Broken::Malformed) => return Err(RendezvousError::NotBraid { master }.into()),
-                Err(Broken::WrongKey) => return Err(RendezvousError::WrongKey { master }.into()),
+                Err(Broken::WrongKey) => return Err(RendezvousError::WrongKey { master, advice: advice() }.into()),
                 // The master answers another version once it has noted the mismatch for the other ranks.
                 Ok(Some(Heard::Body(_))) | Err(Broken::Closed(_)) if attempt.masters_version != VERSION => {
                     return Err(version_mismatch(attempt, master).into());
@@ -165,8 +168,8 @@ impl<'a> Joiner<'a> {
                 }
                 Ok(None) => return Ok(progress),
                 Ok(Some(Heard::Greeting(theirs))) => {
-                    match (self.local.key.is_some(), theirs.keyed) {
-                        (false, true) => return Err(RendezvousError::MissingKey { master }.into()),
+                    match (self.local.keyring.first().is_some(), theirs.keyed) {
+                        (false, true) => return Err(RendezvousError::MissingKey { master, advice: advice() }.into()),
                         (true, false) => return Err(RendezvousError::UnkeyedMaster { master }.into()),
                         _ => attempt.masters_version = theirs.version,
                     }
@@ -188,6 +191,10 @@ impl<'a> Joiner<'a> {
                 Ok(Reply::Failed(verdict)) => {
                     attempt.stream.send(&Request::Done);
                     return Err(RendezvousError::from(verdict).into());
+                }
+                Ok(Reply::OtherJob(masters)) => {
+                    let (ours, masters) = (self.local.job.into(), printable(&masters));
+                    return Err(RendezvousError::OtherJob { master, ours, masters }.into());
                 }
                 Ok(Reply::Table(_)) | Err(_) => return Err(RendezvousError::NotBraid { master }.into()),
             }

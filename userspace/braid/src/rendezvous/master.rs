@@ -37,8 +37,8 @@ pub(super) fn serve(mut listener: TcpListener, local: Local) -> Result<Vec<Strin
     Master { local, listener, poll, callers, accepted: 0, roster, refused: None, outcome: None, told }.run()
 }
 
-struct Caller<'a> {
-    stream: Stream<'a>,
+struct Caller {
+    stream: Stream,
     from: SocketAddr,
     to: IpAddr,
     version: u8,
@@ -52,7 +52,7 @@ struct Master<'a> {
     listener: TcpListener,
     poll: Poll,
     /// Oldest first.
-    callers: BTreeMap<Token, Caller<'a>>,
+    callers: BTreeMap<Token, Caller>,
     accepted: usize,
     roster: Roster,
     refused: Option<SocketAddr>,
@@ -112,7 +112,8 @@ impl Master<'_> {
             self.accepted += 1;
             let token = Token(self.accepted);
             if let Ok(to) = socket.local_addr()
-                && let Ok(stream) = Stream::new(socket, &RENDEZVOUS, Role::Master, self.local.key, &self.poll, token)
+                && let Ok(stream) =
+                    Stream::new(socket, &RENDEZVOUS, Role::Master, self.local.keyring.first(), &self.poll, token)
             {
                 let from = SocketAddr::new(from.ip().to_canonical(), from.port());
                 let caller = Caller { stream, from, to: to.ip().to_canonical(), version: VERSION, join: None };
@@ -142,7 +143,7 @@ impl Master<'_> {
             Ok(true) => drop(self.callers.insert(token, caller)),
             Ok(false) => {}
             Err(Broken::WrongKey) => {
-                tracing::debug!("rendezvous: refused {}, whose BRAID_KEY differs", caller.from);
+                tracing::debug!("rendezvous: refused {}, whose key differs", caller.from);
                 self.refused = Some(caller.from);
                 caller.stream.refuse();
             }
@@ -163,7 +164,7 @@ impl Master<'_> {
         for _ in 0..8 {
             let body = match caller.stream.hear()? {
                 None => return Ok(true),
-                Some(Heard::Greeting(theirs)) if theirs.keyed != self.local.key.is_some() => {
+                Some(Heard::Greeting(theirs)) if theirs.keyed != self.local.keyring.first().is_some() => {
                     return Err(Broken::WrongKey);
                 }
                 Some(Heard::Greeting(theirs)) => {
@@ -201,6 +202,15 @@ impl Master<'_> {
         if !caller.stream.is_flushed() {
             return Err(Broken::Malformed);
         }
+        if join.job != self.local.job {
+            // Once there is an outcome, it may belong to the next run on this port, whose master it will find by retrying.
+            if self.outcome.is_none() {
+                tracing::debug!("rendezvous: refused {}, which is of another job", caller.from);
+                self.refused = Some(caller.from);
+                caller.stream.send(&Reply::OtherJob(self.local.job.into()));
+            }
+            return Ok(false);
+        }
         match &self.outcome {
             None => match self.roster.admit(&join, caller.from, caller.to) {
                 Ok(()) => {
@@ -209,7 +219,7 @@ impl Master<'_> {
                 }
                 Err(verdict) => self.decide(Err(verdict)),
             },
-            // It may belong to the next run on this port, whose master it will find by retrying.
+            // So may one of the same name.
             Some(Ok(_)) if !self.roster.holds(&join) => return Ok(false),
             Some(_) => {}
         }

@@ -2,8 +2,11 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 
-use crate::Rank;
-use crate::config::{ConfigError, Vars, environment};
+use sha2::{Digest, Sha256};
+
+use super::message::MAX_JOB;
+use crate::config::{ConfigError, Keyring, Secret, Vars, environment};
+use crate::{Config, Rank};
 
 /// Keeps the table that rank 0 sends to every rank under a megabyte or so.
 pub(super) const MAX_WORLD: usize = 4096;
@@ -29,12 +32,20 @@ pub struct Membership {
     pub world: usize,
     /// Where rank 0 listens. On rank 0's host, `0.0.0.0` stands for whichever address the other hosts use.
     pub master: SocketAddr,
+    /// What tells this job from another of the same name, or of none, such as "Slurm step 71.0".
+    #[doc(hidden)]
+    pub run: Option<String>,
+    /// Unset by a program that carries no user data, whose ranks then meet without the key file.
+    #[doc(hidden)]
+    pub needs_key: bool,
+    /// What `braid launch` made for this launch alone.
+    launch_key: Option<Secret>,
 }
 
 impl Membership {
     /// The values are checked when the group is joined.
     pub fn new(rank: Rank, world: usize, master: SocketAddr) -> Self {
-        Self { rank, world, master }
+        Self { rank, world, master, run: None, needs_key: true, launch_key: None }
     }
 
     /// Reads `BRAID_RANK`, `BRAID_WORLD` and `BRAID_MASTER`; what they leave open comes from torchrun, Open MPI or Slurm.
@@ -54,9 +65,32 @@ impl Membership {
         };
         let rank = Rank(number("BRAID_RANK", launcher.map(|names| names.0))?);
         let world = number("BRAID_WORLD", launcher.map(|names| names.1))?;
-        let membership = Self { rank, world, master: master(&vars)? };
+        let run = run(&vars, launcher.filter(|_| vars.get("BRAID_RANK").or(vars.get("BRAID_WORLD")).is_none()));
+        let launch_key = vars.get("BRAID_LAUNCH_KEY").map(Secret);
+        let membership = Self { run, launch_key, ..Self::new(rank, world, master(&vars)?) };
         membership.validate()?;
         Ok(membership)
+    }
+
+    /// Words for the job, which are the same on all its ranks, and differ from any other job's that can be told apart.
+    #[doc(hidden)]
+    pub fn describe_job(&self, config: &Config) -> String {
+        let name = config.job.as_ref().map_or("a job with no name".into(), |name| format!("job \"{name}\""));
+        let words = self.run.iter().fold(name, |name, run| format!("{name} ({run})"));
+        if words.len() <= MAX_JOB {
+            return words;
+        }
+        let digest: String = Sha256::digest(&words).iter().map(|byte| format!("{byte:02x}")).collect();
+        format!("{}~{digest}", &words[..words.floor_char_boundary(MAX_JOB - 1 - digest.len())])
+    }
+
+    /// The key with which the ranks meet.
+    pub(super) fn keyring(&self, config: &Config) -> Result<Keyring, ConfigError> {
+        match &self.launch_key {
+            Some(key) => Ok(Keyring::of_launch(key)),
+            None if self.world == 1 || (!self.needs_key && config.key.is_none()) => Ok(Keyring::open()),
+            None => Keyring::of(config),
+        }
     }
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
@@ -71,6 +105,17 @@ impl Membership {
             return Err(ConfigError::invalid("BRAID_MASTER", self.master, "the ranks cannot meet on port 0"));
         }
         Ok(())
+    }
+}
+
+/// The id that the launcher which numbered the ranks gave them all. Two of its runs may have one master and one key.
+fn run(vars: &Vars, launcher: Option<(&str, &str)>) -> Option<String> {
+    match launcher.map(|names| names.0) {
+        Some("SLURM_PROCID") => {
+            Some(format!("Slurm step {}.{}", vars.get("SLURM_JOB_ID")?, vars.get("SLURM_STEP_ID")?))
+        }
+        Some("OMPI_COMM_WORLD_RANK") => Some(format!("mpirun {}", vars.get("PMIX_NAMESPACE")?)),
+        _ => Some(format!("launch {}", vars.get("BRAID_LAUNCH_ID")?)),
     }
 }
 
@@ -147,7 +192,7 @@ mod tests {
 
     fn read(vars: &[(&str, &str)]) -> String {
         match Membership::from_vars(lookup(vars)) {
-            Ok(Membership { rank, world, master }) => format!("{rank}/{world} {master}"),
+            Ok(Membership { rank, world, master, .. }) => format!("{rank}/{world} {master}"),
             Err(error) => error.to_string(),
         }
     }
@@ -196,6 +241,21 @@ mod tests {
         assert_eq!(read(&[SLURM, TORCHRUN].concat()), "5/8 127.0.0.9:29501");
         let own = [("BRAID_RANK", "0"), ("BRAID_MASTER", "localhost:4000")];
         assert_eq!(read(&[&TORCHRUN[..], &own].concat()), "0/8 127.0.0.1:4000");
+    }
+
+    #[test]
+    fn a_launchers_runs_are_told_apart_unless_the_ranks_were_numbered_by_hand() {
+        let job = |vars: &[&[(&str, &str)]]| {
+            let vars = vars.concat();
+            Membership::from_vars(lookup(&vars)).unwrap().describe_job(&Config::from_vars(lookup(&vars)).unwrap())
+        };
+        let step = [("SLURM_STEP_ID", "3")];
+        assert_eq!(job(&[&SLURM, &step, &[("BRAID_JOB", "gpt")]]), "job \"gpt\" (Slurm step 7.3)");
+        assert_eq!(job(&[&SLURM, &step, &[("BRAID_RANK", "0")]]), "a job with no name");
+        let mpirun = [("OMPI_COMM_WORLD_RANK", "0"), ("OMPI_COMM_WORLD_SIZE", "2"), ("PMIX_NAMESPACE", "91")];
+        assert_eq!(job(&[&SLURM, &step, &mpirun]), "a job with no name (mpirun 91)");
+        let long = |end: &str| job(&[&TORCHRUN, &[("BRAID_LAUNCH_ID", &("é".repeat(MAX_JOB) + end))]]);
+        assert!(long("a") != long("b") && long("a").len() <= MAX_JOB);
     }
 
     #[test]

@@ -17,15 +17,17 @@ const SEAL_LEN: usize = 32;
 const FRAME_HEADER_LEN: usize = 4 + SEAL_LEN;
 /// Twice the text of the longest endpoint address.
 pub(super) const MAX_ADDRESS: usize = 256;
+/// Bytes of the words for a job. JSON may double them.
+pub(super) const MAX_JOB: usize = 512;
 /// The most that a stranger can make the master buffer.
-pub(super) const MAX_REQUEST: usize = 1024;
+pub(super) const MAX_REQUEST: usize = 2048;
 /// The table of the largest world, with its punctuation.
 pub(super) const MAX_REPLY: usize = MAX_WORLD * (MAX_ADDRESS + 4);
 /// A frame with no body and a seal that no key makes: the answer to a wrong key, which gives nothing away.
 pub(super) const REFUSAL: [u8; FRAME_HEADER_LEN] = [0; FRAME_HEADER_LEN];
 
 /// What a sealed stream carries. Every seal covers the magic, so one protocol's frames cannot pass for another's.
-pub(crate) struct Protocol {
+pub struct Protocol {
     pub magic: [u8; 8],
     pub version: u8,
     /// The largest bodies that the caller and the listener may send.
@@ -100,6 +102,8 @@ pub(super) enum Request {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Join {
+    /// Words for the job, which must be the master's.
+    pub job: String,
     pub rank: usize,
     pub world: usize,
     /// Random, and the same on each of a process's attempts: what tells a retry from a duplicate.
@@ -118,6 +122,8 @@ pub(super) enum Reply {
     Route(IpAddr),
     Table(Vec<String>),
     Failed(Verdict),
+    /// The master is of this other job, which goes on.
+    OtherJob(String),
 }
 
 /// Why the master gave the job up.
@@ -195,7 +201,14 @@ mod tests {
     }
 
     fn join() -> Join {
-        Join { rank: 3, world: 4, process: u64::MAX, address: Some("127.0.0.1:9".into()), patience_ms: 500 }
+        Join {
+            job: "a job".into(),
+            rank: 3,
+            world: 4,
+            process: u64::MAX,
+            address: Some("127.0.0.1:9".into()),
+            patience_ms: 500,
+        }
     }
 
     #[test]

@@ -11,6 +11,7 @@ mod membership;
 mod message;
 mod roster;
 mod seal;
+pub mod sealed;
 mod stream;
 
 use std::net::{IpAddr, Ipv4Addr};
@@ -24,6 +25,7 @@ pub(crate) use message::{Malformed, Protocol};
 pub(crate) use seal::Role;
 pub(crate) use stream::{Broken, Heard, Stream, connect, stranger_to_evict};
 
+use crate::config::Keyring;
 use crate::{Config, Rank, Result};
 
 /// How often the master tells waiting ranks that it is still there. Above TCP's 200 ms minimum retransmission
@@ -36,7 +38,9 @@ type Open<'a> = Box<dyn FnOnce(IpAddr) -> Result<String> + 'a>;
 /// This rank's side of one rendezvous.
 struct Local<'a> {
     membership: &'a Membership,
-    key: Option<&'a str>,
+    keyring: &'a Keyring,
+    /// Words for the job, which all its ranks share.
+    job: &'a str,
     /// The address at which others reach this host, if that is not its own.
     advertised: Option<IpAddr>,
     started: Instant,
@@ -56,11 +60,12 @@ impl Local<'_> {
 }
 
 /// Returns every rank's address, in rank order, having called `open` once.
-pub(crate) fn meet<'a>(membership: &'a Membership, config: &'a Config, open: Open<'a>) -> Result<Vec<String>> {
+pub(crate) fn meet(membership: &Membership, config: &Config, open: Open) -> Result<Vec<String>> {
     let started = Instant::now();
     let deadline = started + config.join_timeout;
-    let (key, advertised) = (config.key.as_deref(), config.advertise.map(|advertised| advertised.ip()));
-    let mut local = Local { membership, key, advertised, started, deadline, open: Some(open), address: None };
+    let (keyring, job) = (&membership.keyring(config)?, &membership.describe_job(config));
+    let advertised = config.advertise.map(|advertised| advertised.ip());
+    let mut local = Local { membership, keyring, job, advertised, started, deadline, open: Some(open), address: None };
     let listener = match membership.rank {
         Rank(0) if membership.world > 1 => Some(listener::bind(&local)?),
         _ => None,
@@ -98,7 +103,8 @@ mod tests {
         let master = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap();
         let join = move |rank: usize| {
             let open = Box::new(move |_| Ok(rank.to_string()));
-            meet(&Membership::new(Rank(rank), world, master), &Config::default(), open).unwrap()
+            let config = Config { key: Some("key".into()), ..Config::default() };
+            meet(&Membership::new(Rank(rank), world, master), &config, open).unwrap()
         };
         let ranks: Vec<_> = (0..world).map(|rank| std::thread::spawn(move || join(rank))).collect();
         let expected: Vec<_> = (0..world).map(|rank| rank.to_string()).collect();

@@ -87,7 +87,7 @@ mod tests {
     }
 
     fn join(rank: usize, process: u64, address: Option<&str>) -> Join {
-        Join { rank, world: 3, process, address: address.map(str::to_owned), patience_ms: 0 }
+        Join { job: String::new(), rank, world: 3, process, address: address.map(str::to_owned), patience_ms: 0 }
     }
 
     #[test]

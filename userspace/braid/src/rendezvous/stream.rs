@@ -37,36 +37,59 @@ impl From<Malformed> for Broken {
 }
 
 struct Seals {
+    theirs: Greeting,
     outgoing: Seal,
     incoming: Seal,
 }
 
-pub(crate) struct Stream<'a> {
+pub(crate) struct Stream {
     pub socket: TcpStream,
     protocol: &'static Protocol,
     role: Role,
-    key: Option<&'a str>,
+    key: Option<String>,
+    /// A listener's other key, which takes the place of `key` if the caller's first frame is not sealed with that.
+    pub second_key: Option<String>,
     ours: Greeting,
     seals: Option<Seals>,
     input: Vec<u8>,
     output: Vec<u8>,
 }
 
-impl<'a> Stream<'a> {
+impl Stream {
     pub fn new(
         mut socket: TcpStream,
         protocol: &'static Protocol,
         role: Role,
-        key: Option<&'a str>,
+        key: Option<&str>,
         poll: &Poll,
         token: Token,
+    ) -> io::Result<Self> {
+        poll.registry().register(&mut socket, token, Interest::READABLE | Interest::WRITABLE)?;
+        Self::unregistered(socket, protocol, role, key)
+    }
+
+    pub fn unregistered(
+        socket: TcpStream,
+        protocol: &'static Protocol,
+        role: Role,
+        key: Option<&str>,
     ) -> io::Result<Self> {
         let mut nonce = [0; 16];
         getrandom::fill(&mut nonce).map_err(|cause| io::Error::other(cause.to_string()))?;
         socket.set_nodelay(true)?;
-        poll.registry().register(&mut socket, token, Interest::READABLE | Interest::WRITABLE)?;
         let ours = Greeting { magic: protocol.magic, version: protocol.version, keyed: key.is_some(), nonce };
-        Ok(Self { socket, protocol, role, key, ours, seals: None, input: Vec::new(), output: ours.encode() })
+        let key = key.map(String::from);
+        Ok(Self {
+            socket,
+            protocol,
+            role,
+            key,
+            second_key: None,
+            ours,
+            seals: None,
+            input: Vec::new(),
+            output: ours.encode(),
+        })
     }
 
     /// Queues a message, if the peer has greeted. An error in writing shows at the next [`Stream::hear`].
@@ -77,8 +100,8 @@ impl<'a> Stream<'a> {
         }
     }
 
-    /// Tells the peer that its key is wrong, and closes.
-    pub fn refuse(mut self) {
+    /// Tells the peer that its key is wrong.
+    pub fn refuse(&mut self) {
         self.output.extend(REFUSAL);
         let _ = self.flush();
     }
@@ -125,23 +148,30 @@ impl<'a> Stream<'a> {
     }
 
     fn parse(&mut self) -> Result<Option<Heard>, Broken> {
-        let (their_role, max_body) = match self.role {
-            Role::Master => (Role::Joiner, self.protocol.max_request),
-            Role::Joiner => (Role::Master, self.protocol.max_reply),
-        };
+        let max_body = if self.role == Role::Master { self.protocol.max_request } else { self.protocol.max_reply };
         let Some(seals) = &mut self.seals else {
             let Some(theirs) = Greeting::parse(&self.input, self.protocol.magic)? else { return Ok(None) };
             self.input.drain(..GREETING_LEN);
-            self.seals = Some(Seals {
-                outgoing: Seal::new(self.key, &self.ours, &theirs, self.role),
-                incoming: Seal::new(self.key, &theirs, &self.ours, their_role),
-            });
+            self.make_seals(theirs);
             return Ok(Some(Heard::Greeting(theirs)));
         };
         let Some(frame) = Frame::parse(&self.input, max_body)? else { return Ok(None) };
-        let (body, len) = (seals.incoming.open(&frame).ok_or(Broken::WrongKey)?, frame.encoded_len());
+        let (second_key, len) = (self.second_key.take(), frame.encoded_len());
+        let Some(body) = seals.incoming.open(&frame) else {
+            let theirs = seals.theirs;
+            self.key = Some(second_key.ok_or(Broken::WrongKey)?);
+            self.make_seals(theirs);
+            return self.parse();
+        };
         self.input.drain(..len);
         Ok(Some(Heard::Body(body)))
+    }
+
+    fn make_seals(&mut self, theirs: Greeting) {
+        let (key, their_role) =
+            (self.key.as_deref(), if self.role == Role::Master { Role::Joiner } else { Role::Master });
+        let outgoing = Seal::new(key, &self.ours, &theirs, self.role);
+        self.seals = Some(Seals { theirs, outgoing, incoming: Seal::new(key, &theirs, &self.ours, their_role) });
     }
 }
 
@@ -158,7 +188,7 @@ pub(crate) fn connect(to: SocketAddr) -> io::Result<Option<TcpStream>> {
 
 /// The stranger to close for room: the oldest of the host that has most, so that one host's flood does not push out
 /// another's caller. A later connection has a greater key.
-pub(crate) fn stranger_to_evict<K: Ord + Copy>(strangers: impl Iterator<Item = (K, IpAddr)> + Clone) -> Option<K> {
+pub fn stranger_to_evict<K: Ord + Copy>(strangers: impl Iterator<Item = (K, IpAddr)> + Clone) -> Option<K> {
     let mut by_host = HashMap::<IpAddr, usize>::new();
     strangers.clone().for_each(|(_, host)| *by_host.entry(host).or_default() += 1);
     strangers.max_by_key(|&(key, host)| (by_host[&host], Reverse(key))).map(|(key, _)| key)

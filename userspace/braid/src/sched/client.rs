@@ -15,6 +15,7 @@ use super::probing::Probing;
 use super::rhythm::{Rhythm, Sample};
 use super::shares::{Shares, share_a_host};
 use super::{ORDERS_LAST, REDIAL_AFTER, REPORT_INTERVAL};
+use crate::config::Keyring;
 use crate::engine::Crew;
 use crate::{Address, Class, Config, Error, Result};
 
@@ -50,15 +51,15 @@ impl Client {
             name: Name::of(&crew.address),
             process: process_token(&crew.address),
             ip: crew.address.socket_addr().ip(),
-            job: config.job.clone(),
+            job: config.job.clone().or(config.default_job.clone()),
             gpus: config.gpus,
             compute: config.compute.map(|compute| compute.as_secs_f64()),
         };
         let (helm, stop) = (Arc::new(Helm::new(crew.clone(), config.class)), Arc::new(AtomicBool::new(false)));
         let poll = Poll::new()?;
         let waker = Waker::new(poll.registry(), Token(0))?;
-        let (key, own_helm, own_stop) = (config.key.clone(), helm.clone(), stop.clone());
-        let run = move || Session::new(&scheduler, key.as_deref(), join, &own_helm).run(poll, &own_stop);
+        let (config, own_helm, own_stop) = (config.clone(), helm.clone(), stop.clone());
+        let run = move || Session::new(&scheduler, &config, join, &own_helm).run(poll, &own_stop);
         let thread = thread::Builder::new().name("braid-sched".into()).spawn(run)?;
         Ok(Self { helm, stop, waker, thread: Some(thread) })
     }
@@ -87,13 +88,16 @@ fn process_token(address: &Address) -> u64 {
 
 struct Session<'a> {
     scheduler: &'a str,
-    key: Option<&'a str>,
+    config: &'a Config,
+    /// As of the last call. It is read for each, so a key file that is copied in reaches a running job.
+    keyring: Keyring,
+    uses_second_key: bool,
     join: Join,
     helm: &'a Helm,
     rhythm: Rhythm,
     shares: Shares,
     probing: Probing,
-    line: Option<Line<'a>>,
+    line: Option<Line>,
     attempts: usize,
     /// With a line, when to give it up unless it is answered; without, when to call.
     due: Instant,
@@ -104,11 +108,13 @@ struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    fn new(scheduler: &'a str, key: Option<&'a str>, join: Join, helm: &'a Helm) -> Self {
+    fn new(scheduler: &'a str, config: &'a Config, join: Join, helm: &'a Helm) -> Self {
         let now = Instant::now();
         Self {
             scheduler,
-            key,
+            config,
+            keyring: Keyring::open(),
+            uses_second_key: false,
             join,
             helm,
             rhythm: Rhythm::default(),
@@ -153,7 +159,9 @@ impl<'a> Session<'a> {
 
     fn listen(&mut self, poll: &Poll, now: Instant) -> std::result::Result<(), Trouble> {
         if self.line.is_none() && now >= self.due {
-            self.line = Some(Line::dial(self.scheduler, self.key, self.attempts)?);
+            self.keyring = Keyring::existing(self.config)?;
+            let key = self.keyring.second().filter(|_| self.uses_second_key).or(self.keyring.first());
+            self.line = Some(Line::dial(self.scheduler, key, self.attempts)?);
             (self.attempts, self.due) = (self.attempts + 1, now + REDIAL_AFTER);
         }
         let Some(line) = &mut self.line else { return Ok(()) };
@@ -186,10 +194,18 @@ impl<'a> Session<'a> {
 
     fn hang_up(&mut self, trouble: &Trouble, now: Instant) {
         self.line = None;
-        self.due = now + if matches!(trouble, Trouble::Away(_)) { RETRY } else { RETRY_REFUSED };
+        if *trouble == Trouble::WrongKey && self.keyring.second().is_some() {
+            self.uses_second_key = !self.uses_second_key;
+            if self.uses_second_key {
+                // At once, and at the same one of the name's addresses.
+                (self.due, self.attempts) = (now, self.attempts - 1);
+                return;
+            }
+        }
+        self.due = now + if matches!(trouble, Trouble::Away(_) | Trouble::NoKey(_)) { RETRY } else { RETRY_REFUSED };
         let standing = Err(std::mem::discriminant(trouble));
         if self.standing.replace(standing) != Some(standing) {
-            tracing::warn!("the scheduler at {} {trouble}. The job runs on, and keeps calling", self.scheduler);
+            tracing::warn!("{}. The job runs on, and keeps calling", trouble.describe(self.scheduler, &self.keyring));
         }
     }
 

@@ -42,8 +42,8 @@ pub enum Event {
     Asked,
 }
 
-struct Connection<'a> {
-    stream: Stream<'a>,
+struct Connection {
+    stream: Stream,
     from: SocketAddr,
     name: Option<Name>,
     has_asked: bool,
@@ -58,7 +58,7 @@ pub struct Hub<'a> {
     listener: TcpListener,
     poll: Poll,
     ready: Events,
-    connections: BTreeMap<Caller, Connection<'a>>,
+    connections: BTreeMap<Caller, Connection>,
     strangers: BTreeMap<Caller, IpAddr>,
     members: HashMap<Name, Caller>,
     /// Callers that may have more to say, of which no event will tell.
@@ -161,7 +161,7 @@ impl<'a> Hub<'a> {
         chosen.inspect(|&caller| drop(self.close(caller, ""))).is_some()
     }
 
-    fn close(&mut self, caller: Caller, why: &'static str) -> Option<Connection<'a>> {
+    fn close(&mut self, caller: Caller, why: &'static str) -> Option<Connection> {
         let connection = self.connections.remove(&caller)?;
         self.strangers.remove(&caller);
         if connection.name.and_then(|name| self.members.remove(&name)).is_some() {
@@ -181,7 +181,7 @@ impl<'a> Hub<'a> {
         let Err(ending) = self.converse(caller) else { return };
         let why = match ending {
             Ending::Broken(Broken::Closed(_)) => return drop(self.close(caller, "it closed the connection")),
-            Ending::Broken(Broken::WrongKey) => "its BRAID_KEY differs",
+            Ending::Broken(Broken::WrongKey) => "its key differs",
             Ending::Broken(Broken::Malformed) => "it does not speak the scheduler's protocol",
             Ending::Refused(why) => why,
         };
@@ -255,7 +255,7 @@ enum Ending {
     Refused(&'static str),
 }
 
-impl Connection<'_> {
+impl Connection {
     fn send_orders(&mut self) {
         if let Some(orders) = self.unsent.take_if(|_| self.stream.is_flushed()) {
             self.stream.send(&Reply::Orders(orders));

@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use mio::{Events, Poll, Token};
 
 use super::message::{PROTOCOL, Reply, Request};
+use crate::ConfigError;
+use crate::config::Keyring;
 use crate::observe::printable;
 use crate::rendezvous::{Broken, Heard, Role, Stream, connect};
 
@@ -22,12 +24,14 @@ const ASK_TICK: Duration = Duration::from_millis(20);
 pub(super) enum Trouble {
     #[error("cannot be reached ({0}); check that `braid sched serve` runs there, and that the firewall passes TCP")]
     Away(String),
-    #[error("has a different BRAID_KEY; give the scheduler and its jobs the same key")]
+    #[error("has a different key")]
     WrongKey,
-    #[error("requires a BRAID_KEY; give the scheduler and its jobs the same key")]
+    #[error("requires a key")]
     MissingKey,
-    #[error("has no BRAID_KEY, so it cannot prove who it is; give the scheduler and its jobs the same key")]
+    #[error("has no key, so it cannot prove who it is; start it without BRAID_OPEN, or set that here too")]
     Unkeyed,
+    #[error("cannot be called: {0}")]
+    NoKey(#[from] ConfigError),
     #[error("speaks version {0}, and this build speaks {own}; run the same braid release", own = PROTOCOL.version)]
     Version(u8),
     #[error("is not `braid sched serve`; check the address")]
@@ -39,6 +43,12 @@ pub(super) enum Trouble {
 impl Trouble {
     pub fn silence() -> Self {
         Self::Away("no answer".into())
+    }
+
+    /// The whole sentence, for a caller that had `keyring`.
+    pub fn describe(&self, scheduler: &str, keyring: &Keyring) -> String {
+        let advice = matches!(self, Self::WrongKey | Self::MissingKey).then(|| keyring.advice("the scheduler"));
+        advice.iter().fold(format!("the scheduler at {scheduler} {self}"), |text, advice| format!("{text}; {advice}"))
     }
 }
 
@@ -56,24 +66,24 @@ pub(super) enum News {
 
 type Resolution = Receiver<io::Result<Vec<SocketAddr>>>;
 
-enum Stage<'a> {
+enum Stage {
     Resolving(Resolution),
-    Dialled(Box<Stream<'a>>),
+    Dialled(Box<Stream>),
 }
 
-pub(super) struct Line<'a> {
-    key: Option<&'a str>,
+pub(super) struct Line {
+    key: Option<String>,
     /// Picks one of a name's addresses, so that successive calls try them all.
     attempt: usize,
     /// How many there are to pick from; 0 until the name is resolved.
     addresses: usize,
-    stage: Stage<'a>,
+    stage: Stage,
     /// The scheduler has greeted, with a version and a need for a key that match.
     is_greeted: bool,
 }
 
-impl<'a> Line<'a> {
-    pub fn dial(scheduler: &str, key: Option<&'a str>, attempt: usize) -> Result<Self, Trouble> {
+impl Line {
+    pub fn dial(scheduler: &str, key: Option<&str>, attempt: usize) -> Result<Self, Trouble> {
         let (sender, addresses) = mpsc::channel();
         match scheduler.parse() {
             Ok(address) => _ = sender.send(Ok(vec![address])),
@@ -86,8 +96,14 @@ impl<'a> Line<'a> {
         Ok(Self::awaiting(addresses, key, attempt))
     }
 
-    fn awaiting(addresses: Resolution, key: Option<&'a str>, attempt: usize) -> Self {
-        Self { key, attempt, addresses: 0, stage: Stage::Resolving(addresses), is_greeted: false }
+    fn awaiting(addresses: Resolution, key: Option<&str>, attempt: usize) -> Self {
+        Self {
+            key: key.map(String::from),
+            attempt,
+            addresses: 0,
+            stage: Stage::Resolving(addresses),
+            is_greeted: false,
+        }
     }
 
     pub fn is_resolving(&self) -> bool {
@@ -119,7 +135,7 @@ impl<'a> Line<'a> {
                 let address = addresses.get(self.attempt % self.addresses.max(1));
                 let address = *address.ok_or(Trouble::Away("the name has no address".into()))?;
                 let socket = connect(address)?.ok_or_else(Trouble::silence)?;
-                let stream = Stream::new(socket, &PROTOCOL, Role::Joiner, self.key, poll, TOKEN)?;
+                let stream = Stream::new(socket, &PROTOCOL, Role::Joiner, self.key.as_deref(), poll, TOKEN)?;
                 self.stage = Stage::Dialled(Box::new(stream));
                 return Ok(None);
             }
@@ -161,7 +177,7 @@ impl<'a> Line<'a> {
     }
 }
 
-impl Drop for Line<'_> {
+impl Drop for Line {
     fn drop(&mut self) {
         // Closing would not end the connection while a forked data loader has a copy of it.
         if let Stage::Dialled(stream) = &self.stage {
@@ -171,13 +187,17 @@ impl Drop for Line<'_> {
 }
 
 /// The present plan of the scheduler at `HOST:PORT`.
-pub fn ask(scheduler: &str, key: Option<&str>) -> Result<serde_json::Value, String> {
-    let plan = ask_in_turn(|attempt| Line::dial(scheduler, key, attempt), ASK_LIMIT);
-    plan.map_err(|trouble| format!("the scheduler at {scheduler} {trouble}"))
+pub fn ask(scheduler: &str, keyring: &Keyring) -> Result<serde_json::Value, String> {
+    let ask_with = |key| ask_in_turn(|attempt| Line::dial(scheduler, key, attempt), ASK_LIMIT);
+    let plan = match ask_with(keyring.first()) {
+        Err(Trouble::WrongKey) if keyring.second().is_some() => ask_with(keyring.second()),
+        plan => plan,
+    };
+    plan.map_err(|trouble| trouble.describe(scheduler, keyring))
 }
 
-fn ask_in_turn<'a>(
-    mut dial: impl FnMut(usize) -> Result<Line<'a>, Trouble>,
+fn ask_in_turn(
+    mut dial: impl FnMut(usize) -> Result<Line, Trouble>,
     limit: Duration,
 ) -> Result<serde_json::Value, Trouble> {
     let mut first = dial(0)?;

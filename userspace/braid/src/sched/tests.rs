@@ -37,13 +37,13 @@ impl Rig {
         }
     }
 
-    fn greeted(&mut self) -> Line<'static> {
+    fn greeted(&mut self) -> Line {
         let mut line = Line::dial(&self.hub.address().unwrap().to_string(), KEY, 0).unwrap();
         assert!(matches!(self.hear(&mut line), Ok(News::Greeted)));
         line
     }
 
-    fn joined(&mut self, name: u64) -> (Line<'static>, Caller) {
+    fn joined(&mut self, name: u64) -> (Line, Caller) {
         let mut line = self.greeted();
         let ip = [127, 0, 0, 1].into();
         line.send(&Request::Join(Join { name: Name(name), process: 0, ip, job: None, gpus: 1, compute: None }));

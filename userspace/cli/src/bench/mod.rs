@@ -112,7 +112,7 @@ pub fn run(args: &Args) -> Result<()> {
         return compare::run(files);
     }
     let op = args.op.context("name an operation")?;
-    let (config, membership) = (args.settings.config()?, args.settings.membership()?);
+    let (config, membership) = (args.settings.config()?, args.settings.keyless_membership()?);
     let data_type = args.dtype.unwrap_or(if op.reduces() { DataType::F32 } else { DataType::U8 });
     let choices = Choices { algorithm: args.algo, data_type, reduce_op: args.reduce_op, device: args.device };
     let iters =

@@ -36,7 +36,7 @@ pub fn run(plan: &Plan, config: &Config, membership: &Membership, mut printer: O
         agent: config.agent.clone(),
     };
     let seat = Seat { rank: rank.0, master, join_timeout: config.join_timeout, peer_timeout: config.peer_timeout };
-    let mut pair = Pair::<Routed>::join(seat, &link, &plan.describe())?;
+    let mut pair = Pair::<Routed>::join(seat, &link, &membership.describe_job(config), &plan.describe())?;
     let mut all_wrong = 0;
     for case in &plan.cases {
         let (bytes, iters) = (case.bytes, case.iters);

@@ -16,8 +16,9 @@ mod silence;
 mod slow;
 mod stuck;
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -100,7 +101,12 @@ fn choose(runs: &[Run], wanted: Option<&str>) -> Result<usize> {
 }
 
 fn write_trace(run: &Run, path: &Path, notes: &mut Vec<String>) -> io::Result<()> {
-    let mut file = BufWriter::new(File::create(path)?);
+    // It holds what the records do, so it is as private, even in place of an older file.
+    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
+    if file.metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o077 != 0) {
+        file.set_permissions(Permissions::from_mode(0o600))?;
+    }
+    let mut file = BufWriter::new(file);
     observe::write_trace(&mut file, run.records.iter().zip(align::offsets(run, notes)))?;
     file.flush()
 }

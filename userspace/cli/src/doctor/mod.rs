@@ -76,7 +76,7 @@ pub fn run(args: &Args) -> Result<()> {
 impl Args {
     /// `None` outside a job.
     fn membership(&self) -> Result<Option<Membership>, ConfigError> {
-        match self.settings.membership() {
+        match self.settings.keyless_membership() {
             _ if self.local => Ok(None),
             Err(ConfigError::Missing { variable: "BRAID_RANK", .. }) if !self.settings.names_a_job() => Ok(None),
             membership => membership.map(Some),

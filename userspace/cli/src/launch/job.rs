@@ -58,6 +58,7 @@ struct Job<'a> {
     events: Sender<Event>,
     ranks: Vec<Rank>,
     ends: Vec<Option<Ends>>,
+    port: Option<u16>,
     failure: Option<Failure>,
 }
 
@@ -70,7 +71,7 @@ pub fn run(plan: &Plan) -> Result<Option<Failure>> {
 
     let waiting = |_| Rank { state: State::Waiting, session: None, deadline: None, refusal: None };
     let (ranks, ends) = (plan.seats.iter().map(waiting).collect(), vec![None; plan.seats.len()]);
-    let mut job = Job { plan, events, ranks, ends, failure: None };
+    let mut job = Job { plan, events, ranks, ends, port: plan.master.port, failure: None };
     loop {
         job.connect()?;
         job.start_if_all_are_ready();
@@ -118,9 +119,8 @@ impl Job<'_> {
     }
 
     fn start_if_all_are_ready(&mut self) {
-        if self.all_are(State::Ready) {
-            let master = &self.plan.master;
-            let line = script::start_line(&master.host(&self.plan.seats, &self.ends), master.port);
+        if let Some(port) = self.port.filter(|_| self.all_are(State::Ready)) {
+            let line = script::start_line(&self.plan.master.host(&self.plan.seats, &self.ends), port);
             for rank in &mut self.ranks {
                 rank.session.iter().for_each(|session| session.start(&line));
                 rank.state = State::Running;
@@ -139,6 +139,7 @@ impl Job<'_> {
                     session.send_program(program.bytes.clone());
                 }
             }
+            (News::Reserved(port), State::Connecting | State::Copying) => self.port = Some(port),
             (News::Ready(ends), State::Connecting | State::Copying) => {
                 (rank.state, rank.deadline, self.ends[number]) = (State::Ready, None, ends);
             }

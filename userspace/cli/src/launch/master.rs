@@ -7,13 +7,11 @@ use anyhow::{Context, Error, Result};
 
 use super::hosts::{Seat, split_host};
 
-/// One above PyTorch's customary port, which its store takes.
-const DEFAULT_PORT: u16 = 29501;
-
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Master {
     host: Option<String>,
-    pub port: u16,
+    /// Without one, rank 0's shell reserves one.
+    pub port: Option<u16>,
 }
 
 /// The two ends of an SSH connection, as the server sees them.
@@ -31,12 +29,6 @@ impl Ends {
     }
 }
 
-impl Default for Master {
-    fn default() -> Self {
-        Master { host: None, port: DEFAULT_PORT }
-    }
-}
-
 impl FromStr for Master {
     type Err = Error;
 
@@ -45,8 +37,9 @@ impl FromStr for Master {
             Some(port) => (None, Some(port)),
             None => split_host(text).map(|(host, port)| (Some(host.to_owned()), port))?,
         };
-        let port = port.map_or(Some(DEFAULT_PORT), |port| port.parse().ok().filter(|&port| port > 1));
-        Ok(Master { host, port: port.context("expected a port from 2 to 65535")? })
+        let port =
+            port.map(|port| port.parse().ok().filter(|&port| port > 1).context("expected a port from 2 to 65535"));
+        Ok(Master { host, port: port.transpose()? })
     }
 }
 
@@ -72,7 +65,7 @@ mod tests {
     fn meeting(master: &str, hosts: &str, connections: [&str; 2]) -> String {
         let master: Master = master.parse().unwrap();
         let seats = seat(&from_list(hosts).unwrap(), None, None).unwrap();
-        format!("{} {}", master.host(&seats, &connections.map(Ends::parse)), master.port)
+        format!("{} {}", master.host(&seats, &connections.map(Ends::parse)), master.port.unwrap_or(0))
     }
 
     #[test]
@@ -81,7 +74,7 @@ mod tests {
         assert_eq!(meeting(":7000", "alias,b", [first, second]), "192.0.2.1 7000");
         assert_eq!(meeting(":7000", "localhost,b", ["", second]), "192.0.2.9 7000");
         assert_eq!(meeting(":7000", "a,b", ["127.0.0.1 50000 127.0.1.1 22", second]), "a 7000");
-        assert_eq!(meeting("fast0", "a,b", [first, second]), "fast0 29501");
+        assert_eq!(meeting("fast0", "a,b", [first, second]), "fast0 0");
         assert_eq!(meeting("[2001:db8::1]:7000", "a,b", [first, second]), "2001:db8::1 7000");
     }
 

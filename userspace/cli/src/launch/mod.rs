@@ -5,6 +5,7 @@
 
 mod hosts;
 mod job;
+mod keys;
 mod master;
 mod output;
 mod script;
@@ -33,6 +34,7 @@ const MAX_SECONDS: u64 = 24 * 3600;
 #[derive(clap::Args)]
 #[command(after_help = "\
 Each rank gets BRAID_RANK, BRAID_WORLD and BRAID_MASTER, torchrun's variables, and every other BRAID_* of this shell.
+Each launch has a fresh key, so no other process can join it.
 The exit code is that of the first rank to fail, or 255 if a host could not be reached.
 
 Examples:
@@ -51,7 +53,7 @@ pub struct Args {
     /// Use only the first N slots
     #[arg(short = 'n', long, env = "BRAID_RANKS", value_name = "N", value_parser = value_parser!(u16).range(1..))]
     ranks: Option<u16>,
-    /// Where the ranks meet; torch's MASTER_PORT is the port before it [default: the first host, port 29501]
+    /// Where the ranks meet; torch's MASTER_PORT is the port before it [default: the first host, and the first free pair of ports from 29500]
     #[arg(long, env = "BRAID_MASTER", value_name = "[HOST][:PORT]")]
     master: Option<Master>,
     /// Pass a variable on: NAME, NAME=VALUE or PREFIX*; may be repeated
@@ -84,8 +86,9 @@ pub struct Args {
     #[arg(long, env = "BRAID_CONNECT_TIMEOUT", value_name = "SECONDS", default_value_t = 30)]
     #[arg(help_heading = "Connections", value_parser = value_parser!(u64).range(1..=MAX_SECONDS))]
     connect_timeout: u64,
-    /// How long a connection may be silent before both of its ends stop the job
-    #[arg(long, env = "BRAID_LOST_AFTER", value_name = "SECONDS", default_value_t = 60)]
+    /// How long a connection may be silent before both of its ends stop the job; by default, longer than the ranks wait
+    /// for a silent host
+    #[arg(long, env = "BRAID_LOST_AFTER", value_name = "SECONDS", default_value_t = 150)]
     #[arg(help_heading = "Connections", value_parser = value_parser!(u64).range(4..=MAX_SECONDS))]
     lost_after: u64,
     /// How long a rank has between SIGTERM and SIGKILL
@@ -117,11 +120,12 @@ struct Timeouts {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let plan = args.plan()?;
+    let mut plan = args.plan()?;
     if args.dry_run {
         let lines = plan.seats.iter().map(|seat| format!("rank {} on {}\n", seat.rank, seat.host));
         return crate::process::print(lines.collect::<String>()).context("cannot write the ranks");
     }
+    keys::add(&mut plan.script.variables, &plan.script.command)?;
     make_room_for(plan.seats.len())?;
     let Some(failure) = job::run(&plan)? else { return Ok(()) };
     let _ = crate::fail(&failure.cause, failure.code);
@@ -145,7 +149,9 @@ impl Args {
         let [connect, lost_after, grace] = [self.connect_timeout, self.lost_after, self.grace].map(Duration::from_secs);
         let timeouts = Timeouts { connect, lost_after, grace };
         let own_path = std::env::current_exe().context("cannot find this program")?;
+        let master = self.master.clone().unwrap_or_default();
         let script = Script {
+            reserves_port: master.port.is_none(),
             command,
             variables: variables::forwarded(&self.variables, std::env::vars_os().collect())?,
             directory: self.chdir.clone().or_else(|| std::env::current_dir().ok()).unwrap_or_default(),
@@ -156,7 +162,7 @@ impl Args {
         };
         Ok(Plan {
             seats: hosts::seat(&hosts, self.per_host.map(usize::from), self.ranks.map(usize::from))?,
-            master: self.master.clone().unwrap_or_default(),
+            master,
             shell: Shell::new(&self.ssh, self.sudo, timeouts)?,
             script,
             labelled: !self.no_label,

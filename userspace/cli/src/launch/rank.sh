@@ -30,6 +30,27 @@ if [ "$LOCAL_RANK" = 0 ] && ! command -v "$1" >/dev/null; then
     braid_refuse 127 "$1: command not found; give its whole path, or pass -x PATH"
 fi
 
+# Takes the first two ports that nothing listens on and no other launch has taken, from PyTorch's customary 29500 up to
+# those that the kernel hands out itself. The rank binds them later, if at all, so a lock stands for them until it ends.
+# The locks are in /tmp itself, which all users' launches share, and stay there, since removing one would race.
+braid_reserve_port() {
+    command -v flock >/dev/null || braid_refuse 127 "flock is missing; install util-linux, or give --master :PORT"
+    braid_port=29499
+    while [ $((braid_port += 2)) -lt 32768 ]; do
+        braid_lock=/tmp/braid-port-$braid_port
+        mkdir -m 755 $braid_lock 2>/dev/null || [ -e $braid_lock ] || [ -h $braid_lock ] ||
+            braid_refuse 1 "cannot make $braid_lock to reserve a port; give --master :PORT"
+        braid_listener=$(printf ':(%04X|%04X) [0-9A-F]+:0000 0A ' $((braid_port - 1)) $braid_port)
+        { command exec 5<$braid_lock/.; } 2>/dev/null && flock -n 5 &&
+            ! grep -qsE "$braid_listener" /proc/net/tcp /proc/net/tcp6 && return
+    done
+    braid_refuse 1 "no port from 29500 to 32767 is free; give --master :PORT"
+}
+if [ -n "$braid_reserves_port" ]; then
+    braid_reserve_port
+    braid_tell port $braid_port
+fi
+
 braid_tell ready "$braid_connection"
 read -r MASTER_ADDR MASTER_PORT BRAID_MASTER || exit
 export MASTER_ADDR MASTER_PORT BRAID_MASTER
@@ -43,7 +64,7 @@ exec 3<&0 4>&2
         (setsid sh -c "$1" braid-watch $$ "$2" "$3" "$4" <&3 3<&- 4>&- &)
         export BRAID_LAUNCH_TAG="$2"
         shift 4
-        exec "$@" 2>&4 3<&- 4>&-
+        exec "$@" 2>&4 3<&- 4>&- 5<&-
     ' braid-rank "$braid_watch" "$braid_tag" "$braid_lost_after" "$braid_grace" "$@"
     exit $?
 )

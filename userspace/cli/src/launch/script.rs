@@ -15,6 +15,8 @@ use super::variables::{self, Variables};
 pub struct Script {
     pub command: Vec<OsString>,
     pub variables: Variables,
+    /// Whether rank 0's shell finds the port at which the ranks meet.
+    pub reserves_port: bool,
     pub directory: PathBuf,
     pub directory_is_required: bool,
     /// This program, if it is to be copied.
@@ -49,6 +51,7 @@ impl Script {
             ("tag", format!("{:016x}", fastrand::u64(..)).into()),
             ("directory", self.directory.clone().into()),
             ("directory_is_required", if self.directory_is_required { "1" } else { "" }.into()),
+            ("reserves_port", if self.reserves_port && seat.rank == 0 { "1" } else { "" }.into()),
             ("own_directory", self.own_directory.clone().into()),
             ("digest", program.map(|program| format!("{:016x}", program.digest)).unwrap_or_default().into()),
             ("bytes", number(program.map_or(0, |program| program.bytes.len() as u64))),

@@ -68,6 +68,8 @@ impl Shell {
 /// What a session has to tell.
 pub enum News {
     WantsProgram,
+    /// Rank 0's shell holds this port and the one before it against other launches.
+    Reserved(u16),
     Ready(Option<Ends>),
     /// Comes once on each stream, after all that the rank wrote there.
     Exited(u8),
@@ -181,6 +183,7 @@ fn emitter(rank: usize, stream: Stream, events: Sender<Event>) -> impl FnMut(Pie
 fn parse(message: &str) -> Option<News> {
     match message.split_once(' ').unwrap_or((message, "")) {
         ("copy", _) => Some(News::WantsProgram),
+        ("port", port) => port.parse().ok().filter(|&port| port > 1).map(News::Reserved),
         ("ready", connection) => Some(News::Ready(Ends::parse(connection))),
         ("exit", code) => code.parse().ok().map(News::Exited),
         _ => None,

@@ -51,7 +51,7 @@ pub fn forwarded(requests: &[OsString], environment: BTreeMap<OsString, OsString
             continue;
         }
         ensure!(is_name(&name), "bad --env {name:?}: expected NAME, NAME=VALUE or PREFIX*");
-        let shows_key = name == "BRAID_KEY" && value.is_some();
+        let shows_key = ["BRAID_KEY", "BRAID_USER_KEY"].contains(&&*name) && value.is_some();
         ensure!(!shows_key, "`ps` shows a key on the command line; export BRAID_KEY, and it is passed on unseen");
         let value = value.map(OsStr::from_bytes).or_else(|| environment.get(OsStr::new(&*name)).map(AsRef::as_ref));
         let value = value.with_context(|| format!("--env {name} is not set here; export it, or give {name}=VALUE"))?;

@@ -4,7 +4,7 @@ mod priority;
 mod progress;
 mod serve;
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -19,7 +19,9 @@ use crate::settings::Settings;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "With BRAID_KEY set, only ranks that know the same key can join.",
+    after_help = "\
+Only those with the same key get in: the launch's own, BRAID_KEY, or else ~/.config/braid/key, which is made on first use.
+Files are encrypted unless BRAID_ENCRYPT is 0.",
     mut_arg("class", |class| {
         class.default_value("background").help("Who gives way on a shared link: high, normal, low or background")
     })
@@ -50,7 +52,7 @@ struct Row<'a> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let config = args.settings.config()?;
+    let config = args.settings.config()?.for_files();
     let give_way = if config.class == Class::Background { priority::lower } else { || {} };
     match (&args.serve, &args.destination) {
         (Some(address), _) => {
@@ -62,7 +64,12 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn copy(args: &Args, config: &Config, destination: &Path, give_way: fn()) -> Result<()> {
-    let membership = args.settings.membership()?;
+    let mut membership = args.settings.membership()?;
+    if config.job.is_none() && membership.run.is_none() {
+        // Nothing else tells apart two copies that one user starts by hand at one master.
+        let source: PathBuf = args.source.components().filter(|part| *part != Component::CurDir).collect();
+        membership.run = Some(format!("staging {source:?}"));
+    }
     // A write past `ulimit -f` is then an error that the other ranks can be told, and not a silent death.
     signal_hook::flag::register(libc::SIGXFSZ, Arc::default()).context("cannot handle SIGXFSZ")?;
     let group = Group::join(&membership, config)?;

@@ -21,8 +21,8 @@ pub fn run(directory: &Path, address: &str, config: &Config, as_json: bool) -> R
     };
     let mut server = Server::start(directory, address, config)?;
     let address = server.address();
-    if config.key.is_none() && !address.ip().is_loopback() {
-        tracing::warn!("BRAID_KEY is not set, so whoever reaches {address} can read these files");
+    if config.open {
+        tracing::warn!("BRAID_OPEN is set, so whoever reaches {address} can read these files");
     }
     say(json!({ "address": address }), format!("Serving {directory:?} at {address}."))?;
     while server.is_running() && !is_signalled.load(Ordering::Relaxed) {

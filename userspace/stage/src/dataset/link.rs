@@ -1,15 +1,16 @@
 //! One process's connection to the server.
 
 use std::collections::VecDeque;
-use std::io::{self, Read};
-use std::net::{IpAddr, TcpStream, ToSocketAddrs};
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use braid::sealed::{Keyring, Socket};
 use braid::{Channel, Config, Endpoint, Region, Transfer};
 
 use super::client::Known;
-use super::message::{self, BLOCK, CAUSE_MAX, CHANNEL, GREETING_MAX, LIST_MAX, REQUEST_TAG, Request};
+use super::message::{self, BLOCK, CAUSE_MAX, CHANNEL, LIST_MAX, PROTOCOL, REQUEST_TAG, Request};
 use super::waiter::Waiter;
 use crate::error::{Error, Result};
 use crate::name::Name;
@@ -53,10 +54,16 @@ struct Asked {
 impl Link {
     /// Waits at most `patience` for the server to be there.
     pub fn open(server: &str, config: &Config, patience: Duration, waiter: &Waiter) -> Result<Self> {
-        let deadline = Instant::now() + patience;
-        let (ip, line) = loop {
-            match call(server) {
-                Ok(answer) => break answer,
+        let (keyring, deadline) = (Keyring::of(config).map_err(braid::Error::from)?, Instant::now() + patience);
+        let stranger = || Error::Refused(format!("{server:?} is not a data set's server of this release of braid"));
+        let (ip, address) = loop {
+            match call(server, &keyring) {
+                Ok((ip, Ok(text))) => break (ip, text.parse().map_err(|_| stranger())?),
+                Ok((_, Err(refusal))) if refusal.kind() == ErrorKind::InvalidData => return Err(stranger()),
+                Ok((_, Err(refusal))) => {
+                    let advice = keyring.advice("the server");
+                    return Err(Error::Refused(format!("the data set's server at {server:?} {refusal}; {advice}")));
+                }
                 Err(_) if Instant::now() < deadline => waiter.pause()?,
                 Err(cause) => {
                     let fix = "start `braid stage --serve` or a DatasetServer there, and allow that TCP port";
@@ -64,8 +71,6 @@ impl Link {
                 }
             }
         };
-        let stranger = || Error::Refused(format!("{server:?} is not a data set's server of this release of braid"));
-        let address = message::read_greeting(&line).ok_or_else(stranger)?;
         let mut config = config.clone();
         (config.route_to, config.paths) = (config.route_to.or(Some(ip)), config.paths.min(PATHS));
         let endpoint = Endpoint::listen(&config)?;
@@ -137,18 +142,31 @@ impl Link {
     }
 }
 
+/// The text of the server's endpoint, or why it will not tell it.
+type Answer = io::Result<String>;
+
 /// The address that answered, and what it said.
-fn call(server: &str) -> io::Result<(IpAddr, Vec<u8>)> {
+fn call(server: &str, keyring: &Keyring) -> io::Result<(IpAddr, Answer)> {
     let mut outcome = Err(io::Error::other("it has no address"));
     for address in server.to_socket_addrs()? {
-        outcome = outcome.or_else(|_| {
-            let (stream, mut line) = (TcpStream::connect_timeout(&address, CALL_LIMIT)?, Vec::new());
-            stream.set_read_timeout(Some(CALL_LIMIT))?;
-            match stream.take(GREETING_MAX).read_to_end(&mut line) {
-                _ if !line.is_empty() => Ok((address.ip(), line)),
-                _ => Err(io::Error::other("it took the call and said nothing")),
-            }
+        outcome = outcome.or_else(|_| match call_with(address, keyring.first())? {
+            Err(_) if keyring.second().is_some() => Ok((address.ip(), call_with(address, keyring.second())?)),
+            answer => Ok((address.ip(), answer)),
         });
     }
     outcome
+}
+
+fn call_with(address: SocketAddr, key: Option<&str>) -> io::Result<Answer> {
+    let socket = TcpStream::connect_timeout(&address, CALL_LIMIT)?;
+    let answer = Socket::calling(socket, &PROTOCOL, key, CALL_LIMIT).and_then(|mut socket| {
+        socket.send(&());
+        socket.receive(CALL_LIMIT)
+    });
+    match answer {
+        Err(cause) if !matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::InvalidData) => {
+            Err(io::Error::other(format!("it took the call and gave no answer ({cause})")))
+        }
+        answer => Ok(answer),
+    }
 }

@@ -1,20 +1,20 @@
 //! What a client asks, and what the server answers.
 //!
-//! A client learns the server's endpoint from one line on a TCP port. Each request then names the tag for its reply,
-//! which is a status byte and a body.
+//! A client learns the server's endpoint by an empty, sealed request to a TCP port. Each request then names the tag for
+//! its reply, which is a status byte and a body.
 
 use std::io::ErrorKind;
 
-use braid::{Address, Region};
+use braid::Region;
+use braid::sealed::Protocol;
 
 use crate::error::{Error, Result};
 use crate::name::{NAME_MAX, Name};
 use crate::source::Version;
 use crate::wire::{Reader, put_name};
 
-/// The number is the version of everything in this file.
-const GREETING: &str = "braid-dataset 1 ";
-pub(super) const GREETING_MAX: u64 = 256;
+/// The version is that of everything in this file.
+pub(super) const PROTOCOL: Protocol = Protocol { magic: *b"braid-ds", version: 2, max_request: 64, max_reply: 512 };
 /// "data".
 pub(super) const CHANNEL: u32 = 0x6461_7461;
 pub(super) const REQUEST_TAG: u32 = 0;
@@ -34,14 +34,6 @@ const DONE: u8 = 0;
 const MISSING: u8 = 1;
 const CHANGED: u8 = 2;
 const FAILED: u8 = 3;
-
-pub(super) fn greeting(address: &Address) -> String {
-    format!("{GREETING}{address}\n")
-}
-
-pub(super) fn read_greeting(line: &[u8]) -> Option<Address> {
-    str::from_utf8(line).ok()?.strip_prefix(GREETING)?.parse().ok()
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Request {
@@ -119,7 +111,7 @@ pub(super) fn read_reply<'a>(reply: &'a [u8], request: &Request) -> Result<&'a [
 /// Feeds `bytes` to the parsers of this file.
 #[cfg(any(test, fuzzing))]
 pub(crate) fn exercise(bytes: &[u8]) {
-    let _ = (read_greeting(bytes), read_reply(bytes, &Request::List));
+    let _ = read_reply(bytes, &Request::List);
     let mut reader = Reader(bytes);
     if let (Ok(tag), Ok(request)) = (reader.u32(), Request::decode(&mut reader)) {
         assert_eq!(request.encode(tag), bytes);

@@ -7,6 +7,7 @@ mod client;
 mod eviction;
 mod ledger;
 mod link;
+mod listener;
 pub(crate) mod message;
 mod prefetch;
 mod served;
@@ -42,7 +43,8 @@ pub type Interrupt<'a> = &'a dyn Fn() -> bool;
 pub fn config_beside(job: &Config) -> Config {
     let mut config = Config::default();
     (config.class, config.link) = (Class::Background, LinkChoice::Udp);
-    (config.key, config.encrypt) = (job.key.clone(), job.encrypt);
+    (config.key, config.default_key, config.open) = (job.key.clone(), job.default_key.clone(), job.open);
+    (config.encrypt, config.encrypt_files) = (job.encrypt, job.encrypt_files);
     (config.ifname, config.ports, config.advertise) = (job.ifname.clone(), job.ports.clone(), job.advertise);
     (config.paths, config.peer_timeout, config.join_timeout) = (job.paths, job.peer_timeout, job.join_timeout);
     config
@@ -75,7 +77,7 @@ impl Dataset {
         if !server.rsplit_once(':').is_some_and(is_address) {
             return Err(Error::Invalid(format!("bad address {server:?}; expected HOST:PORT, such as 10.0.0.1:29700")));
         }
-        let client = Client::new(server, config, Cache::open(cache, max_bytes, opened)?);
+        let client = Client::new(server, config.for_files(), Cache::open(cache, max_bytes, opened)?);
         Ok(Self { client: Arc::new(client), prefetcher: Arc::default() })
     }
 

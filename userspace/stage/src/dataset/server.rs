@@ -1,8 +1,8 @@
 //! Answering clients: one thread has the network, and a few read the files.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
-use std::io::Write;
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -10,8 +10,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use braid::sealed::Keyring;
 use braid::{Channel, Config, Endpoint, Region, Transfer};
 
+use super::listener::Listener;
 use super::message::{self, CHANNEL, REQUEST_MAX, REQUEST_TAG, Request};
 use super::served::Served;
 use super::unshared::Unshared;
@@ -21,8 +23,6 @@ use crate::wire::Reader;
 
 /// How often new clients are looked for.
 const TICK: Duration = Duration::from_millis(20);
-/// Callers that are greeted in one tick, so that a flood of them cannot keep the thread from its clients.
-const GREETINGS_MAX: usize = 1024;
 /// Enough reads at once to keep an NVMe disk busy.
 const READERS: usize = 8;
 /// Replies that are being read or sent, for one client and for all: 8 and 512 MiB of blocks.
@@ -56,7 +56,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// `listen` is a TCP address, as `HOST:PORT`, at which clients find the server's endpoint.
+    /// `listen` is a TCP address, as `HOST:PORT`, at which clients that have the key find the server's endpoint.
     pub fn start(directory: &Path, listen: &str, config: &Config) -> Result<Self> {
         Self::start_for(directory, listen, config, CLIENTS_AN_ENDPOINT)
     }
@@ -66,9 +66,10 @@ impl Server {
         let cannot_listen =
             |cause| Error::Refused(format!("cannot listen on {listen:?}: {cause}; give a free HOST:PORT of this host"));
         let addresses: Vec<_> = listen.to_socket_addrs().map_err(cannot_listen)?.collect();
-        let door = Unshared::new(|| TcpListener::bind(&*addresses)).map_err(cannot_listen)?;
-        let address = door.with(|door| door.set_nonblocking(true).and(door.local_addr())).map_err(cannot_listen)?;
-        let mut config = config.clone();
+        let keyring = Keyring::of(config).map_err(braid::Error::from)?;
+        let door = Unshared::new(|| Listener::bind(&addresses, keyring).map(RefCell::new)).map_err(cannot_listen)?;
+        let address = door.with(|door| door.borrow().address()).map_err(cannot_listen)?;
+        let mut config = config.for_files();
         config.route_to = config.route_to.or(Some(address.ip()).filter(|ip| !ip.is_unspecified()));
         let (mut endpoint, shared) = (Endpoint::listen(&config)?, Arc::new(Shared::default()));
         let state = shared.clone();
@@ -144,7 +145,7 @@ fn next_request(channel: &Channel) -> Result<Transfer> {
 /// Returns when the server is stopped, or the endpoint has had that many `clients`.
 fn run(
     endpoint: &Endpoint,
-    door: &Unshared<TcpListener>,
+    door: &Unshared<RefCell<Listener>>,
     served: &Served,
     shared: &Shared,
     clients: u64,
@@ -179,11 +180,12 @@ struct Desk<'a> {
 }
 
 impl Desk<'_> {
-    fn admit(&mut self, endpoint: &Endpoint, door: &Unshared<TcpListener>) -> Result<()> {
-        // A new socket always has room for the line, and a caller that misses it calls again.
-        let greeting = message::greeting(&endpoint.address());
-        let greet = |door: &TcpListener| door.accept().map(|(mut caller, _)| drop(caller.write(greeting.as_bytes())));
-        (0..GREETINGS_MAX).map_while(|_| door.with(greet).ok()).for_each(drop);
+    fn admit(&mut self, endpoint: &Endpoint, door: &Unshared<RefCell<Listener>>) -> Result<()> {
+        // It fails only in a forked child, where this thread does not run.
+        let _ = door.with(|door| {
+            door.borrow_mut().attend(&endpoint.address());
+            Ok(())
+        });
         loop {
             let channel = match endpoint.accept(Duration::ZERO) {
                 Err(braid::Error::AcceptTimedOut(_)) => return Ok(()),

@@ -1,7 +1,8 @@
 //! A server and several clients on loopback. Each `Dataset` stands for a process, since they share only the cache.
 
 use std::fs;
-use std::net::TcpListener;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::symlink;
 use std::thread;
 use std::time::Duration;
@@ -227,19 +228,38 @@ fn no_request_leaves_the_served_directory() {
 }
 
 #[test]
-fn a_keyed_server_answers_only_those_that_know_the_key() {
-    let mut rig = Rig::new(&[4]);
-    let keyed = |key: Option<&str>| {
+fn a_server_answers_only_those_that_know_the_key() {
+    let rig = Rig::new(&[4]);
+    for (key, cause) in [(None, "requires a key"), (Some("wrong"), "has a different key")] {
         let mut config = config();
-        config.key = key.map(String::from);
-        config
-    };
-    rig.server = Server::start(&rig.path("served"), "127.0.0.1:0", &config_beside(&keyed(Some("right")))).unwrap();
-    for key in [None, Some("wrong")] {
-        assert!(whole(&rig.open_with(AMPLE, keyed(key)), 0).unwrap_err().to_string().contains("BRAID_KEY"));
+        (config.key, config.open) = (key.map(String::from), key.is_none());
+        let error = whole(&rig.open_with(AMPLE, config_beside(&config)), 0).unwrap_err().to_string();
+        assert!(error.contains(cause) && error.contains("BRAID_KEY"), "{error}");
     }
-    assert_eq!(rig.server.stats().requests, 0);
-    assert_eq!(whole(&rig.open_with(AMPLE, keyed(Some("right"))), 0).unwrap(), noise(4, 0));
+    assert_eq!(rig.server.stats(), ServerStats::default());
+    assert_eq!(whole(&rig.open_with(AMPLE, config_beside(&config())), 0).unwrap(), noise(4, 0));
+}
+
+#[test]
+fn callers_that_prove_nothing_hear_only_a_greeting_and_keep_nobody_out() {
+    let rig = Rig::new(&[4]);
+    let call = || TcpStream::connect(rig.server.address()).unwrap();
+    // Each greeting shows that the server has taken that connection.
+    let greeted = |mut idler: TcpStream| idler.read_exact(&mut [0; 26]).map(|()| idler).unwrap();
+    let _idlers: Vec<_> = (0..3).flat_map(|_| [(); 100].map(|()| call()).map(greeted)).collect();
+    let (mut curious, mut heard) = (call(), Vec::new());
+    curious.write_all(b"?").and_then(|()| curious.read_to_end(&mut heard)).unwrap();
+    assert_eq!(heard.len(), 26);
+    assert_eq!(whole(&rig.open(AMPLE), 0).unwrap(), noise(4, 0));
+}
+
+#[test]
+fn an_open_server_is_read_only_by_a_client_that_is_open_too() {
+    let (mut rig, mut open) = (Rig::new(&[4]), config());
+    (open.key, open.open) = (None, true);
+    rig.server = Server::start(&rig.path("served"), "127.0.0.1:0", &open).unwrap();
+    assert!(whole(&rig.open(AMPLE), 0).unwrap_err().to_string().contains("has no key"));
+    assert_eq!(whole(&rig.open_with(AMPLE, config_beside(&open)), 0).unwrap(), noise(4, 0));
 }
 
 #[test]

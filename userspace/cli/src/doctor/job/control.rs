@@ -1,15 +1,16 @@
-//! Lines of JSON between rank 0 and each other rank, at the port that the rendezvous has just left.
+//! Sealed messages between rank 0 and each other rank, at the port that the rendezvous has just left.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use braid::sealed::Protocol;
+pub use braid::sealed::Socket as Line;
 use braid::{Group, Rank};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, setsockopt, sockopt};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::super::finding::Status;
@@ -17,24 +18,20 @@ use super::super::report::HostReport;
 use super::probe::Task;
 
 /// A host's report is a few KiB.
-const MAX_LINE: usize = 64 << 10;
+const PROTOCOL: Protocol = Protocol { magic: *b"braid-dr", version: 1, max_request: 64 << 10, max_reply: 64 << 10 };
 /// Callers that have not said who they are; the oldest makes room.
 const MAX_STRANGERS: usize = 256;
 /// A call that takes longer is made again from another source port, and so on another path.
 const CALL_LIMIT: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_millis(20);
-/// Every line fits the socket's buffer, so a write waits only if the peer has long stopped reading.
-const WRITE_LIMIT: Duration = Duration::from_secs(5);
 /// Fits the smallest MTU that braid takes. A hop that drops larger packets in silence is a fault to report, and
 /// would otherwise swallow the report.
 const SEGMENT: u32 = 1024;
 
 #[derive(Serialize, Deserialize)]
-pub struct Hello {
-    pub rank: usize,
-    /// The rank's endpoint. It has a random id that only those whom the rendezvous admitted were told.
-    pub address: String,
-    pub host: HostReport,
+struct Hello {
+    rank: usize,
+    host: HostReport,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,72 +41,35 @@ pub enum Order {
     Leave(Status),
 }
 
-pub struct Line {
-    stream: TcpStream,
-    unread: Vec<u8>,
+/// Rank 0's address is a secret that only those whom the rendezvous admitted were told, so it serves as the key.
+fn key(group: &Group) -> String {
+    group.address(Rank(0)).expect("every group has a rank 0").to_string()
 }
 
-impl Line {
-    fn new(stream: TcpStream) -> io::Result<Line> {
-        stream.set_nodelay(true)?;
-        stream.set_write_timeout(Some(WRITE_LIMIT))?;
-        Ok(Line { stream, unread: Vec::new() })
-    }
-
-    /// Calls until rank 0 answers as the doctor: at first the rendezvous may still be there.
-    pub fn call(master: SocketAddr, advertised: Option<IpAddr>, hello: &Hello, limit: Duration) -> Result<Line> {
-        let deadline = Instant::now() + limit;
-        let attempt = |address: SocketAddr| {
-            let mut line = Line::new(TcpStream::connect_timeout(&address, CALL_LIMIT)?)?;
-            line.send(hello)?;
-            match line.receive(deadline.saturating_duration_since(Instant::now()))? {
-                Order::Welcome => Ok(line),
-                _ => Err(io::Error::from(ErrorKind::InvalidData)),
-            }
-        };
-        let shares_nat = advertised == Some(master.ip()) && UdpSocket::bind((master.ip(), 0)).is_err();
-        let mut ways = ways_to(master, shares_nat);
-        loop {
-            match attempt(ways[0]) {
-                Err(_) if Instant::now() + RETRY < deadline => sleep(RETRY),
-                line => {
-                    return line.with_context(|| {
-                        format!("rank 0 at {master} is not taking reports; run `doctor` on every rank")
-                    });
-                }
-            }
-            ways.reverse();
+/// Calls until this job's rank 0 answers as the doctor: at first the rendezvous may still be there.
+pub fn call(group: &Group, master: SocketAddr, host: HostReport, limit: Duration) -> Result<Line> {
+    let (deadline, key, hello) = (Instant::now() + limit, key(group), Hello { rank: group.rank().0, host });
+    let left = || deadline.saturating_duration_since(Instant::now());
+    let attempt = |address: SocketAddr| {
+        let mut line = Line::calling(TcpStream::connect_timeout(&address, CALL_LIMIT)?, &PROTOCOL, Some(&key), left())?;
+        line.send(&hello);
+        match line.receive(left())? {
+            Order::Welcome => Ok(line),
+            _ => Err(io::Error::from(ErrorKind::InvalidData)),
         }
-    }
-
-    pub fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
-        self.stream.write_all((serde_json::to_string(message)? + "\n").as_bytes())
-    }
-
-    /// With a `limit` of zero it takes only what has arrived.
-    pub fn receive<T: DeserializeOwned>(&mut self, limit: Duration) -> io::Result<T> {
-        let deadline = Instant::now() + limit;
-        let mut buffer = [0; 4096];
-        loop {
-            if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
-                return Ok(serde_json::from_slice(self.unread.drain(..=end).as_slice())?);
-            }
-            if self.unread.len() > MAX_LINE {
-                return Err(ErrorKind::InvalidData.into());
-            }
-            let left = Some(deadline.saturating_duration_since(Instant::now())).filter(|left| !left.is_zero());
-            self.stream.set_nonblocking(left.is_none())?;
-            self.stream.set_read_timeout(left)?;
-            let read = self.stream.read(&mut buffer);
-            self.stream.set_nonblocking(false)?;
-            match read {
-                Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "it closed the connection")),
-                Ok(len) => self.unread.extend(&buffer[..len]),
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(ErrorKind::TimedOut.into()),
-                Err(error) => return Err(error),
+    };
+    let advertised = group.endpoint().config().advertise.map(|address| address.ip());
+    let shares_nat = advertised == Some(master.ip()) && UdpSocket::bind((master.ip(), 0)).is_err();
+    let mut ways = ways_to(master, shares_nat);
+    loop {
+        match attempt(ways[0]) {
+            Err(_) if left() > RETRY => sleep(RETRY),
+            line => {
+                return line
+                    .with_context(|| format!("rank 0 at {master} is not taking reports; run `doctor` on every rank"));
             }
         }
+        ways.reverse();
     }
 }
 
@@ -155,17 +115,16 @@ pub fn answer(group: &Group, master: SocketAddr, limit: Duration) -> Result<Vec<
     let listener = listen(master).with_context(|| format!("cannot listen on {master} for the ranks' reports"))?;
     let mut ranks: Vec<_> = (0..group.world()).map(|_| None).collect();
     let mut strangers: Vec<Line> = Vec::new();
-    let deadline = Instant::now() + limit;
+    let (deadline, key) = (Instant::now() + limit, key(group));
     while ranks[1..].iter().any(Option::is_none) && Instant::now() < deadline {
         sleep(RETRY);
         let callers = listener.incoming().take(MAX_STRANGERS).map_while(Result::ok);
-        strangers.extend(callers.filter_map(|stream| Line::new(stream).ok()));
+        strangers.extend(callers.filter_map(|stream| Line::accepted(stream, &PROTOCOL, Some(&key), None).ok()));
         for mut line in strangers.split_off(0).into_iter().rev().take(MAX_STRANGERS).rev() {
             match line.receive(Duration::ZERO) {
-                Ok(Hello { rank: rank @ 1.., address, host })
-                    if group.address(Rank(rank)).is_some_and(|known| known.to_string() == address) =>
-                {
-                    ranks[rank] = line.send(&Order::Welcome).ok().map(|()| (line, host));
+                Ok(Hello { rank: rank @ 1.., host }) if rank < ranks.len() => {
+                    line.send(&Order::Welcome);
+                    ranks[rank] = Some((line, host));
                 }
                 Err(error) if error.kind() == ErrorKind::TimedOut => strangers.push(line),
                 _ => {}
@@ -177,12 +136,13 @@ pub fn answer(group: &Group, master: SocketAddr, limit: Duration) -> Result<Vec<
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use std::io::Read;
+    use std::sync::Arc;
+    use std::thread;
 
-    fn connected() -> (TcpStream, Line) {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-        (TcpStream::connect(listener.local_addr().unwrap()).unwrap(), Line::new(listener.accept().unwrap().0).unwrap())
-    }
+    use braid::{Config, Endpoint, LinkChoice};
+
+    use super::*;
 
     #[test]
     fn rank_0_behind_nat_listens_though_the_masters_address_is_not_its_own() {
@@ -198,27 +158,29 @@ mod tests {
         assert_eq!(ways_to(any, false), [loopback; 2]);
     }
 
-    #[test]
-    fn a_silent_or_endless_line_is_an_error() {
-        let (mut far, mut line) = connected();
-        let mut failure = |limit| line.receive::<Hello>(limit).err().map(|error| error.kind());
-        assert_eq!(failure(Duration::ZERO), Some(ErrorKind::TimedOut));
-        assert_eq!(failure(RETRY), Some(ErrorKind::TimedOut));
-        std::thread::spawn(move || far.write_all(&vec![b'['; 2 * MAX_LINE]));
-        assert_eq!(failure(Duration::from_secs(60)), Some(ErrorKind::InvalidData));
+    fn pair() -> [Group; 2] {
+        let mut config = Config::default();
+        (config.ifname, config.link, config.paths) = (Some("lo".into()), LinkChoice::Udp, 1);
+        let endpoints = [(); 2].map(|()| Arc::new(Endpoint::listen(&config).unwrap()));
+        let members = [0, 1].map(|rank| (Rank(rank), endpoints[rank].address()));
+        endpoints.map(|endpoint| Group::over(endpoint, &members).unwrap())
     }
 
     #[test]
-    fn a_damaged_line_does_not_spoil_the_next() {
-        let (mut far, mut line) = connected();
-        let hello = Hello { rank: 3, address: "a".into(), host: HostReport::default() };
-        let (good, mut random) = (serde_json::to_vec(&hello).unwrap(), fastrand::Rng::with_seed(4));
-        for _ in 0..300 {
-            let mut bad = good.clone();
-            bad[random.usize(..good.len())] = random.u8(b'\n' + 1..);
-            far.write_all(&[&bad[..], b"\n", &good, b"\n"].concat()).unwrap();
-            let _ = line.receive::<Hello>(Duration::from_secs(60));
-            assert_eq!(line.receive::<Hello>(Duration::from_secs(60)).unwrap().rank, 3);
-        }
+    fn a_rank_tells_nothing_to_another_jobs_rank_0_and_takes_no_seat_there() {
+        let (ours, theirs, limit) = (pair(), pair(), Duration::from_secs(60));
+        let master = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap();
+        thread::scope(|scope| {
+            let seats = scope.spawn(|| answer(&ours[0], master, limit).unwrap());
+            assert!(call(&theirs[1], master, HostReport::default(), CALL_LIMIT).is_err());
+            call(&ours[1], master, HostReport::default(), limit).unwrap();
+            assert!(seats.join().unwrap()[1].is_some());
+        });
+
+        let impostor = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        assert!(call(&ours[1], impostor.local_addr().unwrap(), HostReport::default(), RETRY).is_err());
+        let mut heard = Vec::new();
+        impostor.accept().unwrap().0.read_to_end(&mut heard).unwrap();
+        assert_eq!(heard.len(), 26, "a greeting, and nothing more");
     }
 }

@@ -83,7 +83,7 @@ impl<'a> Director<'a> {
 
     pub fn dismiss(self, status: Status) {
         // A rank that has gone needs no telling.
-        self.lines.into_iter().flatten().for_each(|mut line| drop(line.send(&Order::Leave(status))));
+        self.lines.into_iter().flatten().for_each(|mut line| line.send(&Order::Leave(status)));
     }
 
     fn is_present(&self, rank: usize) -> bool {
@@ -117,7 +117,7 @@ impl<'a> Director<'a> {
         let deadline = Instant::now() + self.step;
         for (line, &task) in self.lines.iter_mut().zip(tasks) {
             // A line that cannot be written cannot be read either.
-            line.iter_mut().for_each(|line| drop(line.send(&Order::Perform(task))));
+            line.iter_mut().for_each(|line| line.send(&Order::Perform(task)));
         }
         let mut outcomes = vec![Some(probe::perform(self.group, tasks[0], self.timeout))];
         for (rank, line) in self.lines.iter_mut().enumerate().skip(1) {

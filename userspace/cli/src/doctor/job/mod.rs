@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use braid::{Config, Group, Membership, Rank};
 
-use self::control::{Hello, Line, Order};
+use self::control::Order;
 use self::director::Director;
 use super::finding::Status;
 use super::report::Report;
@@ -63,13 +63,11 @@ pub fn run(args: &Args, membership: &Membership, config: &Config) -> Result<Stat
         director.dismiss(status);
         return Ok(status);
     }
-    let hello = Hello { rank: membership.rank.0, address: group.endpoint().address().to_string(), host };
-    let advertised = config.advertise.map(|address| address.ip());
-    let mut line = Line::call(membership.master, advertised, &hello, step)?;
+    let mut line = control::call(&group, membership.master, host, step)?;
     loop {
         // Rank 0 may itself be waiting a whole step for another rank.
         match line.receive(3 * step).context("lost rank 0 while measuring; see its output")? {
-            Order::Perform(task) => line.send(&probe::perform(&group, task, timeout)).context("lost rank 0")?,
+            Order::Perform(task) => line.send(&probe::perform(&group, task, timeout)),
             Order::Leave(status) => return Ok(status),
             Order::Welcome => bail!("rank 0 runs another release of braid; run the same on every host"),
         }

@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use braid::sched::{Event, Hub};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
@@ -35,7 +35,8 @@ const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
 const REVIEW_REST: u32 = 4;
 
 #[derive(clap::Args)]
-#[command(after_help = "With BRAID_KEY set, only jobs and operators that have the same key are heard.")]
+#[command(after_help = "\
+Only jobs and operators with the same key are heard: BRAID_KEY, or else ~/.config/braid/key, which is made on first use.")]
 pub struct Args {
     /// Where to listen, over TCP
     #[arg(long, env = "BRAID_SCHED_LISTEN", value_name = "IP:PORT", default_value = "0.0.0.0:29700")]
@@ -43,26 +44,23 @@ pub struct Args {
     /// Give classes only, and leave every job on all its paths
     #[arg(long, env = "BRAID_SCHED_CLASSES_ONLY", value_parser = clap::builder::BoolishValueParser::new())]
     classes_only: bool,
-}
-
-fn key() -> Result<Option<String>> {
-    let key = settings::key()?;
-    ensure!(key.as_deref() != Some(""), "BRAID_KEY is empty; set it to the jobs' secret, or unset it");
-    Ok(key)
+    /// Use no key, so that whoever reaches the port can sway the plan [env: BRAID_OPEN]
+    #[arg(long)]
+    open: bool,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let key = key()?;
+    let keyring = settings::keyring(args.open)?;
     // Each endpoint takes a descriptor.
     process::raise_limit_on_open_files()?;
     // As a container's first process, it would otherwise ignore them.
     let stop = process::flag_set_by(&[SIGINT, SIGTERM]).context("cannot handle signals")?;
-    let hub = Hub::listen(args.listen, key.as_deref()).map_err(|cause| {
+    let hub = Hub::listen(args.listen, keyring.first()).map_err(|cause| {
         anyhow!("cannot listen on {}: {cause}; give --listen an address of this host and a free port", args.listen)
     })?;
     tracing::info!("listening at {}", hub.address()?);
-    if key.is_none() {
-        tracing::warn!("without BRAID_KEY, anyone who reaches this port can sway the plan");
+    if keyring.first().is_none() {
+        tracing::warn!("BRAID_OPEN is set, so anyone who reaches this port can sway the plan");
     }
     let mut server = Server {
         hub,

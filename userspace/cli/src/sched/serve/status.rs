@@ -9,7 +9,7 @@ use super::job::Job;
 use crate::sched::output::change;
 
 #[derive(clap::Args)]
-#[command(after_help = "It needs the scheduler's BRAID_KEY, if that has one.")]
+#[command(after_help = "It needs the scheduler's key, in BRAID_KEY or in ~/.config/braid/key.")]
 pub struct Args {
     /// Where the scheduler listens
     #[arg(long, env = "BRAID_SCHEDULER", value_name = "HOST:PORT")]
@@ -17,6 +17,9 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// Use no key, for a scheduler that has none [env: BRAID_OPEN]
+    #[arg(long)]
+    open: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -82,7 +85,8 @@ pub(super) fn describe(jobs: &[Job], decisions: &Decisions) -> serde_json::Value
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let plan = braid::sched::ask(args.scheduler.trim(), super::key()?.as_deref()).map_err(|cause| anyhow!(cause))?;
+    let keyring = crate::settings::keyring(args.open)?;
+    let plan = braid::sched::ask(args.scheduler.trim(), &keyring).map_err(|cause| anyhow!(cause))?;
     let text = match args.json {
         true => format!("{plan}\n"),
         false => table(&serde_json::from_value(plan).context("cannot read the plan; run the same braid release")?),
