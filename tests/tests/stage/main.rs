@@ -102,7 +102,7 @@ fn no_byte_of_a_file_can_be_read_on_the_wire_unless_encryption_is_turned_off() {
         let ends = finish([0, 1].map(start).into());
         assert!(ends.iter().all(|end| end.status.success()), "{ends:#?}");
         fs::remove_dir_all(copy.directory(1)).unwrap();
-        let (mut tap, mut packet, mut heard) = (File::from(tap), vec![0; MIB], Vec::new());
+        let (mut tap, mut packet, mut heard) = (File::from(tap), vec![0; MIB], Vec::<u8>::new());
         while let Ok(len) = tap.read(&mut packet) {
             heard.extend(&packet[..len]);
         }
