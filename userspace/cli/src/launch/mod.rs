@@ -53,7 +53,7 @@ pub struct Args {
     /// Use only the first N slots
     #[arg(short = 'n', long, env = "BRAID_RANKS", value_name = "N", value_parser = value_parser!(u16).range(1..))]
     ranks: Option<u16>,
-    /// Where the ranks meet; torch's MASTER_PORT is the port before it [default: the first host, and the first free pair of ports from 29500]
+    /// Where the ranks meet; torch's MASTER_PORT is the port before it [default: the first host, and a free port]
     #[arg(long, env = "BRAID_MASTER", value_name = "[HOST][:PORT]")]
     master: Option<Master>,
     /// Pass a variable on: NAME, NAME=VALUE or PREFIX*; may be repeated
