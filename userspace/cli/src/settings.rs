@@ -18,7 +18,7 @@ pub struct Settings {
     /// How long to wait for the other ranks to start [default: 60]
     #[arg(long, env = "BRAID_JOIN_TIMEOUT", value_name = "SECONDS")]
     join_timeout: Option<String>,
-    /// How long a rank may stay silent before it counts as dead [default: 8]
+    /// How long a rank may stay silent before it counts as dead [default: 120, and no limit while it is only stopped]
     #[arg(long, env = "BRAID_PEER_TIMEOUT", value_name = "SECONDS")]
     peer_timeout: Option<String>,
     /// The job's name, the same on every rank; a rank with another is turned away

@@ -207,9 +207,14 @@ impl Config {
         Ok(config)
     }
 
-    /// `peer_timeout`, unless that is the default.
+    /// How long to wait where giving up loses no job, as in a measurement: `peer_timeout` if that was set, or else 8 s.
     #[doc(hidden)]
-    pub fn chosen_peer_timeout(&self) -> Option<Duration> {
+    pub fn short_timeout(&self) -> Duration {
+        self.chosen_peer_timeout().unwrap_or(Duration::from_secs(8))
+    }
+
+    /// `peer_timeout`, unless that is the default.
+    pub(crate) fn chosen_peer_timeout(&self) -> Option<Duration> {
         Some(self.peer_timeout).filter(|&timeout| timeout != DEFAULT_PEER_TIMEOUT)
     }
 

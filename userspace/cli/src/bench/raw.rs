@@ -35,7 +35,7 @@ pub fn run(plan: &Plan, config: &Config, membership: &Membership, mut printer: O
         zero_copy: config.zero_copy,
         agent: config.agent.clone(),
     };
-    let seat = Seat { rank: rank.0, master, join_timeout: config.join_timeout, peer_timeout: config.peer_timeout };
+    let seat = Seat { rank: rank.0, master, join_timeout: config.join_timeout, peer_timeout: config.short_timeout() };
     let mut pair = Pair::<Routed>::join(seat, &link, &membership.describe_job(config), &plan.describe())?;
     let mut all_wrong = 0;
     for case in &plan.cases {

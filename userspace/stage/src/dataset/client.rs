@@ -99,10 +99,7 @@ impl Client {
         if let Some(link) = &*slot {
             return Ok(link.clone());
         }
-        // At first the server may not have started; later it is a peer that has fallen silent.
-        let patience =
-            if self.has_connected.load(Relaxed) { self.config.peer_timeout } else { self.config.join_timeout };
-        let link = Arc::new(Link::open(&self.server, &self.config, patience, waiter)?);
+        let link = Arc::new(Link::open(&self.server, &self.config, self.has_connected.load(Relaxed), waiter)?);
         self.has_connected.store(true, Relaxed);
         Ok(slot.insert(link).clone())
     }

@@ -52,9 +52,14 @@ struct Asked {
 }
 
 impl Link {
-    /// Waits at most `patience` for the server to be there.
-    pub fn open(server: &str, config: &Config, patience: Duration, waiter: &Waiter) -> Result<Self> {
-        let (keyring, deadline) = (Keyring::of(config).map_err(braid::Error::from)?, Instant::now() + patience);
+    /// Waits for a server to start, or for one that `was_there` to restart or be heard again.
+    pub fn open(server: &str, config: &Config, was_there: bool, waiter: &Waiter) -> Result<Self> {
+        let (keyring, began) = (Keyring::of(config).map_err(braid::Error::from)?, Instant::now());
+        let patience = |cause: &io::Error| match cause.kind() {
+            _ if !was_there => config.join_timeout,
+            ErrorKind::ConnectionRefused => config.short_timeout(),
+            _ => config.peer_timeout,
+        };
         let stranger = || Error::Refused(format!("{server:?} is not a data set's server of this release of braid"));
         let (ip, address) = loop {
             match call(server, &keyring) {
@@ -64,8 +69,9 @@ impl Link {
                     let advice = keyring.advice("the server");
                     return Err(Error::Refused(format!("the data set's server at {server:?} {refusal}; {advice}")));
                 }
-                Err(_) if Instant::now() < deadline => waiter.pause()?,
+                Err(cause) if began.elapsed() < patience(&cause) => waiter.pause()?,
                 Err(cause) => {
+                    let patience = patience(&cause);
                     let fix = "start `braid stage --serve` or a DatasetServer there, and allow that TCP port";
                     return Err(Error::Refused(format!("no answer from {server:?} in {patience:.0?}: {cause}; {fix}")));
                 }

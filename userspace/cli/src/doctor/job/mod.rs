@@ -31,6 +31,7 @@ pub fn run(args: &Args, membership: &Membership, config: &Config) -> Result<Stat
     let mut config = config.clone();
     // Shared memory would say nothing of the network.
     config.shm = Some(false);
+    config.peer_timeout = config.short_timeout();
     let mut by_nic = gather::facts(&config);
     let group = match Group::join(membership, &config) {
         Ok(group) => group,
