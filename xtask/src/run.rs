@@ -11,6 +11,8 @@ use crate::privilege::{Privilege, become_command};
 
 /// Arguments with which `braid` touches no network interface.
 const UNPRIVILEGED: [&str; 6] = ["sim", "help", "--help", "-h", "--version", "-V"];
+/// Jobs on this host, for which `auto` may attach the XDP program on any NIC. `launch` would pass that on to other hosts.
+const ATTACHING: [&str; 2] = ["bench", "stage"];
 
 fn build() -> Result<Programs> {
     packages::ensure_installed(packages::BUILD)?;
@@ -36,5 +38,10 @@ pub fn braid(arguments: &[OsString]) -> Result<()> {
     if needs_root && privilege == Privilege::Unavailable {
         eprintln!("Running without root, so braid cannot use the XDP link.");
     }
-    become_command(privilege.command(programs.path("braid")?).args(arguments))
+    let braid = programs.path("braid")?;
+    if !ATTACHING.iter().any(|&job| arguments[0] == job) || env::var_os("BRAID_ATTACH").is_some() {
+        return become_command(privilege.command(braid).args(arguments));
+    }
+    // By `env`, since sudo keeps only the variables that this process has.
+    become_command(privilege.command("env").arg("BRAID_ATTACH=1").arg(braid).args(arguments))
 }

@@ -187,8 +187,9 @@ impl Bare {
             unsafe { libc::setsockopt(rx.fd().as_raw_fd(), level, name, (&raw const value).cast(), 4) };
         }
 
-        // SAFETY: an `Owner` is six words of plain numbers, with no gap.
-        let owner: [u32; 6] = unsafe { std::mem::transmute(Owner::ipv4(ours.ip().octets(), ours.port(), 0)) };
+        let owner = Owner::ipv4(nix::net::if_::if_nametoindex(ifname)?, ours.ip().octets(), ours.port(), 0);
+        // SAFETY: an `Owner` is eight words of plain numbers, with no gap.
+        let owner: [u32; 8] = unsafe { std::mem::transmute(owner) };
         let entry: Entry = std::array::from_fn(|at| *owner.get(at).unwrap_or(&0));
         Array::<_, Entry>::try_from(object.map_mut(maps::TABLE).context("no table")?)?.set(0, entry, 0)?;
         XskMap::try_from(object.map_mut(maps::SOCKETS).context("no sockets")?)?.set(0, rx.fd().as_raw_fd(), 0)?;

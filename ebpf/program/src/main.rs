@@ -65,13 +65,13 @@ struct Udp {
 }
 
 #[xdp]
-pub fn braid_steer_v2(context: XdpContext) -> u32 {
+pub fn braid_steer_v3(context: XdpContext) -> u32 {
     steer::<false>(&context)
 }
 
-/// The headers are always in a frame's first buffer.
+/// For every kernel with multi-buffer AF_XDP. The headers are always in a frame's first buffer.
 #[xdp(frags)]
-pub fn braid_jumbo_v2(context: XdpContext) -> u32 {
+pub fn braid_jumbo_v3(context: XdpContext) -> u32 {
     steer::<true>(&context)
 }
 
@@ -113,22 +113,22 @@ fn is_for(context: &XdpContext, owner: &Owner) -> bool {
     }
 }
 
+/// It has no closure, which might not be inlined.
 #[inline(always)]
 fn packet_is_for(context: &XdpContext, offset: usize, vlan: u16, owner: &Owner) -> bool {
+    let ifindex = context.ingress_ifindex() as u32;
     if owner.ethertype == ETHERTYPE_IPV4 {
-        header::<Ipv4>(context, offset).is_some_and(|ip| {
-            u16::from_be_bytes(ip.ethertype) == ETHERTYPE_IPV4
-                && ip.version_and_length == IPV4_WITHOUT_OPTIONS
-                && ip.protocol == UDP
-                && u16::from_be_bytes(ip.fragment) & MORE_FRAGMENTS_AND_OFFSET == 0
-                && owner.takes(&Owner::ipv4(ip.destination, u16::from_be_bytes(ip.udp.destination_port), vlan))
-        })
+        let Some(ip) = header::<Ipv4>(context, offset) else { return false };
+        u16::from_be_bytes(ip.ethertype) == ETHERTYPE_IPV4
+            && ip.version_and_length == IPV4_WITHOUT_OPTIONS
+            && ip.protocol == UDP
+            && u16::from_be_bytes(ip.fragment) & MORE_FRAGMENTS_AND_OFFSET == 0
+            && owner.takes(&Owner::ipv4(ifindex, ip.destination, u16::from_be_bytes(ip.udp.destination_port), vlan))
     } else {
-        header::<Ipv6>(context, offset).is_some_and(|ip| {
-            u16::from_be_bytes(ip.ethertype) == ETHERTYPE_IPV6
-                && ip.next_header == UDP
-                && owner.takes(&Owner::ipv6(ip.destination, u16::from_be_bytes(ip.udp.destination_port), vlan))
-        })
+        let Some(ip) = header::<Ipv6>(context, offset) else { return false };
+        u16::from_be_bytes(ip.ethertype) == ETHERTYPE_IPV6
+            && ip.next_header == UDP
+            && owner.takes(&Owner::ipv6(ifindex, ip.destination, u16::from_be_bytes(ip.udp.destination_port), vlan))
     }
 }
 

@@ -16,6 +16,7 @@ const REAL_TRAFFIC: u64 = 2 << 20;
 on_both_links!(
     a_job_survives_the_silent_loss_of_either_nic_and_uses_it_again,
     a_job_starts_with_its_first_nic_dead,
+    a_job_keeps_to_the_named_nic_though_the_other_has_more_specific_routes,
     a_job_runs_over_ipv6,
 );
 
@@ -60,6 +61,20 @@ fn a_job_starts_with_its_first_nic_dead(link: &str) {
     let master = SocketAddr::from((testbed.lab().second_address(0).unwrap(), testbed.master().port()));
     testbed.job("allreduce", link).set("--ifname", "eth0,eth1").set("--master", master).run_exact();
     assert!(testbed.bytes_crossed() < REAL_TRAFFIC && testbed.lab().rail_bytes().unwrap() > REAL_TRAFFIC);
+}
+
+fn a_job_keeps_to_the_named_nic_though_the_other_has_more_specific_routes(link: &str) {
+    let Some(testbed) = with_two_nics() else { return };
+    let lab = testbed.lab();
+    for host in 0..4 {
+        let route = |to| format!("ip route add {} via {}\n", lab.address(to).unwrap(), lab.second_address(to).unwrap());
+        let routes: String = (0..4).filter(|&to| to != host).map(route).collect();
+        let script = format!("echo 2 >/proc/sys/net/ipv4/conf/all/rp_filter\n{routes}");
+        output_of(lab.command(host, "sh").unwrap().arg("-e"), &script).unwrap();
+    }
+    let rows = testbed.job("allreduce", link).set("--ifname", "eth0").run_exact();
+    assert!(testbed.bytes_crossed() > REAL_TRAFFIC && lab.rail_bytes().unwrap() < REAL_TRAFFIC / 16);
+    assert_eq!(rows.last().unwrap().xdp_share > 0.0, link == "xdp", "{rows:?}");
 }
 
 /// The hosts have IPv4 too, which a job with an IPv6 master must not need.

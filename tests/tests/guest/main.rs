@@ -18,11 +18,16 @@ struct Pair<'a> {
 }
 
 impl Pair<'_> {
+    /// The program, quoted for the guest's shell.
+    fn braid(&self) -> String {
+        format!("'{}'", self.testbed.braid(0).get_args().last().unwrap().to_str().unwrap().replace('\'', r"'\''"))
+    }
+
     /// The command line of a rank in the guest.
     fn rank(&self, op: &str, rank: usize, world: usize, flags: &str) -> String {
-        let braid = self.testbed.braid(0).get_args().last().unwrap().to_str().unwrap().replace('\'', r"'\''");
+        let braid = self.braid();
         format!(
-            "'{braid}' bench {op} --rank {rank} --world {world} --master {} --sizes {SIZES} --iters 3 --warmup 1 \
+            "{braid} bench {op} --rank {rank} --world {world} --master {} --sizes {SIZES} --iters 3 --warmup 1 \
              --join-timeout {TIMEOUT_SECONDS} --peer-timeout {TIMEOUT_SECONDS} {flags}",
             self.testbed.master()
         )
@@ -90,8 +95,13 @@ fn the_xdp_link_is_exact_on_virtio_net_under_linux_6_1() {
     assert!(!shell("ip link show eth0").contains("xdp"), "a program outlived its processes");
 
     let before = pair.redirected();
-    pair.run_exact("allreduce", &["--link udp"]);
+    // This driver turns offloads off for a program, and drops what they had merged, so `auto` attaches none.
+    pair.run_exact("allreduce", &["--link auto"]);
     assert_eq!(pair.redirected(), before);
+    shell(&format!("{} xdp attach", pair.braid()));
+    pair.assert_on_xdp("allreduce", &["--link auto --engines 2"], 0.99, 2);
+    assert!(shell("ip link show eth0").contains("xdp"), "a job took the lasting program with it");
+    shell(&format!("{} xdp detach; ! ip link show eth0 | grep xdp", pair.braid()));
 
     // This driver has no multi-buffer XDP yet.
     shell("ip link set eth0 mtu 9000");

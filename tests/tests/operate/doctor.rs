@@ -1,17 +1,14 @@
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Write;
 use std::process::Stdio;
 
 use braid_tests::{Testbed, eventually};
 use serde_json::{Value, json};
 use xtask::lab::{Fault, Settings};
-use xtask::process::{Background, Finished};
+use xtask::process::{Background, Finished, clear_braid_variables};
 
 use crate::sshd::Cluster;
-use crate::{braid, finish, run, shell};
-
-/// Only what belongs to the lab's own interface: a sysctl may be the whole machine's.
-const FIX: &str = "doctor --fix --only mtu,queues";
+use crate::{braid, finish, has, run, shell};
 
 fn start_ranks(testbed: &Testbed, flags: &str) -> Vec<Background> {
     let (world, master) = (testbed.lab().settings().host_count(), testbed.master());
@@ -132,29 +129,70 @@ fn the_link_that_it_foretells_is_the_one_that_opens() {
 }
 
 #[test]
-fn fix_changes_nothing_without_consent_and_mends_the_host_with_it() {
+fn fix_only_advises_a_change_to_a_nic() {
     let mut settings = Settings::pair();
     settings.hosts.queues = 4;
     let Some(testbed) = Testbed::with(settings) else { return };
-    let harm = || shell(&testbed, 0, "ip link set eth0 mtu 1000; ethtool -L eth0 rx 1 tx 1");
-    let fix = |flags: &str| braid(&testbed, 0, &format!("{FIX} --engines 2 {flags}"));
+    // A veth has XDP only while it has a queue for each of its peer's.
+    shell(&testbed, 1, "ethtool -L eth0 tx 1");
+    shell(&testbed, 0, "ip link set eth0 mtu 1000; ethtool -L eth0 rx 1 tx 1");
+    let end = run(&mut braid(&testbed, 0, "doctor --fix --yes --only mtu,queues --engines 2"));
+    assert!(end.stdout.contains("ethtool -L eth0 rx 2 tx 2\n") && end.stdout.contains("eth0 mtu 1500\n"), "{end:#?}");
+    assert_eq!((end.status.code(), mtu_and_queues(&testbed)), (Some(3), "1000 1\n".into()));
+}
+
+#[test]
+fn fix_changes_nothing_without_consent_and_raises_a_limit_with_it() {
+    let Some(testbed) = Testbed::with(Settings::pair()).filter(|_| has("sysctl", "procps")) else { return };
+    // The limit is the whole machine's, so a file takes its place, in a mount namespace of the command's own.
+    let limit = tempfile::NamedTempFile::new().unwrap();
+    let (lower, value) = (|| fs::write(&limit, "212992\n").unwrap(), || fs::read_to_string(&limit).unwrap());
+    let fix = |flags: &str| {
+        let script = format!(
+            "mount --bind \"$1\" /proc/sys/net/core/rmem_max && exec \"$0\" doctor --fix --only buffers --strict {flags}"
+        );
+        let mut command = testbed.lab().command(0, "unshare").unwrap();
+        clear_braid_variables(&mut command);
+        command.args(["-m", "sh", "-c", &script]).arg(testbed.braid(0).get_args().last().unwrap()).arg(limit.path());
+        command
+    };
     let answering = |answer: &str| {
         let terminal = nix::pty::openpty(None, None).unwrap();
         let mut keyboard = File::from(terminal.master);
         writeln!(keyboard, "{answer}").unwrap();
         fix("").stdin(Stdio::from(terminal.slave)).output().unwrap().status.code()
     };
-    // A veth has XDP only while it has a queue for each of its peer's.
-    shell(&testbed, 1, "ethtool -L eth0 tx 1");
-    harm();
+    lower();
     let unasked = run(&mut fix(""));
     assert!(unasked.status.code() == Some(1) && unasked.stderr.contains("add --yes"), "{unasked:#?}");
-    assert!(unasked.stderr.contains("ethtool -L eth0 rx 2 tx 2\n") && unasked.stderr.contains("dev eth0 mtu 1500\n"));
-    assert_eq!((answering("n"), answering(""), mtu_and_queues(&testbed)), (Some(3), Some(3), "1000 1\n".into()));
-    assert_eq!((answering("Yes"), mtu_and_queues(&testbed)), (Some(0), "1500 2\n".into()));
+    assert!(unasked.stderr.contains("sysctl -w net.core.rmem_max=8388608\n"), "{unasked:#?}");
+    assert_eq!((answering("n"), answering(""), value()), (Some(3), Some(3), "212992\n".into()));
+    assert_eq!((answering("Yes"), value()), (Some(0), "8388608\n".into()));
 
-    harm();
+    lower();
     let fixed = run(&mut fix("--yes --json"));
     assert_eq!(serde_json::from_str::<Value>(&fixed.stdout).unwrap()["status"], "ok", "{fixed:#?}");
-    assert_eq!(mtu_and_queues(&testbed), "1500 2\n");
+    assert_eq!(value(), "8388608\n");
+}
+
+#[test]
+fn a_named_interface_that_has_no_route_or_is_filtered_is_the_verdict_and_not_a_firewall() {
+    let mut settings = Settings::fabric();
+    (settings.hosts.second_nic, settings.fabric.as_mut().unwrap().hosts) = (true, 1);
+    let Some(testbed) = Testbed::with(settings) else { return };
+    let lab = testbed.lab();
+    let (peer, master) = (lab.address(0).unwrap(), lab.second_address(0).unwrap());
+    let verdict = || {
+        let flags = format!("--world 2 --master {master}:29500 --ifname eth0 --link udp --peer-timeout 1");
+        let start =
+            |rank| Background::start(&mut braid(&testbed, rank, &format!("doctor --json --rank {rank} {flags}")));
+        let report = report_of((0..2).map(|rank| start(rank).unwrap()).collect(), 3);
+        finding(&report, "reachability")["summary"].as_str().unwrap().to_owned()
+    };
+    shell(&testbed, 1, &format!("ip route add {peer} via {master}; echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter"));
+    let filtered = verdict();
+    assert!(filtered.starts_with("rank 1") && filtered.contains("strict rp_filter"), "{filtered}");
+    shell(&testbed, 1, "ip route del default");
+    let unrouted = verdict();
+    assert!(unrouted.contains("by eth0, the interface that was named: it has no route"), "{unrouted}");
 }

@@ -17,6 +17,7 @@ mod settings;
 mod sim;
 mod stage;
 mod top;
+mod xdp;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -55,6 +56,8 @@ enum Command {
     Diagnose(Box<diagnose::Args>),
     /// Hand AF_XDP sockets to unprivileged processes
     Agent(Box<agent::Args>),
+    /// Attach braid's XDP program to a NIC once, for jobs to use, or detach it
+    Xdp(Box<xdp::Args>),
     /// Print the variables that turn on braid's NCCL plugin
     Env(Box<env::Args>),
     /// Print the completion script for a shell
@@ -86,6 +89,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Top(args) => top::run(&args),
         Command::Diagnose(args) => diagnose::run(&args),
         Command::Agent(args) => agent::run(&args),
+        Command::Xdp(args) => xdp::run(&args),
         Command::Env(args) => env::run(&args),
         Command::Completions(args) => completions::run(&args),
     }

@@ -15,7 +15,7 @@ pub(crate) const MAX_PATHS: usize = 256;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LinkChoice {
-    /// XDP where it can be had, and otherwise UDP.
+    /// XDP where it can be had without interrupting the NIC's other traffic, and otherwise UDP.
     #[default]
     Auto,
     Xdp,
@@ -75,6 +75,7 @@ impl fmt::Display for LinkKind {
 #[derive(Clone, Debug)]
 pub struct LinkConfig {
     pub choice: LinkChoice,
+    /// Datagrams leave by an interface that is named here or by `ifname_patterns`, whatever other routes there are.
     pub ifname: Option<String>,
     /// With no `ifname`, the interfaces to choose from, as in `NCCL_SOCKET_IFNAME`: prefixes with commas between, after
     /// `^` to exclude them, `=` for whole names, or `^=` for both.
@@ -88,6 +89,8 @@ pub struct LinkConfig {
     pub paths: usize,
     /// Take the NIC queue for zero-copy AF_XDP. It is an error if that cannot be had.
     pub zero_copy: bool,
+    /// `auto` may attach the XDP program on any driver, as `xdp` and `zero_copy` do.
+    pub attach: bool,
     /// The socket of `braid agent`, if it is not [`AGENT_SOCKET`].
     pub agent: Option<PathBuf>,
 }
@@ -103,6 +106,7 @@ impl Default for LinkConfig {
             ports: None,
             paths: MAX_PATHS,
             zero_copy: false,
+            attach: false,
         }
     }
 }
@@ -110,6 +114,10 @@ impl Default for LinkConfig {
 impl LinkConfig {
     pub(crate) fn agent_socket(&self) -> &Path {
         self.agent.as_deref().unwrap_or(Path::new(AGENT_SOCKET))
+    }
+
+    pub(crate) fn requires_xdp(&self) -> bool {
+        self.choice == LinkChoice::Xdp || self.zero_copy
     }
 
     pub(crate) fn validate(&self) -> Result<(), LinkError> {

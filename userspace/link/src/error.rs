@@ -25,6 +25,9 @@ pub enum LinkError {
     NoFreePort { ip: IpAddr, first: u16, last: u16, cause: Arc<io::Error> },
     #[error("no route to {to}: {cause}; check `ip route get {to}`, or name another interface with --ifname")]
     NoRoute { to: IpAddr, cause: Arc<io::Error> },
+    /// The interface was named, so no other is used in its place.
+    #[error("cannot send to {to} by {ifname}, the interface that was named: {why}")]
+    NoRouteBy { ifname: String, to: IpAddr, why: String },
     /// `braid agent` cannot start.
     #[error("{0}")]
     Agent(String),

@@ -6,6 +6,7 @@
 
 mod agent;
 mod config;
+mod egress;
 mod error;
 mod ethtool;
 mod fork;
@@ -21,10 +22,12 @@ use std::net::{IpAddr, SocketAddr};
 
 pub use agent::{AGENT_SOCKET, Agent, AgentConfig};
 pub use config::{LinkChoice, LinkConfig, LinkKind};
+pub use egress::reverse_path_fault;
 pub use error::LinkError;
 pub use inspect::{AgentStatus, AttachedProgram, Channels, Driver, Inspection, ProgramOwner, XdpFeatures, inspect};
 pub use link::Link;
 pub use udp::{Echo, Probe, Tracer};
+pub use xdp::{attach_program, attaching_is_harmless, detach_program};
 
 /// What a [`Link`] turned out to be.
 #[derive(Clone, Debug)]
@@ -48,6 +51,8 @@ pub struct LinkInfo {
     pub receive_buffer: usize,
     /// Source ports in the pool: fewer than were asked for if descriptors or ports are short.
     pub paths: usize,
+    /// The index of the interface that datagrams must leave by, if it was named.
+    egress: Option<u32>,
 }
 
 /// Whether a link's interface can carry datagrams.

@@ -10,10 +10,10 @@ use std::time::Instant;
 use crate::error::During;
 use crate::interface::Interface;
 use crate::netlink::Netlink;
-use crate::udp::{Listener, Paths, Receiver, Sender};
+use crate::udp::{Listener, Paths, Receiver, Sender, Target};
 use crate::xdp::Xdp;
 use crate::{
-    Arrival, Counters, Envelope, LinkChoice, LinkConfig, LinkError, LinkInfo, LinkKind, LinkState, Route, sys,
+    Arrival, Counters, Envelope, LinkChoice, LinkConfig, LinkError, LinkInfo, LinkKind, LinkState, Route, egress, sys,
 };
 
 /// Routes are never freed, so this bounds their memory at a few MiB.
@@ -37,11 +37,12 @@ pub struct Link {
     interface: Interface,
     config: LinkConfig,
     reported_removal: bool,
+    reported_filter: bool,
 }
 
 struct Destination {
-    plain: SocketAddr,
-    steered: SocketAddr,
+    plain: Target,
+    steered: Target,
 }
 
 impl Link {
@@ -50,7 +51,8 @@ impl Link {
         let interface = Interface::choose(config)?;
         let plain = Listener::bind(interface.ip, config.ports.as_ref())?;
         let (xdp, how) = choose(config, &interface)?;
-        let paths = Paths::bind(interface.ip, config.paths, config.ports.as_ref(), &listeners(&plain, &xdp))?;
+        let (range, listeners) = (config.ports.as_ref(), listeners(&plain, &xdp));
+        let paths = Paths::bind(interface.ip, interface.egress, config.paths, range, &listeners)?;
         Self::new(config.clone(), interface, plain, xdp, paths, &how)
     }
 
@@ -94,6 +96,7 @@ impl Link {
             max_datagram,
             receive_buffer: xdp.as_ref().map_or(kernel_buffer, Xdp::capacity).min(kernel_buffer) * max_datagram,
             paths: paths.len(),
+            egress: interface.egress,
         };
         Ok(Self {
             info,
@@ -108,6 +111,7 @@ impl Link {
             interface,
             config,
             reported_removal: false,
+            reported_filter: false,
         })
     }
 
@@ -150,30 +154,64 @@ impl Link {
         if self.destinations.len() == MAX_ROUTES {
             return Err(LinkError::TooManyRoutes(MAX_ROUTES));
         }
-        self.check_reachable(ip)?;
+        let other_local = self.check_reachable(ip)? && ip != self.info.ip;
         let route = Route(self.destinations.len() as u32);
-        let (plain, steered) = (SocketAddr::new(ip, plain_port), SocketAddr::new(ip, steered_port));
+        let [plain, steered] =
+            [plain_port, steered_port].map(|port| Target { address: SocketAddr::new(ip, port), other_local });
         self.destinations.push(Destination { plain, steered });
         self.routes.insert((ip, steered_port, plain_port), route);
         if let Some(xdp) = &mut self.xdp {
-            xdp.add_route(steered);
+            xdp.add_route(steered.address);
         }
         Ok(route)
     }
 
-    fn check_reachable(&mut self, peer: IpAddr) -> Result<(), LinkError> {
+    /// Returns whether the peer is on this host.
+    fn check_reachable(&mut self, peer: IpAddr) -> Result<bool, LinkError> {
         let cause = match (self.info.ip, peer) {
             (IpAddr::V4(_), IpAddr::V6(peer)) => return Err(LinkError::Ipv6(peer)),
             (IpAddr::V6(_), IpAddr::V4(_)) => io::Error::other("this end uses IPv6, and every rank needs one family"),
             (_, IpAddr::V6(peer)) if peer.is_unicast_link_local() => io::Error::other("the address is link-local"),
-            _ => match self.netlink.route(Some(self.info.ip), peer) {
+            _ => match self.netlink.route_by(self.info.ip, peer, self.interface.egress) {
                 Ok(route) if route.broadcast => io::Error::other("it is a broadcast address"),
-                Err(error) if error.raw_os_error().is_some_and(|code| code != libc::EOPNOTSUPP) => error,
+                Ok(route) if route.local => return Ok(true),
+                Ok(_) => return self.check_egress(peer).map(|()| false),
+                Err(error) if error.raw_os_error().is_some_and(|code| code != libc::EOPNOTSUPP) => {
+                    if self.interface.egress.is_some() {
+                        return Err(self.no_route_by(peer, &format!("it has no route there ({error}); add one")));
+                    }
+                    error
+                }
                 // A sandbox's kernel may be unable to say, and still send.
-                _ => return Ok(()),
+                Err(_) => return Ok(Interface::with_address(peer).is_ok()),
             },
         };
         Err(LinkError::NoRoute { to: peer, cause: Arc::new(cause) })
+    }
+
+    /// What else stands between a named interface and a peer to which it has a route.
+    fn check_egress(&mut self, peer: IpAddr) -> Result<(), LinkError> {
+        let Some(ifindex) = self.interface.egress else { return Ok(()) };
+        if let Some(why) = self.sender.paths().untied()
+            && !self.netlink.route(Some(self.info.ip), peer).is_ok_and(|route| route.ifindex == ifindex)
+        {
+            return Err(self.no_route_by(peer, why));
+        }
+        // Not an error, since the peer may answer by the other interface.
+        if !self.reported_filter
+            && let Some(fault) = egress::filtered(&mut self.netlink, &self.interface, peer)
+        {
+            tracing::warn!("{fault}");
+            self.reported_filter = true;
+        }
+        Ok(())
+    }
+
+    fn no_route_by(&mut self, to: IpAddr, why: &str) -> LinkError {
+        let usual = self.netlink.route(None, to).and_then(|route| self.netlink.link(route.ifindex));
+        let other = usual.map_or("another interface".into(), |link| format!("{}, which has a route,", link.name));
+        let why = format!("{why}, or name {other} with --ifname (BRAID_IFNAME)");
+        LinkError::NoRouteBy { ifname: self.interface.name.clone(), to, why }
     }
 
     /// `max_datagram` bytes, holding leftovers, in which to write the next payload. `None` when full until flushed.
@@ -298,7 +336,7 @@ fn choose(config: &LinkConfig, interface: &Interface) -> Result<(Option<Xdp>, St
         LinkChoice::Rdma => return Ok((None, "kernel UDP, beside RDMA".into())),
         LinkChoice::Auto | LinkChoice::Xdp => {}
     }
-    let required = config.choice == LinkChoice::Xdp || config.zero_copy;
+    let required = config.requires_xdp();
     match Xdp::open(interface, config, required) {
         Ok(xdp) => {
             let why = if required { "as asked" } else { "since XDP is available" };

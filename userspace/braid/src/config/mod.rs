@@ -48,6 +48,8 @@ pub struct Config {
     pub link: LinkChoice,
     /// The operator gives the NIC queue to braid, so AF_XDP may run in zero-copy mode (`BRAID_ZERO_COPY`).
     pub zero_copy: bool,
+    /// `auto` may attach the XDP program even where that interrupts the NIC's other traffic (`BRAID_ATTACH`).
+    pub attach: bool,
     /// The most source ports to spray over, from 1 to 256 (`BRAID_PATHS`).
     pub paths: usize,
     /// Where every UDP port comes from; by default the kernel picks (`BRAID_PORTS`).
@@ -106,6 +108,7 @@ impl Default for Config {
             route_to: None,
             link: LinkChoice::Auto,
             zero_copy: false,
+            attach: false,
             paths: PATHS_MAX,
             ports: None,
             cc: Congestion::default(),
@@ -153,6 +156,7 @@ impl Config {
             route_to: None,
             link: vars.parse("BRAID_LINK", LinkChoice::from_str)?.unwrap_or(default.link),
             zero_copy: vars.parse("BRAID_ZERO_COPY", parse_switch)?.unwrap_or(default.zero_copy),
+            attach: vars.parse("BRAID_ATTACH", parse_switch)?.unwrap_or(default.attach),
             paths: vars.parse("BRAID_PATHS", |text| text.parse().or(Err(EXPECTED_PATHS)))?.unwrap_or(default.paths),
             ports: vars.parse("BRAID_PORTS", parse_ports)?,
             cc: vars.parse("BRAID_CC", Congestion::from_str)?.unwrap_or(default.cc),
@@ -276,6 +280,7 @@ impl fmt::Debug for Config {
             .field("route_to", &self.route_to)
             .field("link", &format_args!("{}", self.link))
             .field("zero_copy", &self.zero_copy)
+            .field("attach", &self.attach)
             .field("paths", &self.paths)
             .field("ports", &self.ports)
             .field("cc", &format_args!("{}", self.cc))

@@ -162,6 +162,7 @@ fn open_links(config: &Config) -> Result<Vec<Vec<Link>>> {
             ports: config.ports.clone(),
             paths: config.paths.div_ceil(count),
             zero_copy: config.zero_copy,
+            attach: config.attach,
             agent: config.agent.clone(),
         })
     };

@@ -3,6 +3,7 @@
 //! Paths are dealt out to the NICs in turn, so a NIC that fails, at either end or between, is only a set of dead paths
 //! to the protocol: it quarantines them, and probes them back.
 
+use std::collections::HashSet;
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,8 @@ struct Nic {
     link: Link,
     /// By connection, once it has been used.
     routes: Vec<Option<Route>>,
+    /// The connections for which it has had no route, so that each is logged once.
+    unrouted: HashSet<usize>,
     full_since: Option<Instant>,
     /// It has failed for good. It stays open, since its descriptors are watched.
     broken: bool,
@@ -26,7 +29,8 @@ pub(super) struct Nics(Vec<Nic>);
 
 impl Nics {
     pub fn new(links: Vec<Link>) -> Self {
-        Self(links.into_iter().map(|link| Nic { link, routes: Vec::new(), full_since: None, broken: false }).collect())
+        let nic = |link| Nic { link, routes: Vec::new(), unrouted: HashSet::new(), full_since: None, broken: false };
+        Self(links.into_iter().map(nic).collect())
     }
 
     pub fn kind(&self) -> LinkKind {
@@ -148,7 +152,11 @@ impl Nic {
         }
         let route = &mut self.routes[id.index()];
         if route.is_none() {
-            *route = self.link.route(rail.ip, rail.steered_port, rail.plain_port).ok();
+            match self.link.route(rail.ip, rail.steered_port, rail.plain_port) {
+                Ok(found) => *route = Some(found),
+                Err(error) if self.unrouted.insert(id.index()) => tracing::warn!("{error}"),
+                Err(_) => {}
+            }
         }
         route.filter(|_| !self.broken)
     }

@@ -16,7 +16,7 @@ pub struct Args {
     /// Serve the members of these groups too, by name or number
     #[arg(long, env = "BRAID_AGENT_GROUPS", value_name = "GROUP,...", alias = "group")]
     groups: Vec<String>,
-    /// Serve only these interfaces, and attach to them now [default: any, each when it is first asked for]
+    /// Serve only these interfaces, and attach to them now, which interrupts most NICs [default: any, each when it is first asked for]
     #[arg(long, env = "BRAID_AGENT_INTERFACES", value_name = "IF,...", alias = "ifname")]
     interfaces: Vec<String>,
     /// Lend queues in zero-copy mode too, in which a process sees all of its queue's traffic

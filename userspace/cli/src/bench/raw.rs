@@ -33,6 +33,7 @@ pub fn run(plan: &Plan, config: &Config, membership: &Membership, mut printer: O
         ports: config.ports.clone(),
         paths: config.paths,
         zero_copy: config.zero_copy,
+        attach: config.attach,
         agent: config.agent.clone(),
     };
     let seat = Seat { rank: rank.0, master, join_timeout: config.join_timeout, peer_timeout: config.peer_timeout };

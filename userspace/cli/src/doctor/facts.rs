@@ -33,6 +33,8 @@ pub enum Cloud {
 pub struct Intent {
     pub link: LinkChoice,
     pub zero_copy: bool,
+    /// `auto` may attach the XDP program on any driver.
+    pub attach: bool,
     /// Engines on the host, over all of its ranks.
     pub engines: u64,
     pub paths: u64,
@@ -89,10 +91,13 @@ pub struct Abilities {
 pub enum Program {
     Braid,
     OtherRelease,
-    /// Its name can be read only with privileges.
     Foreign {
         id: u32,
-        name: Option<String>,
+        name: String,
+    },
+    /// Its name can be read only with privileges.
+    Unknown {
+        id: u32,
     },
 }
 

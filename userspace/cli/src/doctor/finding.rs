@@ -50,7 +50,7 @@ pub struct Finding {
     pub check: Check,
     pub status: Status,
     pub summary: String,
-    /// What `--fix` runs as root, as arguments.
+    /// What `--fix` runs as root, as arguments. It must cost nobody a packet, so it never changes a NIC.
     pub fix: Option<Vec<String>>,
     /// What only a person can do or decide.
     pub advice: Option<String>,
@@ -71,6 +71,11 @@ impl Finding {
 
     pub fn advising(self, advice: impl Into<String>) -> Finding {
         Finding { advice: Some(advice.into()), ..self }
+    }
+
+    /// For a change to a NIC, which most drivers make by rebuilding their queues.
+    pub fn advising_change(self, command: &[&str]) -> Finding {
+        self.advising(format!("when the NIC's traffic may be interrupted: {}", command_line(command)))
     }
 
     pub fn blaming(self, ranks: impl IntoIterator<Item = usize>) -> Finding {

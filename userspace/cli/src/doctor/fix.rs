@@ -28,7 +28,7 @@ pub fn apply(findings: &[Finding], yes: bool) -> Result<bool> {
         writeln!(out, "There is nothing that --fix can run.")?;
         return Ok(false);
     }
-    writeln!(out, "A change to a NIC may take it down for a moment. None of these outlasts a reboot.")?;
+    writeln!(out, "These only raise limits, and none outlasts a reboot.")?;
     if !yes {
         ensure!(has_terminal, "--fix asks first, and there is no terminal to ask at; add --yes to run these unasked");
         write!(out, "Run them? [y/N] ")?;

@@ -50,6 +50,7 @@ fn facts_through(ifname: Option<&str>, config: &Config) -> Facts {
         job: Intent {
             link: config.link,
             zero_copy: config.zero_copy,
+            attach: config.attach,
             engines: ranks * config.engines as u64,
             paths: config.paths as u64,
             ports: config.ports.as_ref().map(|ports| ports.len() as u64),
@@ -97,7 +98,10 @@ fn nic(found: &Inspection, sys: &Path) -> Nic {
         program: found.program.as_ref().map(|program| match program.owner {
             ProgramOwner::Braid => Program::Braid,
             ProgramOwner::OtherRelease => Program::OtherRelease,
-            _ => Program::Foreign { id: program.id, name: program.name.clone() },
+            ProgramOwner::Foreign => {
+                Program::Foreign { id: program.id, name: program.name.clone().unwrap_or_default() }
+            }
+            _ => Program::Unknown { id: program.id },
         }),
         counters: found.statistics.clone(),
     }

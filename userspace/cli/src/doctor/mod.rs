@@ -30,7 +30,7 @@ Alone, it reads this host and sends no packet. As the ranks of a job, it also me
 
 Exit codes: 0 if braid will work, 3 if a check failed, and 1 if the checks could not be made.")]
 pub struct Args {
-    /// Run the commands that fix this host, after asking
+    /// Run the commands that fix this host without interrupting its traffic, after asking
     #[arg(long, env = "BRAID_FIX", value_parser = BoolishValueParser::new())]
     fix: bool,
     /// With --fix, do not ask

@@ -49,7 +49,7 @@ pub struct Pair {
     pub packet_bytes: Option<usize>,
     pub rtt_us: Option<f64>,
     pub gbit: Option<f64>,
-    /// Why a measurement of a reachable pair is missing.
+    /// Why a measurement of a reachable pair is missing, or what the sender found wrong with the way to one that is not.
     pub error: Option<String>,
 }
 

@@ -43,7 +43,7 @@ pub(crate) struct Lent {
 /// The agent steers the port for as long as this lasts.
 pub(crate) struct Loan {
     wire: Wire,
-    /// The program's link and the queue's claim, which then outlast the agent.
+    /// The queue's claim and any share of the program's link, which then outlast the agent.
     _held: Vec<Descriptor>,
 }
 
@@ -73,9 +73,6 @@ pub(crate) fn borrow(
     let socket = Socket::adopt(&Handle { socket: Arc::new(socket), memory, shape }, interface.max_datagram())?;
     wire.send(&Message::Mapped, &[])?;
     let (Message::Grant(queue), held) = wire.receive(ANSWER_LIMIT)? else { return Err(out_of_turn().into()) };
-    if held.is_empty() {
-        return Err(out_of_turn().into());
-    }
     Ok(Lent { socket, queue, loan: Loan { wire, _held: held } })
 }
 

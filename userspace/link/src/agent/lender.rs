@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use crate::error::During;
 use crate::interface::{Device, Interface};
 use crate::netlink::Netlink;
-use crate::xdp::{Claim, Handle, Patience, Program, Shape, Socket, all_claimed};
+use crate::xdp::{Attachment, Claim, Handle, Patience, Program, Shape, Socket, all_claimed};
 use crate::{LinkError, sys};
 
 /// A socket that is bound to a queue.
@@ -48,8 +48,9 @@ impl Lender {
         if let Some(nic) = nics.get(&interface.device.index) {
             return Ok(nic.program.clone());
         }
-        let program = Arc::new(Program::acquire(interface, patience)?);
-        tracing::info!("{} has the XDP program, and {} queues", interface.device.name, interface.device.queues);
+        let program = Arc::new(Program::acquire(interface, Attachment::for_agent(&interface.device), patience)?);
+        let until = if program.link.is_none() { " until `braid xdp detach`" } else { "" };
+        tracing::info!("{} has the XDP program{until}, and {} queues", interface.device.name, interface.device.queues);
         nics.insert(interface.device.index, Nic { program: program.clone(), idle: Vec::new(), unbound: None });
         Ok(program)
     }

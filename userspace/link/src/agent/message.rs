@@ -23,7 +23,7 @@ pub(super) enum Message {
     /// Comes with the AF_XDP socket and its memory.
     Offer(Shape),
     Mapped,
-    /// Comes with the program's link and, if there is one, the queue's claim.
+    /// Comes with the queue's claim, and the program's link if the client is to hold it.
     Grant(u32),
     Refusal(String),
 }

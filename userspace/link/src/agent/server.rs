@@ -15,7 +15,7 @@ use super::proof::{self, Caller};
 use super::wire::{Wire, await_input, out_of_turn};
 use crate::error::During;
 use crate::interface::Interface;
-use crate::xdp::{Claim, Handle, Patience, Privileges, Program, Shape, kernel_has_multi_buffer, refusal};
+use crate::xdp::{Attachment, Claim, Handle, Patience, Privileges, Program, Shape, kernel_has_multi_buffer, refusal};
 use crate::{LinkConfig, LinkError, sys};
 
 /// Clients that have no queue yet: every rank of a large host at once, twice over. Queues bound the others.
@@ -55,6 +55,7 @@ struct Client<'a> {
     port: u16,
     shape: Shape,
     program: Arc<Program>,
+    attachment: Attachment,
 }
 
 impl Agent {
@@ -124,7 +125,8 @@ impl Agent {
         let (shape, patience) = (Shape::of(&interface, request.zero_copy), Patience::new(request.required));
         let program = self.lender.program(&interface, patience).map_err(plainly)?;
         let interface = interface.recounted().map_err(plainly)?;
-        let client = Client { wire, caller, interface, port: address.port(), shape, program };
+        let attachment = Attachment::for_job(&interface.device, request.required);
+        let client = Client { wire, caller, interface, port: address.port(), shape, program, attachment };
         let (device, unbound) = (&client.interface.device, |error| client.unbound(&error));
         if !self.keeps_sockets {
             let handle = Handle::new(shape).map_err(unbound)?;
@@ -163,7 +165,7 @@ impl Client<'_> {
     fn grant(&self, handle: &Handle, claim: &Claim, kept: bool, place: Place<'_>) -> io::Result<()> {
         let Self { wire, caller: Caller { user, process }, interface, port, program, .. } = self;
         let _steering = program.steer(interface, *port, claim.queue, &handle.socket).map_err(plainly)?;
-        let descriptors = [&program.attachment].into_iter().chain(&claim.marker);
+        let descriptors = program.link.iter().filter(|_| self.attachment != Attachment::Never).chain(&claim.marker);
         wire.send(&Message::Grant(claim.queue), &descriptors.map(AsRawFd::as_raw_fd).collect::<Vec<_>>())?;
         drop(place);
         let queue = format!("queue {} of {}", claim.queue, interface.device.name);

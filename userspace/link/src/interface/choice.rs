@@ -52,6 +52,10 @@ impl Address {
     }
 }
 
+pub(super) fn is_named(config: &LinkConfig) -> bool {
+    config.ifname.is_some() || config.ifname_patterns.as_deref().and_then(Patterns::parse).is_some()
+}
+
 pub(super) fn choose(config: &LinkConfig, netlink: &mut Netlink) -> Result<Address, LinkError> {
     let addresses = Address::all()?;
     let target = config.route_to.map(|ip| ip.to_canonical());

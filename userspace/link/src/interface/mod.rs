@@ -31,6 +31,8 @@ pub(crate) struct Interface {
     pub(crate) mac: Option<Mac>,
     pub(crate) vlan: Option<Vlan>,
     pub(crate) device: Device,
+    /// Its own index if packets must leave by it, and `None` if the kernel's routes decide.
+    pub(crate) egress: Option<u32>,
 }
 
 /// What the XDP program and the AF_XDP socket go on: the interface itself, or a VLAN's parent.
@@ -39,6 +41,8 @@ pub(crate) struct Device {
     pub(crate) name: String,
     pub(crate) index: u32,
     pub(crate) mtu: usize,
+    /// Empty if it does not say.
+    pub(crate) driver: String,
     /// Receive queues in use, as far as the program has room for them.
     pub(crate) queues: u32,
 }
@@ -47,7 +51,14 @@ impl Interface {
     pub(crate) fn choose(config: &LinkConfig) -> Result<Self, LinkError> {
         let mut netlink = Netlink::open().during("open a netlink socket")?;
         let address = choice::choose(config, &mut netlink)?;
-        Self::of(address, &mut netlink)
+        let interface = Self::of(address, &mut netlink)?;
+        Ok(Self { egress: (choice::is_named(config) && interface.has_wire()).then_some(interface.index), ..interface })
+    }
+
+    pub(crate) fn with_address(ip: IpAddr) -> Result<Self, LinkError> {
+        let address = Address::all()?.into_iter().find(|address| address.ip == ip);
+        let address = address.ok_or_else(|| LinkError::Interface(format!("{ip} is not an address of this host")))?;
+        Self::of(address, &mut Netlink::open().during("open a netlink socket")?)
     }
 
     /// The interface `name`, provided that it has the address `ip`.
@@ -77,13 +88,18 @@ impl Interface {
             None => Device::new(netlink, name.clone(), index)?,
         };
         let vlan = vlan.map(|(vlan, _)| vlan);
-        Ok(Self { name, index, ip: address.ip, mtu, loopback: address.is_loopback(), mac, vlan, device })
+        Ok(Self { name, index, ip: address.ip, mtu, loopback: address.is_loopback(), mac, vlan, device, egress: None })
     }
 
     /// With its queues as they are now: virtio-net turns more on when a program is attached.
     pub(crate) fn recounted(&self) -> Result<Self, LinkError> {
         let netlink = Netlink::open().during("open a netlink socket")?;
         Ok(Self { device: Device::new(&netlink, self.device.name.clone(), self.device.index)?, ..self.clone() })
+    }
+
+    /// A routed host keeps its address on loopback or a dummy interface, by which nothing can leave.
+    pub(crate) fn has_wire(&self) -> bool {
+        !self.loopback && self.device.driver != "dummy"
     }
 
     /// The largest IP packet that a link sends.
@@ -101,13 +117,10 @@ impl Interface {
 }
 
 impl Device {
-    pub(crate) fn is_veth(&self) -> bool {
-        Netlink::open().and_then(|netlink| ethtool::driver(&netlink, &self.name)).is_ok_and(|it| it.name == "veth")
-    }
-
     fn new(netlink: &Netlink, name: String, index: u32) -> Result<Self, LinkError> {
         let mtu = sys::mtu(netlink, &name).during("read the interface's MTU")?;
-        let mut device = Self { name, index, mtu, queues: 0 };
+        let driver = ethtool::driver(netlink, &name).map(|driver| driver.name).unwrap_or_default();
+        let mut device = Self { name, index, mtu, driver, queues: 0 };
         let channels = ethtool::channels(netlink, &device.name).ok().map(|channels| channels.rx + channels.combined);
         device.queues = channels.or_else(|| device.queues_in_sysfs()).unwrap_or(1).clamp(1, MAX_QUEUES);
         Ok(device)

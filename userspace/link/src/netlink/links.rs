@@ -4,8 +4,11 @@
 //! expect, so the few that matter are picked out.
 
 use std::io;
+use std::os::fd::RawFd;
 
-use netlink_packet_core::NlasIterator;
+use netlink_packet_core::{NLM_F_ACK, NlasIterator};
+use netlink_packet_route::RouteNetlinkMessage;
+use netlink_packet_route::link::{LinkAttribute, LinkMessage, LinkXdp};
 use netlink_sys::protocols::NETLINK_GENERIC;
 
 use super::{HEADER, Netlink};
@@ -19,6 +22,8 @@ const IFLA_VLAN_PROTOCOL: u16 = 5;
 const IFLA_XDP_DRV_PROG_ID: u16 = 5;
 const IFLA_XDP_SKB_PROG_ID: u16 = 6;
 const IFLA_XDP_HW_PROG_ID: u16 = 7;
+pub(crate) const XDP_FLAGS_DRV_MODE: u32 = 1 << 2;
+const XDP_FLAGS_REPLACE: u32 = 1 << 4;
 
 // From linux/genetlink.h and linux/netdev.h.
 const GENLMSGHDR: usize = 4;
@@ -52,16 +57,29 @@ impl Netlink {
     pub(crate) fn link(&mut self, ifindex: u32) -> io::Result<KernelLink> {
         let mut request = [0; IFINFOMSG];
         request[4..8].copy_from_slice(&ifindex.to_ne_bytes());
-        let answer = self.exchange(libc::RTM_GETLINK, &request)?;
+        let answer = self.exchange(libc::RTM_GETLINK, 0, &request)?;
         let attributes = answer.get(HEADER + IFINFOMSG..).unwrap_or_default();
         let name = text(find(attributes, libc::IFLA_IFNAME).ok_or(io::ErrorKind::InvalidData)?);
         Ok(KernelLink { name, vlan: vlan(attributes), program: program(attributes) })
     }
 
+    /// Puts `new` in the driver in place of `old`, where it stays with no process to hold it. The kernel refuses unless
+    /// `old` is what is there, so nobody else's program is ever replaced.
+    pub(crate) fn swap_program(&mut self, ifindex: u32, old: Option<RawFd>, new: Option<RawFd>) -> io::Result<()> {
+        let mut request = LinkMessage::default();
+        request.header.index = ifindex;
+        request.attributes.push(LinkAttribute::Xdp(vec![
+            LinkXdp::Fd(new.unwrap_or(-1)),
+            LinkXdp::ExpectedFd(old.unwrap_or(-1) as u32),
+            LinkXdp::Flags(XDP_FLAGS_DRV_MODE | XDP_FLAGS_REPLACE),
+        ]));
+        self.request(&RouteNetlinkMessage::SetLink(request), NLM_F_ACK).map(drop)
+    }
+
     /// Sends a command with one attribute, whose length is a multiple of four, and returns the answer's attributes.
     fn ask_generic(&mut self, family: u16, command: u8, kind: u16, value: &[u8]) -> io::Result<&[u8]> {
         let attribute = [4 + value.len() as u16, kind].map(u16::to_ne_bytes);
-        let answer = self.exchange(family, &[&[command, 1, 0, 0], attribute.as_flattened(), value].concat())?;
+        let answer = self.exchange(family, 0, &[&[command, 1, 0, 0], attribute.as_flattened(), value].concat())?;
         Ok(answer.get(HEADER + GENLMSGHDR..).unwrap_or_default())
     }
 }

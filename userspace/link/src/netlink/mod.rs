@@ -1,4 +1,5 @@
-//! Asks the kernel about interfaces, routes and neighbours, and hears when they change. It never changes them.
+//! Asks the kernel about interfaces, routes and neighbours, and hears when they change. It changes nothing but an
+//! interface's XDP program.
 
 mod changes;
 mod links;
@@ -7,12 +8,13 @@ mod routes;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 
-use netlink_packet_core::NLM_F_REQUEST;
+use netlink_packet_core::{NLM_F_REQUEST, NetlinkSerializable};
+use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::protocols::NETLINK_ROUTE;
 use netlink_sys::{Socket, SocketAddr};
 
 pub(crate) use changes::{Change, Changes};
-pub(crate) use links::{Attached, Vlan, xdp_features};
+pub(crate) use links::{Attached, Vlan, XDP_FLAGS_DRV_MODE, xdp_features};
 pub(crate) use routes::Neighbour;
 
 /// The size that netlink's documentation recommends for a read.
@@ -42,11 +44,17 @@ impl Netlink {
         Ok(Self { socket: open(protocol, 0)?, buffer: Vec::with_capacity(BUFFER_BYTES) })
     }
 
+    fn request(&mut self, request: &RouteNetlinkMessage, flags: u16) -> io::Result<&[u8]> {
+        let mut body = vec![0; NetlinkSerializable::buffer_len(request)];
+        request.serialize(&mut body);
+        self.exchange(request.message_type(), flags, &body)
+    }
+
     /// Sends one request, and returns the answer with its header.
-    fn exchange(&mut self, kind: u16, body: &[u8]) -> io::Result<&[u8]> {
+    fn exchange(&mut self, kind: u16, flags: u16, body: &[u8]) -> io::Result<&[u8]> {
         self.buffer.clear();
         self.buffer.extend(((HEADER + body.len()) as u32).to_ne_bytes());
-        self.buffer.extend([kind, NLM_F_REQUEST].map(u16::to_ne_bytes).as_flattened());
+        self.buffer.extend([kind, NLM_F_REQUEST | flags].map(u16::to_ne_bytes).as_flattened());
         self.buffer.resize(HEADER, 0);
         self.buffer.extend(body);
         self.socket.send(&self.buffer, 0)?;
@@ -54,7 +62,7 @@ impl Netlink {
         self.socket.recv(&mut self.buffer, 0)?;
         let (header, answer) = self.buffer.split_at_checked(HEADER).ok_or(io::ErrorKind::InvalidData)?;
         match answer.first_chunk() {
-            Some(&code) if header[4..6] == (libc::NLMSG_ERROR as u16).to_ne_bytes() => {
+            Some(&code) if code != [0; 4] && header[4..6] == (libc::NLMSG_ERROR as u16).to_ne_bytes() => {
                 Err(io::Error::from_raw_os_error(-i32::from_ne_bytes(code)))
             }
             _ => Ok(&self.buffer),

@@ -3,9 +3,9 @@
 use std::io;
 use std::net::IpAddr;
 
-use netlink_packet_core::{NetlinkMessage, NetlinkPayload, NetlinkSerializable};
+use netlink_packet_core::{NetlinkMessage, NetlinkPayload};
 use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState};
-use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteType, RouteVia};
+use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteType, RouteVia};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 
 use super::Netlink;
@@ -44,15 +44,36 @@ impl Neighbour {
 
 impl Netlink {
     pub(crate) fn route(&mut self, from: Option<IpAddr>, to: IpAddr) -> io::Result<KernelRoute> {
-        let bits = if to.is_ipv4() { 32 } else { 128 };
-        let mut request = RouteMessage::default();
-        request.header.address_family = family(to);
-        request.header.destination_prefix_length = bits;
-        request.attributes.push(RouteAttribute::Destination(to.into()));
-        if let Some(from) = from {
-            request.header.source_prefix_length = bits;
-            request.attributes.push(RouteAttribute::Source(from.into()));
+        self.look_up(query(from, to, None), to)
+    }
+
+    /// The route of a socket that is tied to the interface `egress`, if there is one, unless `to` is this host's own.
+    pub(crate) fn route_by(&mut self, from: IpAddr, to: IpAddr, egress: Option<u32>) -> io::Result<KernelRoute> {
+        let usual = self.route(Some(from), to);
+        let fits = |route: &KernelRoute| route.local || route.broadcast || Some(route.ifindex) == egress;
+        let Some(ifindex) = egress.filter(|_| !usual.as_ref().is_ok_and(fits)) else { return usual };
+        let by = |from| query(from, to, Some(RouteAttribute::Oif(ifindex)));
+        if to.is_ipv4() {
+            // With no route, the kernel takes the peer to be on the link. Asking for the table's entry shows which.
+            let mut entry = by(Some(from));
+            entry.header.flags = RouteFlags::FibMatch;
+            self.request(&RouteNetlinkMessage::GetRoute(entry), 0)?;
         }
+        match self.look_up(by(Some(from)), to) {
+            Ok(route) if fits(&route) => Ok(route),
+            // IPv6 keeps to the interface only in a query that has no source.
+            _ => self.look_up(by(None), to),
+        }
+    }
+
+    /// Whether the kernel would refuse a packet from `peer` to `own` that came in by an interface, for its source.
+    pub(crate) fn refuses_source(&mut self, own: IpAddr, peer: IpAddr, ifindex: u32) -> bool {
+        let arrival = RouteNetlinkMessage::GetRoute(query(Some(peer), own, Some(RouteAttribute::Iif(ifindex))));
+        // The code depends on the kernel's release.
+        self.request(&arrival, 0).is_err_and(|error| matches!(error.raw_os_error(), Some(libc::EXDEV | libc::EINVAL)))
+    }
+
+    fn look_up(&mut self, request: RouteMessage, to: IpAddr) -> io::Result<KernelRoute> {
         let RouteNetlinkMessage::NewRoute(answer) = self.ask(&RouteNetlinkMessage::GetRoute(request))? else {
             return Err(io::ErrorKind::InvalidData.into());
         };
@@ -89,14 +110,26 @@ impl Netlink {
     }
 
     fn ask(&mut self, request: &RouteNetlinkMessage) -> io::Result<RouteNetlinkMessage> {
-        let mut body = vec![0; NetlinkSerializable::buffer_len(request)];
-        request.serialize(&mut body);
-        let answer = self.exchange(request.message_type(), &body)?;
+        let answer = self.request(request, 0)?;
         match NetlinkMessage::deserialize(answer).map_err(io::Error::other)?.payload {
             NetlinkPayload::InnerMessage(answer) => Ok(answer),
             _ => Err(io::ErrorKind::InvalidData.into()),
         }
     }
+}
+
+fn query(from: Option<IpAddr>, to: IpAddr, interface: Option<RouteAttribute>) -> RouteMessage {
+    let bits = if to.is_ipv4() { 32 } else { 128 };
+    let mut request = RouteMessage::default();
+    request.header.address_family = family(to);
+    request.header.destination_prefix_length = bits;
+    request.attributes.push(RouteAttribute::Destination(to.into()));
+    if let Some(from) = from {
+        request.header.source_prefix_length = bits;
+        request.attributes.push(RouteAttribute::Source(from.into()));
+    }
+    request.attributes.extend(interface);
+    request
 }
 
 fn family(ip: IpAddr) -> AddressFamily {

@@ -11,5 +11,5 @@ mod trace;
 pub(crate) use listener::Listener;
 pub(crate) use paths::Paths;
 pub(crate) use receiver::Receiver;
-pub(crate) use sender::Sender;
+pub(crate) use sender::{Sender, Target};
 pub use trace::{Echo, Probe, Tracer};

@@ -11,6 +11,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use super::{Listener, socket};
 use crate::LinkError;
 use crate::config::MAX_PATHS;
+use crate::egress::tie_udp;
 use crate::error::During;
 use crate::fork::Descriptor;
 use crate::sys::{grow_send_buffer, set_option};
@@ -27,6 +28,12 @@ pub(crate) struct Paths {
     ports: [u16; MAX_PATHS],
     /// Why there are fewer than were wanted.
     shortage: Option<&'static str>,
+    /// The interface that the sockets send by, if one was named.
+    egress: Option<u32>,
+    /// Why some do not, and follow the kernel's routes.
+    untied: Option<&'static str>,
+    /// For this host's other addresses, which a socket that is tied to an interface would look for on the wire.
+    local: Option<Arc<Descriptor>>,
 }
 
 impl Paths {
@@ -36,6 +43,7 @@ impl Paths {
     /// its `listeners` too.
     pub(crate) fn bind(
         ip: IpAddr,
+        egress: Option<u32>,
         wanted: usize,
         range: Option<&RangeInclusive<u16>>,
         listeners: &[&Listener],
@@ -50,12 +58,26 @@ impl Paths {
                 .collect(),
         };
         let mut bound = bound.during("bind a source port")?;
-        for listener in listeners.iter().take(count - bound.len()) {
-            bound.push((borrow(listener, ip)?, listener.port()));
+        let mut untied = None;
+        if egress.is_some_and(|ifindex| bound.iter().any(|(socket, _)| tie_udp(&**socket, ip, ifindex).is_err())) {
+            untied = Some("the kernel does not let this process tie a socket to it; run Linux 5.7 or later");
         }
+        // With IPv6, a listener that was tied would miss what arrives by another interface.
+        let listeners_stray = egress.is_some() && ip.is_ipv6();
+        if listeners_stray && bound.is_empty() {
+            untied = Some("with IPv6 only source ports can be tied to it, and none is free; widen --ports");
+        }
+        if !listeners_stray || bound.is_empty() {
+            for listener in listeners.iter().take(count - bound.len()) {
+                bound.push((borrow(listener, ip, egress)?, listener.port()));
+            }
+        }
+        let local = egress.map(|_| bind_source(SocketAddr::new(ip, 0), None)).transpose();
+        let local = local.during("bind a source port")?.map(|(socket, _)| socket);
         let shortage = if bound.len() < count { Some("--ports") } else { (count < wanted).then_some("`ulimit -n`") };
         let ports = std::array::from_fn(|path| bound[path % bound.len()].1);
-        Ok(Self { sockets: bound.into_iter().map(|(socket, _)| socket).collect(), ports, shortage })
+        let sockets = bound.into_iter().map(|(socket, _)| socket).collect();
+        Ok(Self { sockets, ports, shortage, egress, untied, local })
     }
 
     /// The same ports for a sibling, which must not keep this link's listeners open with nobody reading them.
@@ -63,7 +85,7 @@ impl Paths {
         let mut paths = self.clone();
         for (socket, port) in paths.sockets.iter_mut().zip(self.ports) {
             if let Some(listener) = listeners.iter().find(|listener| listener.port() == port) {
-                *socket = borrow(listener, ip)?;
+                *socket = borrow(listener, ip, self.egress)?;
             }
         }
         Ok(paths)
@@ -77,6 +99,10 @@ impl Paths {
         self.shortage
     }
 
+    pub(crate) fn untied(&self) -> Option<&'static str> {
+        self.untied
+    }
+
     #[inline]
     pub(crate) fn port(&self, path: u8) -> u16 {
         self.ports[usize::from(path)]
@@ -86,8 +112,11 @@ impl Paths {
         &self.sockets[index]
     }
 
-    pub(super) fn socket(&self, path: u8) -> &Descriptor {
-        &self.sockets[usize::from(path) % self.sockets.len()]
+    pub(super) fn socket(&self, path: u8, to_other_local: bool) -> &Descriptor {
+        match &self.local {
+            Some(local) if to_other_local => local,
+            _ => &self.sockets[usize::from(path) % self.sockets.len()],
+        }
     }
 }
 
@@ -105,8 +134,11 @@ fn bind_source(address: SocketAddr, sharing: Option<c_int>) -> io::Result<(Arc<D
     Ok((Arc::new(socket), port))
 }
 
-fn borrow(listener: &Listener, ip: IpAddr) -> Result<Arc<Descriptor>, LinkError> {
+fn borrow(listener: &Listener, ip: IpAddr, egress: Option<u32>) -> Result<Arc<Descriptor>, LinkError> {
     prepare_to_send(&listener.socket, ip).during("send from a listening port")?;
+    if let Some(ifindex) = egress.filter(|_| ip.is_ipv4()) {
+        tie_udp(listener, ip, ifindex).during("tie a listening port to the interface")?;
+    }
     Ok(listener.socket.clone())
 }
 

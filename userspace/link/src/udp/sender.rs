@@ -22,6 +22,14 @@ const MAX_BURST_BYTES: usize = u16::MAX as usize - IPV6_AND_UDP_HEADERS;
 /// that is still full is stuck, as behind a neighbour that does not answer.
 const PATIENCE: Duration = Duration::from_millis(20);
 
+/// Where a datagram goes.
+#[derive(Clone, Copy)]
+pub(crate) struct Target {
+    pub(crate) address: SocketAddr,
+    /// It is an address of this host, other than the link's own.
+    pub(crate) other_local: bool,
+}
+
 /// Datagrams with one envelope and one size, but for a shorter last one, that lie together in the staging buffer.
 #[derive(Clone, Copy)]
 struct Burst {
@@ -29,7 +37,7 @@ struct Burst {
     len: usize,
     segment: usize,
     count: usize,
-    to: SocketAddr,
+    to: Target,
     envelope: Envelope,
 }
 
@@ -89,7 +97,7 @@ impl Sender {
         self.staging.get_mut(self.staged..self.staged + self.max_datagram).filter(|_| self.bursts.len() < MAX_BURSTS)
     }
 
-    pub(crate) fn commit(&mut self, len: usize, to: &SocketAddr, envelope: Envelope) {
+    pub(crate) fn commit(&mut self, len: usize, to: &Target, envelope: Envelope) {
         match self.bursts.back_mut() {
             Some(last) if self.gso != Gso::Refused && last.can_take(len, envelope) => {
                 last.len += len;
@@ -133,7 +141,7 @@ impl Sender {
         // Once patience has run out, every full socket in this flush loses its datagrams at once.
         let impatient = self.blocked_since.is_some_and(|since| since.elapsed() >= PATIENCE);
         while let Some(&first) = self.bursts.front() {
-            match self.send_on(first.envelope.path) {
+            match self.send_on(first.envelope.path, first.to.other_local) {
                 Ok(sent) => self.retire(sent),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock && !impatient => {
                     self.blocked_since.get_or_insert_with(Instant::now);
@@ -148,14 +156,15 @@ impl Sender {
     }
 
     /// One call for the bursts at the front that share a socket.
-    fn send_on(&self, path: u8) -> io::Result<usize> {
-        let outgoing = self.bursts.iter().take_while(|burst| burst.envelope.path == path).map(|burst| Outgoing {
+    fn send_on(&self, path: u8, other_local: bool) -> io::Result<usize> {
+        let shares_socket = |burst: &&Burst| burst.envelope.path == path && burst.to.other_local == other_local;
+        let outgoing = self.bursts.iter().take_while(shares_socket).map(|burst| Outgoing {
             bytes: &self.staging[burst.start..][..burst.len],
-            to: &burst.to,
+            to: &burst.to.address,
             tos: burst.envelope.tos,
             segment: (burst.count > 1).then_some(burst.segment as u16),
         });
-        calls::send(self.paths.socket(path), outgoing)
+        calls::send(self.paths.socket(path, other_local), outgoing)
     }
 
     fn retire(&mut self, sent: usize) {
@@ -211,11 +220,11 @@ mod tests {
     fn pair() -> (Sender, UdpSocket) {
         let peer = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         peer.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
-        (Sender::new(Paths::bind(Ipv4Addr::LOCALHOST.into(), 2, None, &[]).unwrap(), 2000), peer)
+        (Sender::new(Paths::bind(Ipv4Addr::LOCALHOST.into(), None, 2, None, &[]).unwrap(), 2000), peer)
     }
 
     fn stage(sender: &mut Sender, peer: &UdpSocket, path: u8, lens: &[usize]) {
-        let to = peer.local_addr().unwrap();
+        let to = Target { address: peer.local_addr().unwrap(), other_local: false };
         for &len in lens {
             sender.slot().unwrap()[..len].fill(len as u8);
             sender.commit(len, &to, Envelope { route: Route(0), path, tos: 0 });
@@ -260,7 +269,7 @@ mod tests {
         const SO_NO_CHECK: libc::c_int = 11;
         let (mut sender, peer) = pair();
         // The kernel refuses to segment for a socket that sends no checksums.
-        crate::sys::set_option(sender.paths.socket(0), libc::SOL_SOCKET, SO_NO_CHECK, 1).unwrap();
+        crate::sys::set_option(sender.paths.socket(0, false), libc::SOL_SOCKET, SO_NO_CHECK, 1).unwrap();
         stage(&mut sender, &peer, 0, &[100, 100, 40]);
         sender.flush().unwrap();
         let mut buffer = [0; 2000];

@@ -12,6 +12,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, SO_REUSEADDR, SOL_SOCKET, c_int};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, connect, recvmsg, sendmsg};
 
 use super::{Paths, socket};
+use crate::egress::tie_udp;
 use crate::fork::Descriptor;
 use crate::sys::{option, set_option};
 use crate::{LinkInfo, LinkKind};
@@ -28,6 +29,7 @@ const ICMP6_NO_PORT: (u8, u8) = (1, 4);
 #[derive(Debug)]
 pub struct Tracer {
     ip: IpAddr,
+    egress: Option<u32>,
     kind: LinkKind,
     sources: Vec<(u16, Weak<Descriptor>)>,
 }
@@ -49,7 +51,8 @@ impl Tracer {
         let source = |path: usize| (paths.port(path as u8), Arc::downgrade(paths.shared_socket(path)));
         // A second socket on a listening port would take datagrams from it.
         let only_sends = |(port, _): &(u16, _)| ![info.plain_port, info.steered_port].contains(port);
-        Self { ip: info.ip, kind: info.kind, sources: (0..paths.len()).map(source).filter(only_sends).collect() }
+        let sources = (0..paths.len()).map(source).filter(only_sends).collect();
+        Self { ip: info.ip, egress: info.egress.filter(|_| paths.untied().is_none()), kind: info.kind, sources }
     }
 
     /// The source ports that can be traced.
@@ -60,7 +63,7 @@ impl Tracer {
     /// Asks what lies `ttl` hops towards `host` on any one route. It never reaches a port of the peer's.
     pub fn sound(&self, host: IpAddr, ttl: u8) -> io::Result<Probe> {
         let (probe, to) = (socket::bind(SocketAddr::new(self.ip, 0), None)?, SocketAddr::new(host, DISCARD_PORT));
-        listen(&probe, to)?;
+        self.listen(&probe, to)?;
         send(&probe, to, ttl).map(|()| Probe(probe))
     }
 
@@ -75,7 +78,7 @@ impl Tracer {
         set_option(&*source, SOL_SOCKET, SO_REUSEADDR, sharing)?;
         let probe = probe?;
         let to = if self.kind == LinkKind::Xdp { steered } else { SocketAddr::new(steered.ip(), plain_port) };
-        listen(&probe, to)?;
+        self.listen(&probe, to)?;
         // A switch may hash IPv6's flow label. AF_XDP's frames have the source port there; the kernel labels a
         // connected socket's datagrams at random, so only the data socket itself can give its own label.
         match to {
@@ -87,14 +90,15 @@ impl Tracer {
         }
         Ok(Probe(probe))
     }
-}
 
-fn listen(probe: &Descriptor, to: SocketAddr) -> io::Result<()> {
-    match to {
-        SocketAddr::V4(_) => set_option(probe, IPPROTO_IP, libc::IP_RECVERR, 1)?,
-        SocketAddr::V6(_) => set_option(probe, IPPROTO_IPV6, libc::IPV6_RECVERR, 1)?,
+    fn listen(&self, probe: &Descriptor, to: SocketAddr) -> io::Result<()> {
+        self.egress.map_or(Ok(()), |ifindex| tie_udp(probe, self.ip, ifindex))?;
+        match to {
+            SocketAddr::V4(_) => set_option(probe, IPPROTO_IP, libc::IP_RECVERR, 1)?,
+            SocketAddr::V6(_) => set_option(probe, IPPROTO_IPV6, libc::IPV6_RECVERR, 1)?,
+        }
+        Ok(connect(probe.as_raw_fd(), &SockaddrStorage::from(to))?)
     }
-    Ok(connect(probe.as_raw_fd(), &SockaddrStorage::from(to))?)
 }
 
 fn send(socket: &Descriptor, to: SocketAddr, ttl: u8) -> io::Result<()> {

@@ -1,5 +1,5 @@
 //! The `bpf` calls by which processes share a program. aya has no way to find a link, and its own attach falls back to
-//! netlink, which can replace another's program and outlives a killed process.
+//! netlink in a way that can replace another's program, and that outlives a killed job.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -10,9 +10,10 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::ethtool::text;
 use crate::fork::Descriptor;
+use crate::netlink::XDP_FLAGS_DRV_MODE;
 use crate::sys::check;
 
-// From linux/bpf.h and linux/if_link.h.
+// From linux/bpf.h.
 const MAP_UPDATE_ELEM: c_int = 2;
 const MAP_DELETE_ELEM: c_int = 3;
 const PROG_GET_FD_BY_ID: c_int = 13;
@@ -21,7 +22,6 @@ const OBJ_GET_INFO_BY_FD: c_int = 15;
 const LINK_CREATE: c_int = 28;
 const LINK_GET_FD_BY_ID: c_int = 30;
 const BPF_XDP: u32 = 37;
-const XDP_FLAGS_DRV_MODE: u32 = 1 << 2;
 const MAX_USED_MAPS: usize = 64;
 
 /// # Safety
@@ -47,6 +47,10 @@ pub(super) fn open_link(id: u32) -> io::Result<Descriptor> {
     open(LINK_GET_FD_BY_ID, [id, 0, 0, 0])
 }
 
+pub(super) fn open_program(id: u32) -> io::Result<Descriptor> {
+    open(PROG_GET_FD_BY_ID, [id, 0, 0, 0])
+}
+
 pub(super) fn open_map(id: u32) -> io::Result<Descriptor> {
     open(MAP_GET_FD_BY_ID, [id, 0, 0, 0])
 }
@@ -70,6 +74,12 @@ pub(super) struct ProgramInfo {
     pub(super) maps: Vec<u32>,
 }
 
+/// Of a program or a link.
+pub(super) fn id(object: &impl AsRawFd) -> io::Result<u32> {
+    // SAFETY: the info of either begins with a type and an id.
+    Ok(unsafe { describe(object, [0u32; 2]) }?[1])
+}
+
 pub(super) fn program_info(id: u32) -> io::Result<ProgramInfo> {
     #[derive(FromBytes, IntoBytes)]
     #[repr(C)]
@@ -82,7 +92,7 @@ pub(super) fn program_info(id: u32) -> io::Result<ProgramInfo> {
     let mut maps = [0u32; MAX_USED_MAPS];
     let request = Info { map_count: MAX_USED_MAPS as u32, maps: maps.as_mut_ptr() as u64, ..Info::new_zeroed() };
     // SAFETY: this is how `bpf_prog_info` begins, and `maps` has room for `map_count` ids.
-    let info = unsafe { describe(&open(PROG_GET_FD_BY_ID, [id, 0, 0, 0])?, request) }?;
+    let info = unsafe { describe(&open_program(id)?, request) }?;
     Ok(ProgramInfo { name: text(&info.name), maps: maps.into_iter().take(info.map_count as usize).collect() })
 }
 
@@ -95,19 +105,6 @@ pub(super) fn map_info(map: &impl AsRawFd) -> io::Result<MapInfo> {
     // SAFETY: `bpf_map_info` begins with a type, an id, a key size, a value size, a count, flags and a name.
     let info = unsafe { describe(map, [0u32; 10]) }?;
     Ok(MapInfo { name: text(info[6..].as_bytes()), bytes: info[3] as usize * info[4] as usize })
-}
-
-pub(super) struct LinkInfo {
-    pub(super) id: u32,
-    pub(super) program: u32,
-    pub(super) ifindex: u32,
-}
-
-pub(super) fn link_info(link: &Descriptor) -> io::Result<LinkInfo> {
-    // SAFETY: `bpf_link_info` begins with a type, an id, a program, padding and, for XDP, an interface. Other types have
-    // a pointer there, and leave it alone if it is null.
-    let info = unsafe { describe(link, [0u32; 6]) }?;
-    Ok(LinkInfo { id: info[1], program: info[2], ifindex: info[4] })
 }
 
 /// Puts a socket in an XSK map, or takes one out.

@@ -40,6 +40,7 @@ struct Source {
 pub(super) struct Hops {
     ifname: String,
     ifindex: u32,
+    egress: Option<u32>,
     source: Source,
     netlink: Netlink,
     changes: Changes,
@@ -55,6 +56,7 @@ impl Hops {
         Ok(Self {
             ifname: interface.name.clone(),
             ifindex: interface.index,
+            egress: interface.egress,
             source: Source { ip: interface.ip, mac, vlan: interface.vlan },
             netlink: Netlink::open()?,
             changes: Changes::subscribe(interface.index, interface.ip)?,
@@ -116,7 +118,7 @@ impl Hops {
 
     fn look_up(&mut self, index: usize) {
         let hop = &mut self.hops[index];
-        let route = self.netlink.route(Some(self.source.ip), hop.peer.ip());
+        let route = self.netlink.route_by(self.source.ip, hop.peer.ip(), self.egress);
         hop.next = route.as_ref().ok().filter(|route| route.ifindex == self.ifindex).and_then(|route| route.next_hop);
         let neighbour = route
             .and_then(|_| hop.next.map_or(Ok(Neighbour::default()), |next| self.netlink.neighbour(self.ifindex, next)))

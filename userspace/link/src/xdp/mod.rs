@@ -1,5 +1,6 @@
 //! The AF_XDP half of the XDP link: the program, one socket, the steered port, and the way to each peer.
 
+mod attachment;
 mod bpf;
 mod claim;
 mod frame;
@@ -15,6 +16,8 @@ use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
+pub(crate) use self::attachment::Attachment;
+pub use self::attachment::{attach_program, attaching_is_harmless, detach_program};
 pub(crate) use self::claim::{Claim, Patience, all_claimed, is_claimed};
 use self::hops::Hops;
 pub(crate) use self::program::{Lineage, Program, Steering, program_name};
@@ -60,7 +63,8 @@ impl Xdp {
         let steered = Listener::bind(interface.ip, config.ports.as_ref())?;
         let xdp = Self::new(interface, mac, Tenancy::acquire(interface, config, required, &steered)?, steered)?;
         // With one queue, nobody else can be using the program.
-        let may_leave = !required && xdp.tenancy.is_own() && interface.device.queues == 1 && interface.device.is_veth();
+        let device = &interface.device;
+        let may_leave = !required && xdp.tenancy.holds_program() && device.queues == 1 && device.driver == "veth";
         Ok(Self { recess: may_leave.then(|| (Recess::new(xdp.polled), interface.clone())), ..xdp })
     }
 

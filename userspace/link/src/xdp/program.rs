@@ -1,6 +1,7 @@
 //! The XDP program of one NIC: attaches the committed object, or takes a share in what another process attached.
 //!
-//! Every user holds a descriptor of the one bpf_link, so the kernel detaches the program when the last of them ends.
+//! A job's program is attached by a bpf_link, so the kernel detaches it when the last holder of that ends. A lasting one
+//! is attached by netlink, which needs no BPF file system to outlive its process.
 
 use std::error::Error;
 use std::io;
@@ -11,11 +12,10 @@ use std::sync::{Arc, Mutex};
 use aya::EbpfLoader;
 use aya::maps::Map;
 use aya_log::EbpfLogger;
-use braid_ebpf_maps::{self as maps, Origin, Owner};
+use braid_ebpf_maps::{self as maps, NO_LINK, Origin, Owner};
 
-use super::refusal::{self, ETHERNET_MTU};
 use super::table::Table;
-use super::{Patience, Shape, bpf, kernel_has_multi_buffer};
+use super::{Attachment, Patience, bpf, kernel_has_multi_buffer, refusal};
 use crate::error::During;
 use crate::fork::Descriptor;
 use crate::interface::Interface;
@@ -51,10 +51,10 @@ pub(crate) fn program_name(id: u32) -> io::Result<String> {
 
 pub(crate) struct Program {
     pub(crate) id: u32,
-    pub(crate) attachment: Descriptor,
+    /// A share of the bpf_link, unless the program stays without one, or is only used.
+    pub(crate) link: Option<Descriptor>,
     pub(super) table: Table,
     sockets: Descriptor,
-    jumbo: bool,
     /// The log can have one reader: the process that loaded the program.
     log: Option<Mutex<EbpfLogger<ToTracing>>>,
 }
@@ -69,13 +69,14 @@ enum Setback {
 }
 
 impl Program {
-    pub(crate) fn acquire(interface: &Interface, mut patience: Patience) -> Result<Self, LinkError> {
+    pub(crate) fn acquire(interface: &Interface, how: Attachment, mut patience: Patience) -> Result<Self, LinkError> {
         let mut netlink = Netlink::open().during("open a netlink socket")?;
         let namespace = sys::namespace(&netlink).map_err(|error| refusal::of_attach(interface, &error))?;
         loop {
             let attempt = match netlink.link(interface.device.index).during("ask about the interface")?.program {
-                Some(attached) => Self::join(interface, attached, namespace),
-                None => Self::attach_either(interface, namespace),
+                Some(attached) => Self::join(interface, attached, namespace, how),
+                None if how == Attachment::Never => return Err(refusal::of_unasked(interface)),
+                None => Self::attach(&mut netlink, interface, namespace, how),
             };
             match attempt {
                 Ok(program) => return Ok(program),
@@ -86,25 +87,15 @@ impl Program {
         }
     }
 
-    /// Prefers the program for one buffer, which more drivers and modes take. Only the driver knows if that will do.
-    fn attach_either(interface: &Interface, namespace: u64) -> Result<Self, Setback> {
-        let needs_jumbo = Shape::of(interface, false).multi_buffer;
-        match Self::attach(interface, namespace, needs_jumbo) {
-            Err(Setback::Lasting(_))
-                if !needs_jumbo && interface.device.mtu > ETHERNET_MTU && kernel_has_multi_buffer() =>
-            {
-                Self::attach(interface, namespace, true)
-            }
-            result => result,
-        }
-    }
-
-    fn attach(interface: &Interface, namespace: u64, jumbo: bool) -> Result<Self, Setback> {
-        let load = || -> Result<_, Box<dyn Error>> {
+    fn attach(netlink: &mut Netlink, interface: &Interface, namespace: u64, how: Attachment) -> Result<Self, Setback> {
+        let ifindex = interface.device.index;
+        let mut load = || -> Result<_, Box<dyn Error>> {
             // The program reads no kernel structure, so it needs no relocation against the kernel's types.
             let mut object = EbpfLoader::new().btf(None).load(OBJECT)?;
             let log = Some(Mutex::new(EbpfLogger::init_with_logger(&mut object, ToTracing)?));
-            let name = if jumbo { maps::JUMBO_PROGRAM } else { maps::PROGRAM };
+            // Drivers drop anybody's frame that spans buffers unless the program takes those, as when a peer's MTU is
+            // larger. Before multi-buffer AF_XDP it must not: the socket would get only the first buffer of braid's own.
+            let name = if kernel_has_multi_buffer() { maps::JUMBO_PROGRAM } else { maps::PROGRAM };
             let program: &mut aya::programs::Xdp = object.program_mut(name).ok_or("no entry point")?.try_into()?;
             program.load()?;
             let program = program.fd()?.try_clone()?;
@@ -112,13 +103,19 @@ impl Program {
                 Some(Map::Array(map) | Map::XskMap(map)) => Descriptor::new(|| map.fd().as_fd().try_clone_to_owned()),
                 _ => Err(io::Error::other(format!("no map {name}"))),
             });
-            let attachment = match bpf::attach(program.as_fd().as_raw_fd(), interface.device.index) {
-                Ok(attachment) => attachment,
-                Err(error) => return Ok(Err(error)),
+            let (table, sockets, id) = (Table::map(&table?)?, sockets?, bpf::id(&program.as_fd())?);
+            let (program, origin) = (program.as_fd().as_raw_fd(), Origin { namespace, ifindex, link: 0 });
+            let attached = if how == Attachment::Lasting {
+                table.set_origin(Origin { link: NO_LINK, ..origin });
+                netlink.swap_program(ifindex, None, Some(program)).map(|()| None)
+            } else {
+                table.set_origin(origin);
+                bpf::attach(program, ifindex).map(Some)
             };
-            let (link, table) = (bpf::link_info(&attachment)?, Table::map(&table?)?);
-            table.set_origin(Origin { namespace, link: link.id.into() });
-            Ok(Ok(Self { id: link.program, attachment, table, sockets: sockets?, jumbo, log }))
+            if let Ok(Some(link)) = &attached {
+                table.set_origin(Origin { link: bpf::id(link)?, ..origin });
+            }
+            Ok(attached.map(|link| Self { id, link, table, sockets, log }))
         };
         let attached = load().map_err(|error| Setback::Lasting(refusal::of_load(interface, &one_line(&*error))))?;
         attached.map_err(|error| match error.raw_os_error() {
@@ -127,7 +124,7 @@ impl Program {
         })
     }
 
-    fn join(interface: &Interface, attached: Attached, namespace: u64) -> Result<Self, Setback> {
+    fn join(interface: &Interface, attached: Attached, namespace: u64, how: Attachment) -> Result<Self, Setback> {
         let failed = |error: io::Error| match error.raw_os_error() {
             Some(libc::EPERM | libc::EACCES) => Setback::Unknown(refusal::of_unreadable(interface, attached.id)),
             _ => Setback::Changing(refusal::of_join(interface, &error)),
@@ -149,14 +146,13 @@ impl Program {
         }
         let (table, sockets) = table.zip(sockets).ok_or_else(refused)?;
         let origin = table.origin();
-        let attachment = bpf::open_link(origin.link as u32).map_err(failed)?;
-        let link = bpf::link_info(&attachment).map_err(failed)?;
         // Someone may have put the program of one interface on another by hand.
-        if (table.origin().namespace, link.ifindex, link.program) != (namespace, interface.device.index, attached.id) {
+        if (origin.namespace, origin.ifindex) != (namespace, interface.device.index) {
             return Err(refused());
         }
-        let jumbo = info.name == maps::JUMBO_PROGRAM;
-        Ok(Self { id: attached.id, attachment, table, sockets, jumbo, log: None })
+        let holds = origin.link != NO_LINK && how != Attachment::Never;
+        let link = holds.then(|| bpf::open_link(origin.link)).transpose().map_err(failed)?;
+        Ok(Self { id: attached.id, link, table, sockets, log: None })
     }
 
     /// Sends datagrams for the interface's address and `port` that arrive on `queue` to `socket`, which is bound there.
@@ -167,16 +163,12 @@ impl Program {
         queue: u32,
         socket: &Arc<Descriptor>,
     ) -> Result<Steering, LinkError> {
-        if Shape::of(interface, false).multi_buffer && !self.jumbo {
-            let why = "the MTU has grown since braid's program was attached; restart its users, the agent among them";
-            return Err(interface.no_xdp(why));
-        }
         let vlan = interface.vlan.map_or(0, |vlan| vlan.id);
         self.table.set_owner(
             queue,
             match interface.ip {
-                IpAddr::V4(ip) => Owner::ipv4(ip.octets(), port, vlan),
-                IpAddr::V6(ip) => Owner::ipv6(ip.octets(), port, vlan),
+                IpAddr::V4(ip) => Owner::ipv4(interface.device.index, ip.octets(), port, vlan),
+                IpAddr::V6(ip) => Owner::ipv6(interface.device.index, ip.octets(), port, vlan),
             },
         );
         bpf::set_socket(&self.sockets, queue, Some(socket.as_raw_fd()))

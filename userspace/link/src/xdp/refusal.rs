@@ -12,7 +12,7 @@ use crate::sys::Mac;
 /// The largest MTU at which ENA, mlx5, virtio-net and veth all run a single-buffer program.
 const COMMON_MTU: usize = 3498;
 /// Every driver with XDP takes this.
-pub(super) const ETHERNET_MTU: usize = 1500;
+const ETHERNET_MTU: usize = 1500;
 
 // From linux/capability.h.
 const CAP_NET_ADMIN: u32 = 12;
@@ -48,11 +48,24 @@ pub(crate) fn check(interface: &Interface) -> Result<Mac, LinkError> {
         _ if interface.loopback => "loopback has no native XDP; to reach other hosts, name a NIC with --ifname".into(),
         None => "it is not an Ethernet interface; name one with --ifname".into(),
         _ if Shape::of(interface, false).multi_buffer && !kernel_has_multi_buffer() => {
-            format!("MTU {mtu} needs multi-buffer AF_XDP, from Linux 6.6; run: ip link set {name} mtu {COMMON_MTU}")
+            format!("MTU {mtu} needs multi-buffer AF_XDP, from Linux 6.6; {}", lowering(name, COMMON_MTU))
         }
         Some(mac) => return Ok(mac),
     };
     Err(interface.no_xdp(why))
+}
+
+/// A host with a program and a smaller MTU may drop the larger frames of its neighbours, whichever program they are for.
+fn lowering(ifname: &str, mtu: usize) -> String {
+    format!("use --link udp or, on every host of the network, run: ip link set {ifname} mtu {mtu}")
+}
+
+pub(super) fn of_unasked(interface: &Interface) -> LinkError {
+    let Interface { name, device: Device { driver, .. }, .. } = interface;
+    interface.no_xdp(format!(
+        "attaching an XDP program may interrupt all traffic on this NIC (driver {driver:?}), and nobody asked for that; \
+         to attach it once and leave it there, run: sudo braid xdp attach --ifname {name}"
+    ))
 }
 
 pub(super) fn of_privileges(interface: &Interface, no_loan: Option<String>) -> LinkError {
@@ -61,14 +74,14 @@ pub(super) fn of_privileges(interface: &Interface, no_loan: Option<String>) -> L
 
 pub(super) fn of_load(interface: &Interface, cause: &str) -> LinkError {
     let needs = "it needs Linux 5.9 or later, and privileges on the host, not only in a user namespace";
-    interface.no_xdp(format!("the kernel refused the program ({cause}); {needs}"))
+    interface.no_xdp(format!("the program cannot be loaded ({cause}); {needs}"))
 }
 
 pub(super) fn of_program(interface: &Interface, id: u32, name: &str) -> LinkError {
     interface.no_xdp(match Lineage::of(name) {
         Lineage::OtherLayout(theirs) => format!(
             "another release of braid has its XDP program attached (layout {theirs}, and this one has {LAYOUT}); \
-             run one release on a host, or use --link udp"
+             run one release on a host, and `sudo braid xdp detach` once the other has ended, or use --link udp"
         ),
         _ => format!(
             "another XDP program ({name:?}, id {id}) is attached, and braid leaves it alone; stop its owner, or use \
@@ -79,7 +92,7 @@ pub(super) fn of_program(interface: &Interface, id: u32, name: &str) -> LinkErro
 
 pub(super) fn of_unreadable(interface: &Interface, id: u32) -> LinkError {
     interface.no_xdp(format!(
-        "another XDP program (id {id}) is attached; if it is braid's, sharing it needs `braid agent`, root or \
+        "an XDP program (id {id}) is attached; if it is braid's, sharing it needs `braid agent`, root or \
          cap_sys_admin; otherwise use --link udp"
     ))
 }
@@ -95,15 +108,14 @@ pub(super) fn of_join(interface: &Interface, error: &io::Error) -> LinkError {
 pub(super) fn of_attach(interface: &Interface, error: &io::Error) -> LinkError {
     let Device { name, mtu, .. } = &interface.device;
     let smaller = if *mtu > COMMON_MTU { COMMON_MTU } else { ETHERNET_MTU };
-    let lower_mtu = format!("ip link set {name} mtu {smaller}");
+    let lower_mtu = lowering(name, smaller);
     interface.no_xdp(match error.raw_os_error() {
         Some(libc::EBUSY | libc::EEXIST) => return of_join(interface, error),
         Some(libc::EPERM | libc::EACCES) => NO_PRIVILEGES.into(),
-        Some(libc::ERANGE) => format!("MTU {mtu}, or a veth peer's, is too large for the driver; run: {lower_mtu}"),
+        Some(libc::ERANGE) => format!("MTU {mtu}, or a veth peer's, is too large for the driver; {lower_mtu}"),
         // Drivers disagree on the error for a large MTU.
         _ if *mtu > ETHERNET_MTU => format!(
-            "the driver refused the program ({error}); if it has native XDP, MTU {mtu} may be too large, so run: \
-             {lower_mtu}; otherwise use --link udp"
+            "the driver refused the program ({error}); if it has native XDP, MTU {mtu} may be too large; {lower_mtu}"
         ),
         Some(libc::EOPNOTSUPP) => {
             "the driver has no native XDP, or an offload such as LRO bars it; use --link udp".into()

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::table::Counts;
-use super::{Claim, Handle, Patience, Privileges, Program, Shape, Socket, Steering, refusal};
+use super::{Attachment, Claim, Handle, Patience, Privileges, Program, Shape, Socket, Steering, refusal};
 use crate::agent::client::{self, Loan, NoLoan};
 use crate::interface::Interface;
 use crate::udp::Listener;
@@ -53,7 +53,8 @@ impl Tenancy {
         if !Privileges::of_this_thread().attach {
             return Err(refusal::of_privileges(interface, no_loan));
         }
-        let program = Arc::new(Program::acquire(interface, Patience::new(required))?);
+        let how = Attachment::for_job(&interface.device, config.attach || config.requires_xdp());
+        let program = Arc::new(Program::acquire(interface, how, Patience::new(required))?);
         Self::own(&program, interface, config.zero_copy, required, port, no_loan)
     }
 
@@ -90,8 +91,9 @@ impl Tenancy {
         Ok(Self { socket, queue, title: Title::Own { steering, offset, _claim: claim, ignored_agent } })
     }
 
-    pub(super) fn is_own(&self) -> bool {
-        matches!(self.title, Title::Own { .. })
+    /// Whether the program is attached for this link's sake, and goes when no such link is left.
+    pub(super) fn holds_program(&self) -> bool {
+        matches!(&self.title, Title::Own { steering: Some(steering), .. } if steering.program.link.is_some())
     }
 
     /// Gives up this link's share of the program, and keeps the queue.
@@ -103,7 +105,7 @@ impl Tenancy {
 
     pub(super) fn steer_again(&mut self, interface: &Interface, port: &Listener) -> Result<(), LinkError> {
         if let Title::Own { steering, offset, .. } = &mut self.title {
-            let program = Arc::new(Program::acquire(interface, Patience::new(false))?);
+            let program = Arc::new(Program::acquire(interface, Attachment::WhileHeld, Patience::new(false))?);
             let before = program.table.counts(self.queue);
             *steering = Some(program.steer(interface, port.port(), self.queue, self.socket.descriptor())?);
             *offset = offset.minus(before);

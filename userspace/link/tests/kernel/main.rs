@@ -2,8 +2,10 @@
 
 mod agent;
 mod agent_guards;
+mod attachment;
 mod bulk;
 mod choice;
+mod egress;
 mod frames;
 mod inspection;
 mod lab;

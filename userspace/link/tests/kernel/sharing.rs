@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use aya::programs::XdpMode;
 use braid_link::LinkChoice::{Auto, Udp, Xdp};
-use braid_link::{Link, LinkConfig, LinkKind, ProgramOwner, inspect};
+use braid_link::{Link, LinkConfig, LinkKind, ProgramOwner, detach_program, inspect};
 use nix::libc;
 
 use crate::lab::*;
@@ -135,6 +135,8 @@ fn a_foreign_program_or_another_releases_is_left_alone_with_the_reason() {
         let id = b.program_id();
         assert_no_xdp(|choice| b.try_open(config(choice)), words);
         carry(&mut a.open(Xdp), &mut b.open(Auto));
+        let refusal = if owner == ProgramOwner::Foreign { words } else { "a running job or agent holds" };
+        assert_says(b.enter(|| detach_program(&config(Auto))).unwrap_err(), refusal);
         let found = b.enter(|| inspect(&config(Auto))).unwrap().program.unwrap();
         assert_eq!((b.program_id(), found.id, found.owner), (id, id, owner));
     }

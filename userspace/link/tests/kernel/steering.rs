@@ -101,22 +101,58 @@ fn a_program_attached_by_netlink_is_not_replaced_in_either_mode() {
     let _link = lender.open(Xdp);
     let id = lender.program_id();
     for mode in ["xdpdrv", "xdpgeneric"] {
-        b.enter(|| {
-            use std::os::fd::{AsFd, AsRawFd};
-            let info = aya::programs::loaded_programs().flatten().find(|program| program.id() == id).unwrap();
-            let program = info.fd().unwrap();
-            // A mount that only this thread and its children see.
-            nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).unwrap();
-            let sh = |script: &str| assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success());
-            sh("mount --make-rprivate /; mount -t bpf bpf /mnt");
-            pin(program.as_fd().as_raw_fd(), c"/mnt/program");
-            sh(&format!("ip link set eth0 {mode} pinned /mnt/program"));
-        });
+        attach_by_hand(&b, id, "eth0", mode);
         let error = b.try_open(config(Xdp)).unwrap_err().to_string();
         assert!(error.contains("another XDP program"), "{mode}: {error}");
         assert_eq!(b.program_id(), id);
         b.sh(&format!("ip link set eth0 {mode} off"));
     }
+}
+
+/// netvsc hands its program to the virtual function beneath it in this way, and so does a bond.
+#[test]
+fn what_arrives_by_another_device_that_runs_the_program_comes_through_the_kernel() {
+    let Some((a, b)) = pair() else { return };
+    cable((&a, "eth1", "198.18.9.1"), (&b, "eth1", "198.18.9.2"), 1);
+    let mut link = b.open(Xdp);
+    attach_by_hand(&b, b.program_id(), "eth1", "xdpdrv");
+    let port = link.info().steered_port;
+    let mut comes_steered = |from| {
+        socket(&a, (from, 0)).send_to(b"for the socket", (B, port)).unwrap();
+        receive(&mut link, 1)[0].1.steered
+    };
+    assert!(comes_steered(A));
+    a.sh(&format!("ip route add {B} via 198.18.9.2"));
+    assert!(!comes_steered("198.18.9.1"));
+}
+
+#[test]
+fn frames_of_several_buffers_pass_through_a_program_that_was_attached_for_small_ones() {
+    let Some((a, b)) = pair() else { return };
+    if !b.enter(|| braid_link::inspect(&config(Xdp))).unwrap().multi_buffer {
+        return;
+    }
+    let _link = b.open(Xdp);
+    crate::frames::set_mtu([&a, &b], 9000);
+    let bystander = socket(&b, (B, 0));
+    socket(&a, (A, 0)).send_to(&pattern(1, 8972), bystander.local_addr().unwrap()).unwrap();
+    let mut received = [0; 9000];
+    let len = bystander.recv(&mut received).unwrap();
+    assert_eq!(received[..len], pattern(1, 8972));
+}
+
+fn attach_by_hand(host: &Host, id: u32, ifname: &str, mode: &str) {
+    host.enter(|| {
+        use std::os::fd::{AsFd, AsRawFd};
+        let info = aya::programs::loaded_programs().flatten().find(|program| program.id() == id).unwrap();
+        let program = info.fd().unwrap();
+        // A mount that only this thread and its children see.
+        nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).unwrap();
+        let sh = |script: &str| assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success());
+        sh("mount --make-rprivate /; mount -t bpf bpf /mnt");
+        pin(program.as_fd().as_raw_fd(), c"/mnt/program");
+        sh(&format!("ip link set {ifname} {mode} pinned /mnt/program"));
+    });
 }
 
 #[allow(unsafe_code)]

@@ -46,7 +46,7 @@ pub fn rules_of(nic: &Nic, facts: &Facts) -> Option<Rules> {
                 way_to_zero_copy: Some(
                     "install Amazon's ENA driver, 2.13 or later: https://github.com/amzn/amzn-drivers",
                 ),
-                remark: Some("it resets the NIC whenever XDP attaches or detaches, which `braid agent` does only once"),
+                remark: Some("it resets the NIC whenever XDP attaches or detaches"),
                 ..plain("Amazon's ENA", COMMON)
             }
         }

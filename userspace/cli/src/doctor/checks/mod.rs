@@ -88,7 +88,7 @@ impl Judge<'_> {
             self.add(
                 Check::Mtu
                     .finds(Status::Failure, summary)
-                    .fixed_by(&["ip", "link", "set", "dev", &nic.name, "mtu", "1500"]),
+                    .advising_change(&["ip", "link", "set", "dev", &nic.name, "mtu", "1500"]),
             );
         }
         if wants_xdp && self.bars.is_empty() {

@@ -1,6 +1,6 @@
 //! Whether the NIC, as it is set up, will take braid's XDP program.
 
-use super::super::facts::{Abilities, Cloud, Nic, Program};
+use super::super::facts::{Abilities, Agent, Cloud, Nic, Program};
 use super::super::finding::{Check, Finding, Status, command_line};
 use super::drivers::{self, LRO, Rules};
 use super::{Judge, LEAST_MTU};
@@ -39,6 +39,10 @@ impl Judge<'_> {
             finding.advising(
                 "with the VM deallocated: az network nic update -g GROUP -n NIC --accelerated-networking true",
             )
+        } else if nic.is_accelerated() {
+            let summary =
+                format!("{name} has native XDP, but what comes by its virtual function goes through the kernel");
+            Check::Driver.finds(Status::Note, summary)
         } else if described.is_none() && nic.abilities.is_none() {
             Check::Driver.finds(Status::Note, format!("{name}: neither braid nor this kernel knows whether it has XDP"))
         } else {
@@ -60,7 +64,7 @@ impl Judge<'_> {
         for &offload in rules.offloads.iter().filter(|&offload| nic.offloads.iter().any(|on| on == offload)) {
             let name = if offload == LRO { "lro" } else { offload };
             let finding = self.bar(Check::Offloads, format!("{name} is on, and {} refuses XDP with it", nic.driver));
-            findings.push(finding.fixed_by(&["ethtool", "-K", &nic.device, name, "off"]));
+            findings.push(finding.advising_change(&["ethtool", "-K", &nic.device, name, "off"]));
         }
         findings
     }
@@ -71,7 +75,7 @@ impl Judge<'_> {
         let setting = |finding: Finding, count: u32| {
             let count = count.to_string();
             let counts: &[&str] = if queues.combined { &["combined", &count] } else { &["rx", &count, "tx", &count] };
-            finding.fixed_by(&[&["ethtool", "-L", &nic.device], counts].concat())
+            finding.advising_change(&[&["ethtool", "-L", &nic.device], counts].concat())
         };
         let in_use = format!("{} of {} queues are in use", queues.receive, queues.most);
         let finding = if allowed == 0 {
@@ -104,7 +108,11 @@ impl Judge<'_> {
         } else if mtu > limit {
             let mode = if self.facts.job.zero_copy { "zero-copy " } else { "" };
             let summary = format!("{device} has MTU {mtu}, but {} allows {mode}XDP only up to {limit}", nic.driver);
-            self.bar(Check::Mtu, summary).fixed_by(&["ip", "link", "set", "dev", device, "mtu", &limit.to_string()])
+            let command = command_line(&["ip", "link", "set", "dev", device, "mtu", &limit.to_string()]);
+            self.bar(Check::Mtu, summary).advising(format!(
+                "keep it, with BRAID_LINK=udp; or lower it on every host that sends to this one, whose larger frames \
+                 would be dropped: {command}"
+            ))
         } else if nic.mtu < LEAST_MTU {
             return;
         } else if mtu <= 1500 {
@@ -142,23 +150,63 @@ impl Judge<'_> {
     pub(super) fn program(&mut self, nic: &Nic) {
         let device = &nic.device;
         let finding = match &nic.program {
-            None => Check::Program.finds(Status::Ok, format!("{device} has no XDP program")),
+            None => self.no_program(nic),
             Some(Program::Braid) => {
                 Check::Program.finds(Status::Ok, format!("{device} has braid's, which processes share"))
             }
             Some(Program::OtherRelease) => {
                 let finding = self.bar(Check::Program, format!("{device} has the program of another release of braid"));
-                finding.advising("wait for that job to end, or restart `braid agent` from this release")
+                finding.advising(format!(
+                    "wait for its jobs to end, and stop its agent; if it stays: sudo {}",
+                    command_line(&["braid", "xdp", "detach", "--ifname", &nic.name])
+                ))
             }
             Some(Program::Foreign { id, name }) => {
-                let name = name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
-                let finding =
-                    self.bar(Check::Program, format!("{device} has XDP program {id}{name}, which braid leaves alone"));
+                let finding = self
+                    .bar(Check::Program, format!("{device} has XDP program {id} ({name}), which braid leaves alone"));
                 let remove = command_line(&["ip", "link", "set", "dev", device, "xdp", "off"]);
                 finding
                     .advising(format!("find its owner with `bpftool prog show id {id}`; if it is left over: {remove}"))
             }
+            Some(Program::Unknown { id }) => {
+                let summary = format!("{device} has XDP program {id}, and only root can tell whether it is braid's");
+                // Without the agent, a process that cannot read the program cannot share it either.
+                let finding = match self.facts.rights.agent {
+                    Agent::Serves => Check::Program.finds(Status::Note, summary),
+                    _ => self.bar(Check::Program, summary),
+                };
+                finding.advising("sudo braid doctor --only program")
+            }
         };
         self.add(finding);
+    }
+
+    fn no_program(&mut self, nic: &Nic) -> Finding {
+        let (job, summary) = (&self.facts.job, format!("{} has no XDP program", nic.device));
+        // Where a job could not attach one anyway, another finding says why.
+        let is_moot = self.bars.contains(&Check::Driver) || self.bars.contains(&Check::Kernel);
+        if is_moot || braid_link::attaching_is_harmless(&nic.driver) {
+            return Check::Program.finds(Status::Ok, summary);
+        }
+        let summary = format!("{summary}, and attaching one may interrupt all of its traffic");
+        let finding = if self.facts.rights.agent == Agent::Serves {
+            Check::Program.finds(Status::Note, format!("{summary}; the agent will, for its first job"))
+        } else if job.requires_xdp() || job.attach {
+            Check::Program.finds(Status::Note, format!("{summary}; each job will, and again as it ends"))
+        } else if nic.is_accelerated() {
+            self.bars.push(Check::Program);
+            return Check::Program.finds(Status::Note, format!("{summary}, for little gain over a virtual function"));
+        } else {
+            self.bar(Check::Program, format!("{summary}, so `auto` does not"))
+        };
+        let command = command_line(&["braid", "xdp", "attach", "--ifname", &nic.name]);
+        finding.advising(format!("attach it once, and it stays until `braid xdp detach`: sudo {command}"))
+    }
+}
+
+impl Nic {
+    /// Azure's synthetic NIC over a virtual function, whose packets no socket on the former can take.
+    fn is_accelerated(&self) -> bool {
+        self.driver == "hv_netvsc" && self.lower_driver.is_some()
     }
 }

@@ -7,7 +7,7 @@ use super::*;
 const FULL: Abilities = Abilities { native: true, zero_copy: true, multi_buffer: true };
 const COPY_ONLY: Abilities = Abilities { native: true, zero_copy: false, multi_buffer: false };
 
-/// A host with nothing wrong outside its NIC, which uses all of its eight queues.
+/// A host with nothing wrong outside its NIC, which uses all of its eight queues and has braid's program.
 fn host(driver: &str, mtu: usize, change: impl FnOnce(&mut Nic)) -> Facts {
     let (driver, driver_version) = driver.split_once(' ').unwrap_or((driver, "6.8.0"));
     let mut nic = Nic {
@@ -21,6 +21,7 @@ fn host(driver: &str, mtu: usize, change: impl FnOnce(&mut Nic)) -> Facts {
         queues: Queues { receive: 8, transmit: 8, most: 8, combined: true, taken: 0 },
         abilities: Some(COPY_ONLY),
         kernel_has_multi_buffer: true,
+        program: Some(Program::Braid),
         ..Nic::default()
     };
     change(&mut nic);
@@ -29,7 +30,7 @@ fn host(driver: &str, mtu: usize, change: impl FnOnce(&mut Nic)) -> Facts {
         kernel: "6.8.0-31-generic".into(),
         cloud: None,
         nic: Ok(nic),
-        job: Intent { link: LinkChoice::Auto, zero_copy: false, engines: 1, paths: 256, ports: None },
+        job: Intent { link: LinkChoice::Auto, zero_copy: false, attach: false, engines: 1, paths: 256, ports: None },
         rights: Rights {
             may_attach: true,
             may_share: true,
@@ -48,6 +49,15 @@ fn fixes(facts: &Facts) -> Vec<String> {
     judge(facts).iter().filter_map(|finding| finding.fix.as_deref().map(command_line)).collect()
 }
 
+/// The commands that warnings and failures advise for the NIC, none of which `--fix` may run.
+#[track_caller]
+fn changes(facts: &Facts) -> Vec<String> {
+    assert!(fixes(facts).iter().all(|fix| fix.starts_with("sysctl -w ")), "{:?}", fixes(facts));
+    let advice = judge(facts).into_iter().filter(|finding| finding.status > Status::Note).flat_map(|it| it.advice);
+    let commands = advice.filter_map(|advice| Some(advice.rsplit_once(": ")?.1.to_owned()));
+    commands.filter(|command| command.starts_with("ethtool ") || command.starts_with("ip ")).collect()
+}
+
 /// Checks that `check` has this status, and says or advises `text`.
 #[track_caller]
 fn assert_finds(facts: &Facts, check: Check, status: Status, text: &str) {
@@ -64,7 +74,7 @@ fn assert_finds(facts: &Facts, check: Check, status: Status, text: &str) {
 fn the_kernels_ena_needs_half_its_queues_and_a_smaller_mtu() {
     for abilities in [None, Some(Abilities::default())] {
         let facts = host("ena", 9001, |nic| nic.abilities = abilities);
-        assert_eq!(fixes(&facts), ["ethtool -L eth0 combined 4", "ip link set dev eth0 mtu 3498"]);
+        assert_eq!(changes(&facts), ["ethtool -L eth0 combined 4", "ip link set dev eth0 mtu 3498"]);
         assert_finds(&facts, Check::Link, Status::Note, "barred by: queues, mtu");
         assert_finds(&facts, Check::ZeroCopy, Status::Note, "2.13");
     }
@@ -76,12 +86,12 @@ fn the_kernels_ena_needs_half_its_queues_and_a_smaller_mtu() {
 #[test]
 fn amazons_ena_needs_less_with_each_release() {
     let masked = |nic: &mut Nic| nic.abilities = Some(Abilities::default());
-    assert_eq!(fixes(&host("ena 2.13.3g", 9001, masked)).len(), 2);
-    assert_eq!(fixes(&host("ena 2.14.0g", 9001, masked)), ["ethtool -L eth0 combined 4"]);
+    assert_eq!(changes(&host("ena 2.13.3g", 9001, masked)).len(), 2);
+    assert_eq!(changes(&host("ena 2.14.0g", 9001, masked)), ["ethtool -L eth0 combined 4"]);
     let mut newest = host("ena 2.17.0g", 9001, |nic| nic.abilities = Some(FULL));
-    assert_eq!(fixes(&newest), [""; 0]);
+    assert_eq!(changes(&newest), [""; 0]);
     newest.job.zero_copy = true;
-    assert_eq!(fixes(&newest), ["ip link set dev eth0 mtu 3498"]);
+    assert_eq!(changes(&newest), ["ip link set dev eth0 mtu 3498"]);
     assert_finds(&newest, Check::Mtu, Status::Failure, "zero-copy");
 }
 
@@ -104,11 +114,11 @@ fn gvnic_needs_separate_halved_queues_no_merging_and_a_small_mtu() {
     let as_it_comes = |nic: &mut Nic| (nic.queues.combined, nic.offloads) = (false, vec!["rx-gro-hw".into()]);
     let mut facts = host("gve 1.0.0", 8896, as_it_comes);
     assert_eq!(
-        fixes(&facts),
+        changes(&facts),
         ["ethtool -K eth0 rx-gro-hw off", "ethtool -L eth0 rx 4 tx 4", "ip link set dev eth0 mtu 2032"]
     );
     facts.nic.as_mut().unwrap().abilities = Some(Abilities::default());
-    assert_eq!(fixes(&facts), [""; 0], "nothing helps a queue format without XDP");
+    assert_eq!(changes(&facts), [""; 0], "nothing helps a queue format without XDP");
     assert_finds(&facts, Check::Driver, Status::Warning, "queue formats");
     let tiny = host("gve", 1460, |nic| nic.queues = Queues { receive: 1, transmit: 1, most: 1, ..Queues::default() });
     assert_finds(&tiny, Check::Queues, Status::Warning, "larger VM");
@@ -122,9 +132,9 @@ fn azure_needs_lro_off_and_takes_its_mtu_from_the_virtual_function() {
             (nic.offloads, nic.lower_driver) = (vec!["rx-lro".into()], lower.map(String::from))
         })
     };
-    assert_eq!(fixes(&azure(Some("mlx5_core"))), ["ethtool -K eth0 lro off", "ip link set dev eth0 mtu 3498"]);
-    assert_eq!(fixes(&azure(Some("mana")))[1], "ip link set dev eth0 mtu 3506");
-    assert_eq!(fixes(&host("mana", 9000, |_| ())), ["ip link set dev eth0 mtu 3506"]);
+    assert_eq!(changes(&azure(Some("mlx5_core"))), ["ethtool -K eth0 lro off", "ip link set dev eth0 mtu 3498"]);
+    assert_eq!(changes(&azure(Some("mana")))[1], "ip link set dev eth0 mtu 3506");
+    assert_eq!(changes(&host("mana", 9000, |_| ())), ["ip link set dev eth0 mtu 3506"]);
     assert_finds(&azure(None), Check::Driver, Status::Warning, "--accelerated-networking true");
 }
 
@@ -135,7 +145,7 @@ fn virtio_needs_a_hypervisor_that_lets_offloads_go_and_multi_buffer_for_jumbo_fr
     assert_finds(&Facts { cloud: Some(Cloud::Gcp), ..virtio(0b10) }, Check::Driver, Status::Warning, "GVNIC");
     assert_finds(&virtio(0b1000_0110), Check::Link, Status::Ok, "xdp");
     let old_kernel = host("virtio_net", 9000, |nic| (nic.abilities, nic.kernel_has_multi_buffer) = (None, false));
-    assert_eq!(fixes(&old_kernel), ["ip link set dev eth0 mtu 3506"]);
+    assert_eq!(changes(&old_kernel), ["ip link set dev eth0 mtu 3506"]);
 }
 
 #[test]
@@ -143,14 +153,45 @@ fn mlx5_hides_its_abilities_while_it_merges_packets() {
     let facts = host("mlx5_core", 9000, |nic| {
         (nic.abilities, nic.offloads) = (Some(Abilities::default()), vec!["rx-lro".into()])
     });
-    assert_eq!(fixes(&facts), ["ethtool -K eth0 lro off"]);
+    assert_eq!(changes(&facts), ["ethtool -K eth0 lro off"]);
     assert_finds(&facts, Check::ZeroCopy, Status::Note, "BRAID_ZERO_COPY=1");
+}
+
+#[test]
+fn auto_attaches_no_program_where_that_may_interrupt_traffic_and_the_doctor_says_how_to() {
+    let bare = |driver| host(driver, 1500, |nic| (nic.program, nic.queues.most) = (None, 16));
+    for driver in ["ena", "mana", "hv_netvsc", "gve", "virtio_net", "mlx5_core", "ice", "bnxt_en", "a_new_one"] {
+        let mut facts = bare(driver);
+        assert_finds(&facts, Check::Program, Status::Warning, "sudo braid xdp attach --ifname eth0");
+        assert_finds(&facts, Check::Link, Status::Note, "udp, since xdp is barred by: program");
+        assert_eq!(fixes(&facts), [""; 0]);
+        let asking: [fn(&mut Facts); 3] =
+            [|it| it.job.link = LinkChoice::Xdp, |it| it.job.attach = true, |it| it.rights.agent = Agent::Serves];
+        for ask in asking {
+            facts = bare(driver);
+            ask(&mut facts);
+            assert_finds(&facts, Check::Link, Status::Ok, "xdp");
+        }
+    }
+    assert_finds(&bare("veth"), Check::Link, Status::Ok, "xdp");
+    let accelerated = host("hv_netvsc", 1500, |nic| (nic.program, nic.lower_driver) = (None, Some("mana".into())));
+    assert_finds(&accelerated, Check::Program, Status::Note, "little gain");
+    assert_finds(&accelerated, Check::Link, Status::Note, "udp");
+}
+
+#[test]
+fn a_program_that_cannot_be_read_is_not_called_anothers() {
+    let mut facts = host("mana", 1500, |nic| nic.program = Some(Program::Unknown { id: 7 }));
+    (facts.rights.may_attach, facts.rights.may_share) = (false, false);
+    assert_finds(&facts, Check::Program, Status::Warning, "only root can tell");
+    facts.rights.agent = Agent::Serves;
+    assert_finds(&facts, Check::Link, Status::Ok, "xdp");
 }
 
 #[test]
 fn what_bars_xdp_fails_only_a_job_that_asks_for_it() {
     let mut facts =
-        host("mlx5_core", 3498, |nic| nic.program = Some(Program::Foreign { id: 7, name: Some("cil_xdp".into()) }));
+        host("mlx5_core", 3498, |nic| nic.program = Some(Program::Foreign { id: 7, name: "cil_xdp".into() }));
     assert_finds(&facts, Check::Program, Status::Warning, "program 7 (cil_xdp)");
     assert_eq!(fixes(&facts), [""; 0]);
     facts.job.link = LinkChoice::Xdp;
@@ -165,7 +206,8 @@ fn eight_ranks_need_queues_locked_memory_ports_and_flows_for_each() {
         host("mlx5_core", 3498, |nic| (nic.queues.receive, nic.queues.transmit, nic.queues.most) = (2, 2, 63));
     (facts.job.engines, facts.job.ports, facts.rights.lockable_bytes) = (8, Some(4), Some(8 << 20));
     facts.tracked_flows = Some((100, Sysctl { value: 262_144, read_only: false }));
-    assert_eq!(fixes(&facts), ["ethtool -L eth0 combined 8", "sysctl -w net.netfilter.nf_conntrack_max=524288"]);
+    assert_eq!(changes(&facts), ["ethtool -L eth0 combined 8"]);
+    assert_eq!(fixes(&facts), ["sysctl -w net.netfilter.nf_conntrack_max=524288"]);
     assert_finds(&facts, Check::Memlock, Status::Warning, "need 49152");
     assert_finds(&facts, Check::Ports, Status::Failure, "listen on 16");
 }
@@ -204,7 +246,7 @@ fn devices_that_braid_cannot_use_are_named() {
     assert_finds(&facts, Check::Gpu, Status::Warning, "8 installed, and CUDA has none: no libcuda");
     assert_finds(&facts, Check::Rdma, Status::Warning, "mlx5_0:1 has no RoCE v2 GID");
     assert_finds(&facts, Check::Kernel, Status::Warning, "5.9");
-    assert_eq!(fixes(&facts), ["ip link set dev 'a;b' mtu 1500"]);
+    assert_eq!(changes(&facts), ["ip link set dev 'a;b' mtu 1500"]);
     facts.job.link = LinkChoice::Rdma;
     assert_finds(&facts, Check::Rdma, Status::Failure, "give its interface an IP address");
     facts.rdma = Ok("mlx5_0:1".into());

@@ -65,10 +65,13 @@ impl<'a> Director<'a> {
     pub fn survey(&mut self) -> Survey {
         let world = self.group.world();
         for (from, outcome) in self.perform(&vec![Task::GreetAll; world]).into_iter().enumerate() {
-            if let Some(Outcome::Greeted { answered, heard }) = outcome {
+            if let Some(Outcome::Greeted { answered, heard, faults }) = outcome {
                 self.survey.heard[from] = heard;
                 let present = (0..world).filter(|&to| to != from && self.is_present(to)).collect::<Vec<_>>();
                 present.into_iter().for_each(|to| self.survey.pair_mut(from, to).reachable = answered.get(to).copied());
+                for (to, fault) in faults.into_iter().filter(|&(to, _)| to < world && to != from) {
+                    self.survey.pair_mut(from, to).error = Some(fault);
+                }
             }
         }
         for round in rounds(world) {
@@ -146,7 +149,7 @@ impl Survey {
         from * (self.heard.len() - 1) + to - usize::from(to > from)
     }
 
-    fn pair(&self, from: usize, to: usize) -> &Pair {
+    pub fn pair(&self, from: usize, to: usize) -> &Pair {
         &self.pairs[self.index(from, to)]
     }
 

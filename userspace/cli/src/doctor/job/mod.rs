@@ -1,4 +1,4 @@
-//! The doctor across ranks. Rank 0 directs the others over TCP, so that it hears from a host whose UDP is blocked.
+//! The doctor across ranks. Rank 0 directs the others over TCP, so that it hears from a host that UDP does not reach.
 
 mod control;
 mod director;

@@ -21,6 +21,8 @@ const FIRST_MESSAGE: usize = 128 << 10;
 const LARGEST_MESSAGE: usize = 32 << 20;
 /// The rate is the best of this many last messages, so that one pause of a host does not count.
 const MESSAGES_JUDGED: usize = 3;
+/// As many as are sure to fit in one line to rank 0.
+const FAULTS_TOLD: usize = 128;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Task {
@@ -39,6 +41,8 @@ pub enum Outcome {
     Greeted {
         answered: Vec<bool>,
         heard: bool,
+        /// What this host itself shows to be wrong with the way to some that did not answer.
+        faults: Vec<(usize, String)>,
     },
     RoundTrip {
         micros: f64,
@@ -85,9 +89,21 @@ impl Probe<'_> {
     fn greet_all(&self) -> Outcome {
         let greet = |peer| anyhow::Ok(self.channel(peer)?.send(GREETING, Region::zeroed(1)?));
         let greetings: Vec<_> = (0..self.group.world()).map(greet).collect();
-        let answered =
-            greetings.into_iter().map(|greeting| greeting.and_then(|sent| self.finish(sent)).is_ok()).collect();
-        Outcome::Greeted { answered, heard: self.group.endpoint().stats().packets_received > 0 }
+        let outcomes: Vec<_> = greetings.into_iter().map(|greeting| self.finish(greeting?)).collect();
+        let fault = |peer: usize| Some((peer, self.local_fault(peer, outcomes[peer].as_ref().err()?)?));
+        Outcome::Greeted {
+            answered: outcomes.iter().map(Result::is_ok).collect(),
+            heard: self.group.endpoint().stats().packets_received > 0,
+            faults: (0..outcomes.len()).filter_map(fault).take(FAULTS_TOLD).collect(),
+        }
+    }
+
+    fn local_fault(&self, peer: usize, error: &anyhow::Error) -> Option<String> {
+        if let Some(braid::Error::Link(error)) = error.downcast_ref() {
+            return Some(error.to_string());
+        }
+        let [own, peer] = [self.group.endpoint().address(), self.group.address(Rank(peer))?];
+        braid_link::reverse_path_fault(own.socket_addr().ip(), peer.socket_addr().ip())
     }
 
     /// An empty message ends the echoes, as it ends a stream.

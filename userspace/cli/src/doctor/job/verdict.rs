@@ -14,8 +14,10 @@ const WAKING_MICROS: f64 = 200.0;
 /// Pairs that a summary names.
 const NAMED: usize = 6;
 
-const OPEN_UDP: &str = "set BRAID_PORTS to a range, and allow UDP to it from any port, both ways, in every firewall and \
-                        security group; behind NAT, set BRAID_ADVERTISE";
+/// Silence does not say which of these it is.
+const OPEN_UDP: &str = "if a firewall or security group drops it, set BRAID_PORTS to a range, and allow UDP to that from \
+                        any port, both ways; if the ranks' interfaces are not on one network, set BRAID_IFNAME; behind \
+                        NAT, set BRAID_ADVERTISE";
 
 pub fn judge(survey: &Survey) -> Vec<Finding> {
     let lost = survey.lost.iter().map(|(rank, how)| {
@@ -66,6 +68,10 @@ impl Pair {
     fn touches(&self, ranks: &[usize]) -> bool {
         ranks.contains(&self.from) || ranks.contains(&self.to)
     }
+
+    fn has_known_fault(&self) -> bool {
+        self.reachable == Some(false) && self.error.is_some()
+    }
 }
 
 /// Splits the pairs for which `is_bad` into the hosts that are bad toward every other, and the pairs left over. A
@@ -90,13 +96,21 @@ fn name_pairs(pairs: &[&Pair]) -> String {
 
 fn reachability(survey: &Survey) -> Vec<Finding> {
     let failure = |summary: String| Check::Reachability.finds(Status::Failure, summary);
-    let (mut hosts, mut rest) = blame(survey, |pair| pair.reachable.map(|reachable| !reachable));
+    let faulty: Vec<_> = survey.pairs.iter().filter(|pair| pair.has_known_fault()).collect();
+    let is_explained = |pair: &Pair| pair.has_known_fault() || survey.pair(pair.to, pair.from).has_known_fault();
+    let (mut hosts, mut rest) =
+        blame(survey, |pair| pair.reachable.filter(|_| !is_explained(pair)).map(|reachable| !reachable));
     // With no good pair to compare, as between two hosts, a host is still to blame if it alone heard nothing.
     let deaf: Vec<_> = (0..survey.heard.len()).filter(|&rank| !survey.heard[rank]).collect();
     if hosts.is_empty() && deaf.len() == 1 && !rest.is_empty() && rest.iter().all(|pair| pair.touches(&deaf)) {
         (hosts, rest) = (vec![deaf], Vec::new());
     }
     let mut findings = Vec::new();
+    for pairs in faulty.chunk_by(|a, b| a.from == b.from) {
+        let (from, why) = (pairs[0].from, pairs[0].error.as_deref().unwrap_or_default());
+        let peers = list_ranks(&pairs.iter().map(|pair| pair.to).collect::<Vec<_>>());
+        findings.push(failure(format!("{} does not reach {peers}: {why}", survey.who(from))).blaming([from]));
+    }
     for ranks in hosts {
         let way = match ranks[..] {
             [rank] if survey.heard[rank] => "; packets reach it, so what it sends is lost",
@@ -105,19 +119,23 @@ fn reachability(survey: &Survey) -> Vec<Finding> {
         };
         let (who, ports) = (survey.name_machine(&ranks), &survey.ports[ranks[0]]);
         findings.push(
-            failure(format!("UDP is blocked between {who} and every other host{way}, at {ports}"))
+            failure(format!("UDP does not pass between {who} and every other host{way}, at {ports}"))
                 .advising(OPEN_UDP)
                 .blaming(ranks),
         );
     }
     if !rest.is_empty() {
-        let none_works = survey.crossing().all(|pair| pair.reachable != Some(true));
+        let none_works = faulty.is_empty() && survey.crossing().all(|pair| pair.reachable != Some(true));
         let pairs =
             if none_works { "any two hosts".into() } else { format!("these pairs of ranks: {}", name_pairs(&rest)) };
         findings.push(failure(format!("UDP does not pass between {pairs}")).advising(OPEN_UDP));
     }
     let lost: Vec<_> = survey.lost.iter().map(|lost| lost.0).collect();
-    let broken: Vec<_> = survey.pairs.iter().filter(|pair| pair.error.is_some() && !pair.touches(&lost)).collect();
+    let broken: Vec<_> = survey
+        .pairs
+        .iter()
+        .filter(|pair| pair.error.is_some() && !pair.has_known_fault() && !pair.touches(&lost))
+        .collect();
     if let Some(why) = broken.first().and_then(|pair| pair.error.as_ref()) {
         findings.push(failure(format!("{} connected, and then failed: {why}", name_pairs(&broken))));
     }

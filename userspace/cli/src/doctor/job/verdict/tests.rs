@@ -115,3 +115,14 @@ fn a_lost_rank_is_the_only_one_blamed_for_what_failed_with_it() {
     died.lost = vec![(2, "it closed the connection".into())];
     assert_blames(&died, Check::Reachability, &[2], "lost rank 2");
 }
+
+#[test]
+fn a_fault_that_a_rank_has_seen_is_named_in_place_of_a_guess() {
+    let unrouted = survey(3, 1, |pair| {
+        if pair.touches(&[1]) {
+            cut(pair);
+            pair.error = (pair.from == 1).then(|| "it has no route there".into());
+        }
+    });
+    assert_blames(&unrouted, Check::Reachability, &[1], ": it has no route there");
+}
