@@ -192,7 +192,7 @@ fn a_named_interface_that_has_no_route_or_is_filtered_is_the_verdict_and_not_a_f
     shell(&testbed, 1, &format!("ip route add {peer} via {master}; echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter"));
     let filtered = verdict();
     assert!(filtered.starts_with("rank 1") && filtered.contains("strict rp_filter"), "{filtered}");
-    shell(&testbed, 1, "ip route del default");
+    shell(&testbed, 1, "ip route flush dev eth0");
     let unrouted = verdict();
     assert!(unrouted.contains("by eth0, the interface that was named: it has no route"), "{unrouted}");
 }
