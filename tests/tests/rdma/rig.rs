@@ -87,7 +87,7 @@ impl Rig {
         let report =
             self.output_of(&format!("{} doctor --local --only rdma --rdma-device {}", self.braid(), self.devices[0]));
         let modes = report.split_once("modes ").and_then(|(_, rest)| rest.split_once(';')).unwrap().0;
-        assert!(!self.is_emulated() || modes == "uc, rc, ud", "{report}");
+        assert!(!self.is_emulated() || modes == "rc, ud, uc", "{report}");
         modes.into()
     }
 

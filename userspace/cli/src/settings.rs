@@ -70,7 +70,7 @@ pub struct Settings {
     /// The GID to send from [default: the RoCE v2 one that can be routed]
     #[arg(long, env = "BRAID_RDMA_GID", value_name = "INDEX", help_heading = "Transport")]
     rdma_gid: Option<String>,
-    /// uc, rc or ud [default: the first that both ends have]
+    /// rc, ud or uc [default: the first that both ends have]
     #[arg(long, env = "BRAID_RDMA_MODE", value_name = "MODE", help_heading = "Transport")]
     rdma_mode: Option<String>,
     /// The socket of `braid agent`, if it is not at its default path

@@ -32,6 +32,8 @@ pub enum RdmaError {
     LockedMemory { needed_kib: usize, limit_kib: u64 },
     #[error("{device} offers {offered}, and not the mode that is needed; {fix}")]
     Mode { device: String, offered: String, fix: &'static str },
+    #[error("this process registered memory for RDMA before that was made safe across a fork; set RDMAV_FORK_SAFE=1")]
+    ForkUnsafe,
     #[error("{call} failed: {cause}; see `dmesg` and `rdma link`")]
     Verb { call: &'static str, cause: String },
 }

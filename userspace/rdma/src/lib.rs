@@ -22,7 +22,7 @@ pub use note::refusal;
 pub use registry::Registration;
 pub use survey::{Port, Wanted, find_port};
 
-/// How bytes travel, best first.
+/// How bytes travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum RdmaMode {
@@ -35,7 +35,9 @@ pub enum RdmaMode {
 }
 
 impl RdmaMode {
-    const ALL: [Self; 3] = [Self::Uc, Self::Rc, Self::Ud];
+    /// Best first. UC comes last, and so only where an end offers nothing else: on a fabric that reorders a pair's packets,
+    /// its late writes can land in a buffer that was handed back.
+    const ALL: [Self; 3] = [Self::Rc, Self::Ud, Self::Uc];
 
     #[doc(hidden)]
     pub fn places(self) -> bool {
@@ -83,3 +85,16 @@ impl FromIterator<RdmaMode> for Modes {
 
 /// Queue pairs to one peer. Each costs the NIC's cache, and sixteen cover all of four spines 96 times in 100.
 const PATHS_MAX: usize = 16;
+
+#[cfg(test)]
+mod tests {
+    use super::RdmaMode::{Rc, Uc, Ud};
+    use super::*;
+
+    #[test]
+    fn uc_is_used_only_with_an_end_that_offers_nothing_else() {
+        let with =
+            |theirs: &[RdmaMode]| Modes::from_iter(RdmaMode::ALL).best_shared_with(theirs.iter().copied().collect());
+        assert_eq!([with(&[Uc, Rc, Ud]), with(&[Uc, Ud]), with(&[Uc])], [Some(Rc), Some(Ud), Some(Uc)]);
+    }
+}

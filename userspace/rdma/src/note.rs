@@ -67,7 +67,7 @@ impl Note {
         let [mode, modes] = take(input)?;
         let mut card = Card {
             connected: [OFFER, CONNECTED].contains(&kind).then_some(kind == CONNECTED)?,
-            mode: *RdmaMode::ALL.get(usize::from(mode))?,
+            mode: RdmaMode::ALL.into_iter().find(|&known| known as u8 == mode)?,
             modes: Modes(modes),
             mtu: Some(u16::from_le_bytes(take(input)?)).filter(|mtu| [1024, 2048, 4096].contains(mtu))?,
             lid: u16::from_le_bytes(take(input)?),

@@ -32,6 +32,7 @@ macro_rules! functions {
 }
 
 functions! {
+    ibv_fork_init() -> c_int;
     ibv_get_device_list(*mut c_int) -> *mut Opaque;
     ibv_free_device_list(*mut Opaque);
     ibv_get_device_name(Opaque) -> *const c_char;

@@ -73,6 +73,12 @@ pub(crate) struct Domain {
 impl Domain {
     pub fn open(name: &str) -> Result<Arc<Self>> {
         let (library, mut count) = (library()?, 0);
+        // Before Linux 5.12 a fork would leave the NIC writing to pages that the parent no longer sees. Later, this does
+        // nothing.
+        // SAFETY: it takes no arguments, and may be called any number of times.
+        if unsafe { (library.ibv_fork_init)() } != 0 {
+            return Err(RdmaError::ForkUnsafe);
+        }
         // SAFETY: the list has `count` devices, each with a name, until it is freed; an opened device outlives that.
         let context = unsafe {
             let list = (library.ibv_get_device_list)(&mut count);
