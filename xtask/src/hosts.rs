@@ -1,5 +1,6 @@
 //! `cargo xtask run --hosts`: builds `braid` here, and has `braid launch` copy it to the hosts and start it there.
 
+use std::env;
 use std::ffi::OsString;
 use std::process::Command;
 
@@ -16,8 +17,13 @@ const DEFAULT_JOB: [&str; 2] = ["bench", "allreduce"];
 pub fn run(arguments: &[OsString]) -> Result<()> {
     packages::ensure_installed(&[packages::BUILD, SSH].concat())?;
     let programs = cargo::build(&["--release", "--package", "braid-cli"])?;
+    let mut launch = Command::new(programs.path("braid")?);
+    // The doctor only looks.
+    if env::var_os("BRAID_ATTACH").is_none() && !arguments.iter().any(|word| word == "doctor") {
+        launch.env("BRAID_ATTACH", "1");
+    }
     // As the user, whose SSH keys these are. `--sudo` gives the ranks root on their own hosts.
-    become_command(Command::new(programs.path("braid")?).args(launch_arguments(arguments)))
+    become_command(launch.args(launch_arguments(arguments)))
 }
 
 fn launch_arguments(arguments: &[OsString]) -> Vec<OsString> {

@@ -11,7 +11,7 @@ use crate::privilege::{Privilege, become_command};
 
 /// Arguments with which `braid` touches no network interface.
 const UNPRIVILEGED: [&str; 6] = ["sim", "help", "--help", "-h", "--version", "-V"];
-/// Jobs on this host, for which `auto` may attach the XDP program on any NIC. `launch` would pass that on to other hosts.
+/// Jobs for which `auto` may attach the XDP program on any NIC.
 const ATTACHING: [&str; 2] = ["bench", "stage"];
 
 fn build() -> Result<Programs> {

@@ -1,9 +1,11 @@
 //! Hosts with two NICs, and with IPv6.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use braid_tests::{Testbed, eventually, on_both_links};
-use xtask::lab::{Fault, HostSettings, Settings};
+use nix::sys::signal::Signal;
+use xtask::lab::{Fault, HostSettings, Lab, Settings};
 use xtask::process::output_of;
 
 use crate::child::{ask_all, finish_all, set_to_work};
@@ -63,18 +65,39 @@ fn a_job_starts_with_its_first_nic_dead(link: &str) {
     assert!(testbed.bytes_crossed() < REAL_TRAFFIC && testbed.lab().rail_bytes().unwrap() > REAL_TRAFFIC);
 }
 
-fn a_job_keeps_to_the_named_nic_though_the_other_has_more_specific_routes(link: &str) {
-    let Some(testbed) = with_two_nics() else { return };
-    let lab = testbed.lab();
+fn prefer_the_second_nic(lab: &Lab) {
     for host in 0..4 {
         let route = |to| format!("ip route add {} via {}\n", lab.address(to).unwrap(), lab.second_address(to).unwrap());
         let routes: String = (0..4).filter(|&to| to != host).map(route).collect();
         let script = format!("echo 2 >/proc/sys/net/ipv4/conf/all/rp_filter\n{routes}");
         output_of(lab.command(host, "sh").unwrap().arg("-e"), &script).unwrap();
     }
+}
+
+fn a_job_keeps_to_the_named_nic_though_the_other_has_more_specific_routes(link: &str) {
+    let Some(testbed) = with_two_nics() else { return };
+    let lab = testbed.lab();
+    prefer_the_second_nic(lab);
     let rows = testbed.job("allreduce", link).set("--ifname", "eth0").run_exact();
     assert!(testbed.bytes_crossed() > REAL_TRAFFIC && lab.rail_bytes().unwrap() < REAL_TRAFFIC / 16);
     assert_eq!(rows.last().unwrap().xdp_share > 0.0, link == "xdp", "{rows:?}");
+}
+
+#[test]
+fn a_killed_rank_is_named_by_whichever_nic_is_left_to_the_job() {
+    for (ifname, dead) in [("eth0,eth1", 0), ("eth0", 1)] {
+        let Some(testbed) = with_two_nics() else { return };
+        if dead == 1 {
+            prefer_the_second_nic(testbed.lab());
+        }
+        let mut ranks =
+            testbed.job("allreduce", "udp").set("--world", 2).set("--ifname", ifname).endless("256K").start();
+        ranks.await_traffic(&testbed, 4 * REAL_TRAFFIC);
+        std::thread::sleep(Duration::from_millis(500));
+        testbed.lab().inject(Fault::Cut { nic: dead, host: None }).unwrap();
+        ranks.0.remove(1).signal(Signal::SIGKILL);
+        ranks.assert_fail(Duration::from_secs(8), &["rank 1", "is gone"]);
+    }
 }
 
 /// The hosts have IPv4 too, which a job with an IPv6 master must not need.

@@ -27,7 +27,12 @@ fn bind_to_device(socket: &impl AsRawFd, ifindex: u32) -> io::Result<()> {
 }
 
 impl LinkInfo {
-    /// Makes a TCP socket, before it connects to `peer`, leave by the interface that this link's datagrams do.
+    /// Makes a TCP listener hear only the named interface, and answer by it. False if none was named.
+    pub fn tie_listener(&self, socket: &impl AsRawFd) -> io::Result<bool> {
+        self.egress.map_or(Ok(false), |ifindex| bind_to_device(socket, ifindex).map(|()| true))
+    }
+
+    /// Makes a socket, before it connects to `peer`, leave by the interface that this link's datagrams do.
     ///
     /// That binds it to the device, and costs it replies that arrive by another. So the socket is left alone unless the
     /// interface was named, has a route to `peer`, and is not the one that the kernel would take.

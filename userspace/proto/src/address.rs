@@ -67,7 +67,8 @@ impl Address {
     }
 
     /// The NICs that are known before the handshake.
-    pub(crate) fn rails(&self) -> Vec<Rail> {
+    #[doc(hidden)]
+    pub fn rails(&self) -> Vec<Rail> {
         let spare = self.spare.map(|(ip, steered_port, plain_port)| Rail { ip: ip.into(), steered_port, plain_port });
         [self.main].into_iter().chain(spare).collect()
     }

@@ -11,7 +11,7 @@ use super::affinity::Placement;
 use super::local::Local;
 use super::nics::Nics;
 use super::offload::Offload;
-use super::presence::{Monitor, Notice, Notices, Source};
+use super::presence::{Listener, Monitor, Notice, Notices};
 use super::seal::Seal;
 use super::state::{Shared, State};
 use super::{Driver, Engine, News, Sharing};
@@ -34,14 +34,13 @@ impl Crew {
     pub fn start<P: Policy>(config: &Config, make_policy: impl FnMut() -> P + Send + 'static) -> Result<Self> {
         let links = open_links(config)?;
         let nics: Vec<LinkInfo> = links[0].iter().map(|link| link.info().clone()).collect();
-        let source = Source { ip: nics[0].ip };
         let unheard = |cause: &_| tracing::warn!("peers cannot tell if this process is stopped: no TCP port: {cause}");
-        let listener = source.listen(config.ports.as_ref()).inspect_err(unheard).ok();
-        let settings = settings(config, &nics, listener.as_ref().map(|listener| listener.port))?;
+        let listener = Listener::bind(&nics, config.ports.as_ref()).inspect_err(unheard).unwrap_or_default();
+        let settings = settings(config, &nics, listener.port)?;
         let mut transport = Transport::new(settings, make_policy);
         transport.set_class(config.class, false);
         let address = transport.address();
-        let (monitor, notices) = Monitor::new(&address, source, listener).map_err(cannot_start)?;
+        let (monitor, notices) = Monitor::new(&address, nics.clone(), listener).map_err(cannot_start)?;
         let seal = if config.encrypt { Seal::cipher() } else { Seal::Checksum };
         let local = open_local(config, &address)?;
         let offload = Offload::open(config, nics[0].ip)?;
@@ -199,7 +198,7 @@ fn open_local(config: &Config, address: &Address) -> Result<Local> {
     Ok(Local::default())
 }
 
-fn settings(config: &Config, nics: &[LinkInfo], presence_port: Option<u16>) -> Result<Settings> {
+fn settings(config: &Config, nics: &[LinkInfo], presence_port: u16) -> Result<Settings> {
     let mut seed = [0; 32];
     getrandom::fill(&mut seed).map_err(|cause| Error::Engine(format!("cannot get random bytes: {cause}")))?;
     let least = |of: fn(&LinkInfo) -> usize| nics.iter().map(of).min().unwrap_or(0);
@@ -208,7 +207,7 @@ fn settings(config: &Config, nics: &[LinkInfo], presence_port: Option<u16>) -> R
     let key = config.key.as_deref().or(config.encrypt.then_some("")).map(|key| Key::new(key.as_bytes()));
     Ok(Settings {
         plain_port: published(nics[0].plain_port, config),
-        presence_port: presence_port.map_or(0, |port| published(port, config)),
+        presence_port: if presence_port == 0 { 0 } else { published(presence_port, config) },
         further_rails: nics[1..].iter().map(rail).collect(),
         sends_steered: nics.iter().all(|nic| nic.kind == LinkKind::Xdp),
         max_datagram: least(|nic| nic.max_datagram) - if config.encrypt { Seal::GROWTH } else { 0 },

@@ -15,13 +15,14 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use braid_proto::{Address, ConnectionId, public_name};
+use braid_link::LinkInfo;
+use braid_proto::{Address, ConnectionId, Rail, public_name};
 use mio::{Events, Poll, Token, Waker};
 
 use self::probe::Probe;
 use self::responder::Responder;
+pub(super) use self::socket::Listener;
 use self::socket::Sockets;
-pub(super) use self::socket::{Listener, Source};
 use crate::Presence;
 
 /// A datagram for the peer's kernel to answer, which an endpoint ignores.
@@ -34,11 +35,9 @@ const RESPONDER: usize = usize::MAX / 2;
 /// What the engine tells the monitor.
 pub(super) enum Notice {
     Opened(ConnectionId, Address),
-    /// The peer owes an answer. `is_first` says that it was answering until now.
-    Overdue {
-        connection: ConnectionId,
-        is_first: bool,
-    },
+    /// The peer, which has these NICs, has begun to owe an answer.
+    Overdue(ConnectionId, Vec<Rail>),
+    StillOverdue(ConnectionId),
     Ended(ConnectionId),
     Stop,
 }
@@ -57,15 +56,15 @@ pub(super) struct Monitor {
     poll: Poll,
     notices: mpsc::Receiver<Notice>,
     responder: Responder,
-    source: Source,
+    nics: Vec<LinkInfo>,
 }
 
 impl Monitor {
-    pub fn new(own: &Address, source: Source, listener: Option<Listener>) -> io::Result<(Self, Notices)> {
+    pub fn new(own: &Address, nics: Vec<LinkInfo>, listener: Listener) -> io::Result<(Self, Notices)> {
         let (poll, (sender, notices)) = (Poll::new()?, mpsc::channel());
         let waker = Waker::new(poll.registry(), WAKER)?;
         let responder = Responder::new(public_name(own), listener, poll.registry())?;
-        Ok((Self { poll, notices, responder, source }, Notices(sender, Arc::new(waker))))
+        Ok((Self { poll, notices, responder, nics }, Notices(sender, Arc::new(waker))))
     }
 
     /// `report` gets what is learnt of a peer that is overdue, and of any that is gone.
@@ -78,7 +77,7 @@ impl Monitor {
     }
 
     fn run(mut self, mut report: impl FnMut(ConnectionId, Presence)) -> io::Result<()> {
-        let sockets = Sockets { registry: self.poll.registry().try_clone()?, source: self.source, open: Rc::default() };
+        let sockets = Sockets { registry: self.poll.registry().try_clone()?, nics: self.nics, open: Rc::default() };
         let (mut events, mut probes) = (Events::with_capacity(64), HashMap::<ConnectionId, Probe>::new());
         loop {
             let deadline = probes.values().filter_map(Probe::deadline).min();
@@ -99,9 +98,12 @@ impl Monitor {
                     Notice::Opened(id, peer) => {
                         _ = probes.insert(id, Probe::new(now, Token(id.index()), peer, &sockets))
                     }
-                    Notice::Overdue { connection, is_first } => {
-                        probes.get_mut(&connection).into_iter().for_each(|it| it.on_overdue(now, is_first, &sockets));
+                    Notice::Overdue(id, rails) => {
+                        if let Some(probe) = probes.get_mut(&id) {
+                            probe.on_overdue(now, rails, &sockets);
+                        }
                     }
+                    Notice::StillOverdue(id) => probes.get_mut(&id).into_iter().for_each(|it| it.ask(now, &sockets)),
                     Notice::Ended(id) => _ = probes.remove(&id),
                     Notice::Stop => return Ok(()),
                 }

@@ -1,7 +1,7 @@
 //! Finding out about one peer.
 //!
 //! A connection is held to it, whose end is the first sign of its death. While the peer is overdue, new connections
-//! follow, each from another port, since any one may be on a dead path. Where TCP has never got through,
+//! follow, each from another port, since any one may be on a dead path or NIC. Where TCP has never got through,
 //! datagrams draw ICMP's "port unreachable" from a host whose process is gone.
 
 use std::io;
@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
-use braid_proto::{Address, public_name};
+use braid_proto::{Address, Rail, public_name};
 use mio::Token;
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, SockType, SockaddrStorage, getpeername, recv, send};
@@ -28,6 +28,10 @@ const ANSWER_LIFE: Duration = Duration::from_secs(1);
 /// A dying process may accept a connection or two more, so one that closes is replaced at once, but not for ever.
 const REDIALS: u8 = 3;
 
+/// A kernel refuses by its own routes, which may be dead where the named interface is not. So silence this soon after a
+/// hang-up counts as a refusal.
+const HANG_UP_LIFE: Duration = Duration::from_secs(2);
+
 /// Linux sends one ICMP error a second to a host, for whichever packet comes next. So at first these come far more
 /// often than the engine's repeats.
 const KNOCK_INTERVAL: Duration = Duration::from_millis(5);
@@ -35,13 +39,18 @@ const KNOCKING_TIME: Duration = Duration::from_secs(3);
 
 pub(super) struct Probe {
     token: Token,
-    peer: Address,
+    /// The peer's NICs, and the number of the one to call.
+    rails: Vec<Rail>,
+    rail: usize,
+    port: Option<u16>,
     name: u64,
     /// It is on this host.
     is_local: bool,
     /// It has given its name, so a refusal is its own host's and not a firewall's.
     has_answered: bool,
     call: Option<Call>,
+    /// When its host last closed a connection that had been held.
+    hung_up: Option<Instant>,
     redials: u8,
     answer_time: Duration,
     knocking: Option<Knocking>,
@@ -64,11 +73,14 @@ impl Probe {
     pub fn new(now: Instant, token: Token, peer: Address, sockets: &Sockets) -> Self {
         let mut probe = Self {
             token,
-            peer,
+            rails: peer.rails()[..1].into(),
+            rail: 0,
+            port: peer.presence_port(),
             name: public_name(&peer),
             is_local: false,
             has_answered: false,
             call: None,
+            hung_up: None,
             redials: REDIALS,
             answer_time: ANSWER_TIME,
             knocking: None,
@@ -84,21 +96,28 @@ impl Probe {
         self.news.take()
     }
 
-    pub fn on_overdue(&mut self, now: Instant, is_first: bool, sockets: &Sockets) {
-        if is_first {
-            (self.redials, self.answer_time) = (REDIALS, ANSWER_TIME);
-        }
-        if !self.has_answered && !self.is_accepted() {
-            self.knock(now, if is_first { KNOCKING_TIME } else { Duration::ZERO }, sockets);
-        }
+    pub fn on_overdue(&mut self, now: Instant, mut rails: Vec<Rail>, sockets: &Sockets) {
+        rails.truncate(sockets.nics.len());
+        (self.rail, self.rails) = (self.rail % rails.len(), rails);
+        (self.redials, self.answer_time) = (REDIALS, ANSWER_TIME);
+        self.call.take_if(|call| call.is_answered);
+        self.knock(now, KNOCKING_TIME, sockets);
+        self.ask(now, sockets);
+    }
+
+    pub fn ask(&mut self, now: Instant, sockets: &Sockets) {
+        self.knock(now, Duration::ZERO, sockets);
         match &self.call {
-            Some(call) if call.is_answered && !is_first && now - call.since < ANSWER_LIFE => {}
+            Some(call) if call.is_answered && now - call.since < ANSWER_LIFE => {}
             Some(call) if !call.is_answered && now - call.since < self.answer_time => {}
             Some(call) if !call.is_answered && self.is_accepted() => self.news = Some(Presence::Stopped),
             Some(call) if !call.is_answered => {
                 self.answer_time = (self.answer_time + ANSWER_TIME).min(ANSWER_TIME_MAX);
-                self.news = Some(Presence::Unknown);
+                self.on_no_answer();
                 self.dial(now, sockets);
+                if self.hung_up.take().is_some_and(|at| now - at < HANG_UP_LIFE) {
+                    self.news = Some(Presence::Gone);
+                }
             }
             _ => self.dial(now, sockets),
         }
@@ -111,20 +130,25 @@ impl Probe {
         }
         let local = sockets.connect_locally(self.name, self.token);
         self.is_local |= local.is_ok();
-        let stream = match self.peer.presence_port() {
+        let stream = match self.port {
             _ if self.is_local => local,
-            Some(port) => sockets.connect(SockType::Stream, self.at(port), self.token),
+            Some(port) => self.connect(SockType::Stream, port, sockets),
             None => return,
         };
         match stream {
             Ok(stream) => self.call = Some(Call { stream, since: now, is_answered: false }),
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => self.on_refused(now, sockets),
-            Err(_) => self.news = Some(Presence::Unknown),
+            Err(_) => self.on_no_answer(),
         }
     }
 
-    fn at(&self, port: u16) -> SocketAddr {
-        SocketAddr::new(self.peer.socket_addr().ip(), port)
+    fn connect(&self, kind: SockType, port: u16, sockets: &Sockets) -> io::Result<Counted> {
+        sockets.connect(kind, self.rail, SocketAddr::new(self.rails[self.rail].ip, port), self.token)
+    }
+
+    fn on_no_answer(&mut self) {
+        (self.call, self.news, self.rail) = (None, Some(Presence::Unknown), (self.rail + 1) % self.rails.len());
+        self.knocking.take_if(|_| self.rails.len() > 1);
     }
 
     pub fn on_ready(&mut self, now: Instant, sockets: &Sockets) {
@@ -137,13 +161,17 @@ impl Probe {
                 Err(Errno::EAGAIN) => return,
                 Ok(8) if !call.is_answered && u64::from_le_bytes(name) == self.name => {
                     (call.is_answered, self.has_answered, self.knocking) = (true, true, None);
-                    self.news = Some(Presence::Running);
+                    (self.news, self.hung_up) = (Some(Presence::Running), None);
                     self.call.take_if(|_| sockets.count() > socket::budget());
                 }
                 // Another process has its port.
                 Ok(1..) | Err(Errno::ECONNREFUSED) => self.on_refused(now, sockets),
+                Ok(0) if call.is_answered && now - call.since >= ANSWER_TIME => {
+                    self.hung_up = Some(now);
+                    self.on_closed(now, sockets);
+                }
                 Ok(0) | Err(Errno::ECONNRESET) => self.on_closed(now, sockets),
-                Err(_) => (self.call, self.news) = (None, Some(Presence::Unknown)),
+                Err(_) => self.on_no_answer(),
             }
         }
     }
@@ -172,10 +200,12 @@ impl Probe {
         }
     }
 
-    /// Sends a datagram now, and more for as long as `span`.
+    /// Sends a datagram now, and more for as long as `span`, unless connections tell enough.
     fn knock(&mut self, now: Instant, span: Duration, sockets: &Sockets) {
-        if self.knocking.is_none() && !self.is_local && sockets.count() < 2 * socket::budget() {
-            let datagrams = sockets.connect(SockType::Datagram, self.at(self.peer.plain_port()), self.token);
+        if self.has_answered || self.is_local || self.is_accepted() {
+            return;
+        } else if self.knocking.is_none() && sockets.count() < 2 * socket::budget() {
+            let datagrams = self.connect(SockType::Datagram, self.rails[self.rail].plain_port, sockets);
             self.knocking = datagrams.ok().map(|datagrams| Knocking { datagrams, next: now, until: now });
         }
         if let Some(knocking) = &mut self.knocking {

@@ -18,12 +18,12 @@ pub(super) struct Responder {
     held: Slab<Descriptor>,
 }
 
-/// The token of both listeners. Those of the held connections follow it.
+/// The token of every listener. Those of the held connections follow it.
 const LISTENERS: Token = Token(RESPONDER);
 
 impl Responder {
-    pub fn new(name: u64, tcp: Option<Listener>, registry: &Registry) -> io::Result<Self> {
-        let listeners: Vec<_> = [socket::listen_locally(name)?].into_iter().chain(tcp.map(|tcp| tcp.socket)).collect();
+    pub fn new(name: u64, tcp: Listener, registry: &Registry) -> io::Result<Self> {
+        let listeners: Vec<_> = [socket::listen_locally(name)?].into_iter().chain(tcp.sockets).collect();
         listeners.iter().try_for_each(|listener| socket::watch(listener, LISTENERS, registry))?;
         Ok(Self { name, listeners, held: Slab::new() })
     }

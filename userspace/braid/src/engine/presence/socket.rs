@@ -1,12 +1,12 @@
 //! The monitor's sockets. A forked child keeps none of them, or it would answer for a dead parent.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
 
-use braid_link::Descriptor;
+use braid_link::{Descriptor, LinkInfo};
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use nix::errno::Errno;
@@ -22,54 +22,67 @@ const KEEP_ALIVE_IDLE_SECONDS: u32 = 10;
 const KEEP_ALIVE_INTERVAL_SECONDS: u32 = 2;
 const KEEP_ALIVE_COUNT: u32 = 5;
 
+/// A port that the kernel finds free on one NIC may be taken on another.
+const ATTEMPTS: usize = 8;
+
 /// How many connections are held in each direction. The rest of the descriptors are the application's.
 pub(super) fn budget() -> usize {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(limit, _)| (limit / 16) as usize)
 }
 
-/// Where the endpoint's packets come from.
-pub(in crate::engine) struct Source {
-    pub ip: IpAddr,
+fn open_at(nic: &LinkInfo, kind: SockType) -> io::Result<Descriptor> {
+    let socket = open(if nic.ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }, kind)?;
+    if kind == SockType::Stream {
+        // An accepted connection inherits these.
+        setsockopt(&socket, sockopt::KeepAlive, &true)?;
+        setsockopt(&socket, sockopt::TcpKeepIdle, &KEEP_ALIVE_IDLE_SECONDS)?;
+        setsockopt(&socket, sockopt::TcpKeepInterval, &KEEP_ALIVE_INTERVAL_SECONDS)?;
+        setsockopt(&socket, sockopt::TcpKeepCount, &KEEP_ALIVE_COUNT)?;
+    }
+    Ok(socket)
 }
 
-impl Source {
-    fn bind(&self, kind: SockType, port: u16) -> io::Result<Descriptor> {
-        let socket = open(if self.ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }, kind)?;
-        if kind == SockType::Stream {
-            // An accepted connection inherits these.
-            setsockopt(&socket, sockopt::KeepAlive, &true)?;
-            setsockopt(&socket, sockopt::TcpKeepIdle, &KEEP_ALIVE_IDLE_SECONDS)?;
-            setsockopt(&socket, sockopt::TcpKeepInterval, &KEEP_ALIVE_INTERVAL_SECONDS)?;
-            setsockopt(&socket, sockopt::TcpKeepCount, &KEEP_ALIVE_COUNT)?;
-            setsockopt(&socket, sockopt::ReuseAddr, &(port != 0))?;
-            // Otherwise each connection would take a port of the host's to itself.
-            setsockopt(&socket, sockopt::IpBindAddressNoPort, &true)?;
-        }
-        socket::bind(socket.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(self.ip, port)))?;
-        Ok(socket)
-    }
-
-    /// Listens on a free one of `ports`, or on any. It starts in their middle, since a master's port is often at an end.
-    pub fn listen(&self, ports: Option<&RangeInclusive<u16>>) -> io::Result<Listener> {
-        let ports = ports.cloned().unwrap_or(0..=0);
-        let listen = |port| {
-            let socket = self.bind(SockType::Stream, port)?;
-            socket::listen(&socket, Backlog::MAXALLOWABLE)?;
-            let bound: SockaddrStorage = socket::getsockname(socket.as_raw_fd())?;
-            let port = bound.as_sockaddr_in().map(|v4| v4.port()).or(bound.as_sockaddr_in6().map(|v6| v6.port()));
-            Ok(Listener { socket, port: port.unwrap_or(0) })
-        };
-        let mut outcome = Err(io::ErrorKind::AddrInUse.into());
-        for port in ports.clone().cycle().skip(ports.len() / 2).take(ports.len()) {
-            outcome = outcome.or_else(|_: io::Error| listen(port));
-        }
-        outcome
-    }
+fn bind(socket: &Descriptor, nic: &LinkInfo, port: u16) -> nix::Result<()> {
+    socket::bind(socket.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(nic.ip, port)))
 }
 
+/// One TCP port, on each NIC's address.
+#[derive(Default)]
 pub(in crate::engine) struct Listener {
-    pub(super) socket: Descriptor,
+    pub(super) sockets: Vec<Descriptor>,
     pub port: u16,
+}
+
+impl Listener {
+    /// Takes a free one of `ports`, or any. It starts in their middle, since a master's port is often at an end.
+    pub fn bind(nics: &[LinkInfo], ports: Option<&RangeInclusive<u16>>) -> io::Result<Self> {
+        let ports: Vec<u16> = ports.map_or(vec![0; ATTEMPTS], |ports| ports.clone().collect());
+        let (lower, upper) = ports.split_at(ports.len() / 2);
+        let attempt = |port| nics.iter().try_fold(Self { port, ..Self::default() }, Self::add);
+        let none = Err(io::ErrorKind::AddrInUse.into());
+        upper.iter().chain(lower).fold(none, |outcome, &port| outcome.or_else(|_: io::Error| attempt(port)))
+    }
+
+    fn add(mut self, nic: &LinkInfo) -> io::Result<Self> {
+        let listen = |socket: &Descriptor, port| {
+            setsockopt(socket, sockopt::ReuseAddr, &(port != 0))?;
+            bind(socket, nic, port).and_then(|()| socket::listen(socket, Backlog::MAXALLOWABLE))
+        };
+        let (any, tied) = (open_at(nic, SockType::Stream)?, open_at(nic, SockType::Stream)?);
+        listen(&any, self.port)?;
+        let bound: SockaddrStorage = socket::getsockname(any.as_raw_fd())?;
+        self.port =
+            bound.as_sockaddr_in().map(|v4| v4.port()).or(bound.as_sockaddr_in6().map(|v6| v6.port())).unwrap_or(0);
+        // Calls that come by a named interface go to a socket that answers by it. The port is opened to sharing only
+        // now, so no other endpoint meets this one on it.
+        if nic.tie_listener(&tied).unwrap_or(false) {
+            [&any, &tied].into_iter().try_for_each(|socket| setsockopt(socket, sockopt::ReusePort, &true))?;
+            listen(&tied, self.port)?;
+            self.sockets.push(tied);
+        }
+        self.sockets.push(any);
+        Ok(self)
+    }
 }
 
 fn open(family: AddressFamily, kind: SockType) -> io::Result<Descriptor> {
@@ -95,7 +108,7 @@ pub(super) fn watch(socket: &Descriptor, token: Token, registry: &Registry) -> i
 /// Makes the probes' sockets, and counts them.
 pub(super) struct Sockets {
     pub registry: Registry,
-    pub source: Source,
+    pub nics: Vec<LinkInfo>,
     /// Each socket has a clone.
     pub open: Rc<()>,
 }
@@ -114,8 +127,14 @@ impl Sockets {
         self.start(open(AddressFamily::Unix, SockType::Stream)?, &local_address(name)?, token)
     }
 
-    pub fn connect(&self, kind: SockType, to: SocketAddr, token: Token) -> io::Result<Counted> {
-        self.start(self.source.bind(kind, 0)?, &SockaddrStorage::from(to), token)
+    pub fn connect(&self, kind: SockType, nic: usize, to: SocketAddr, token: Token) -> io::Result<Counted> {
+        let nic = &self.nics[nic];
+        let socket = open_at(nic, kind)?;
+        // Otherwise each connection would take a port of the host's to itself.
+        setsockopt(&socket, sockopt::IpBindAddressNoPort, &true)?;
+        nic.tie(&socket, to.ip())?;
+        bind(&socket, nic, 0)?;
+        self.start(socket, &SockaddrStorage::from(to), token)
     }
 
     fn start(&self, socket: Descriptor, to: &dyn SockaddrLike, token: Token) -> io::Result<Counted> {

@@ -33,7 +33,11 @@ impl<P: Policy> State<P> {
     pub(super) fn on_overdue(&mut self, id: ConnectionId, since: Instant) {
         let (now, slot) = (self.now, self.peers.silence(id));
         slot.take_if(|silence| silence.since != since);
-        self.monitor.send(Notice::Overdue { connection: id, is_first: slot.is_none() });
+        match self.transport.rails(id) {
+            [] => return,
+            rails if slot.is_none() => self.monitor.send(Notice::Overdue(id, rails.into())),
+            _ => self.monitor.send(Notice::StillOverdue(id)),
+        }
         let silence = slot.get_or_insert(Silence::new(since));
         let (presence, steady, waited) = (silence.presence, now - silence.presence_since, now - since);
         if waited >= WARNING_AFTER && !std::mem::replace(&mut silence.has_warned, true) {
