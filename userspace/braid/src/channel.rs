@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use braid_proto::{ConnectionId, Stream};
 
-use crate::engine::{Action, Driver, Lease, Operation, Sharing, Submission};
+use crate::engine::{Action, Combine, Driver, Lease, Operation, Sharing, Submission};
 use crate::{Address, Class, Region, Transfer};
 
 /// The one connection between two endpoints. Clones are the same connection, and it lasts as long as both endpoints do.
@@ -76,7 +76,18 @@ impl Channel {
     /// It sees each verified byte exactly once, in pieces that come in any order and start at multiples of 128 bytes.
     /// `arrived` is not aligned. It runs inside the engine, so it must be quick; if it panics, the endpoint fails.
     pub fn recv_with(&self, tag: u32, region: Region, combine: fn(&mut [u8], &[u8])) -> Transfer {
-        self.post(tag, region, Action::Combine(combine), None)
+        self.post(tag, region, Action::Combine(Combine::Plain(combine)), None)
+    }
+
+    /// Like [`recv_with`](Self::recv_with), but also hands `weights` to each call of `combine`: to average, for example.
+    pub fn recv_weighted(
+        &self,
+        tag: u32,
+        region: Region,
+        combine: fn(&mut [u8], &[u8], [u32; 2]),
+        weights: [u32; 2],
+    ) -> Transfer {
+        self.post(tag, region, Action::Combine(Combine::Weighted(combine, weights)), None)
     }
 
     /// Ends this channel for good, at both ends; its number cannot be used again on this connection.

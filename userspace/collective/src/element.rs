@@ -83,7 +83,7 @@ impl fmt::Display for DataType {
     }
 }
 
-/// How the ranks' elements are combined. Integers wrap, and a NaN on any rank makes the result NaN.
+/// How the ranks' elements are combined. Sums and products of integers wrap, and a NaN on any rank makes the result NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ReduceOp {
@@ -93,7 +93,7 @@ pub enum ReduceOp {
     Product,
     Min,
     Max,
-    /// The sum divided by the number of ranks; for integers, rounded towards zero.
+    /// The mean, which never overflows; for integers, rounded towards zero.
     Average,
     BitAnd,
     BitOr,

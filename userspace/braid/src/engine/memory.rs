@@ -20,7 +20,22 @@ const PREFETCHED_MAX: usize = 4096;
 pub(crate) enum Action {
     Send,
     Copy,
-    Combine(fn(&mut [u8], &[u8])),
+    Combine(Combine),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Combine {
+    Plain(fn(&mut [u8], &[u8])),
+    Weighted(fn(&mut [u8], &[u8], [u32; 2]), [u32; 2]),
+}
+
+impl Combine {
+    fn apply(self, destination: &mut [u8], arrived: &[u8]) {
+        match self {
+            Self::Plain(combine) => combine(destination, arrived),
+            Self::Weighted(combine, weights) => combine(destination, arrived, weights),
+        }
+    }
 }
 
 pub(crate) struct Operation {
@@ -51,7 +66,7 @@ impl Operation {
         match self.action {
             Action::Copy => braid_crc::place(destination, bytes),
             Action::Combine(combine) => {
-                combine(destination, bytes);
+                combine.apply(destination, bytes);
                 // The next packet's place is fetched while its checksum is being verified.
                 let after = &self.region[offset as usize + bytes.len()..];
                 prefetch(&after[..after.len().min(bytes.len()).min(PREFETCHED_MAX)]);
@@ -113,7 +128,7 @@ impl Memory {
         if let (Action::Combine(combine), Some(Lease { memory: Leased::Staging(staging), .. })) =
             (operation.action, operation.lease.as_deref())
         {
-            combine(&mut operation.region[range.clone()], &staging[range]);
+            combine.apply(&mut operation.region[range.clone()], &staging[range]);
         }
     }
 

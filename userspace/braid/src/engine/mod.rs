@@ -32,7 +32,7 @@ use braid_rdma::Registration;
 pub(crate) use crew::Crew;
 pub(crate) use driver::Driver;
 pub(crate) use lease::Lease;
-pub(crate) use memory::{Action, Operation};
+pub(crate) use memory::{Action, Combine, Operation};
 pub(crate) use state::Sharing;
 
 use self::nics::Nics;

@@ -1,4 +1,5 @@
-//! Inputs for every type and reduction, whose results are exact in any order and any world.
+//! Inputs for every type and reduction, whose results are exact in any order and any world, but for the rounding of an
+//! average of floats.
 //!
 //! An f32 sum has room for a term from every rank. Eight bits do not, so otherwise three ranks give small numbers at
 //! each position, which three depending on the position, and the rest give what changes nothing.
@@ -81,7 +82,22 @@ impl Operands {
         });
         let result = |position| self.given(position).fold(self.identity(), |all, (_, value)| self.combine(all, value));
         let elements = buffer.chunks(self.data_type.size()).enumerate();
-        elements.filter(|&(position, element)| *element != *encoded[usize::from(result(position))]).count() as u64
+        let is_right = |element: &[u8], due: &[u8]| element == due || self.is_within_rounding(element, due);
+        elements.filter(|&(position, element)| !is_right(element, &encoded[usize::from(result(position))])).count()
+            as u64
+    }
+
+    /// An average of floats is rounded at each step, so it may be off by a unit in the last place for each rank.
+    fn is_within_rounding(&self, element: &[u8], due: &[u8]) -> bool {
+        let part = match (self.op, self.data_type) {
+            (ReduceOp::Average, DataType::F16 | DataType::BF16) => 2,
+            (ReduceOp::Average, DataType::F32 | DataType::Complex64) => 4,
+            (ReduceOp::Average, DataType::F64 | DataType::Complex128) => 8,
+            _ => return false,
+        };
+        // Positive floats are ordered as their bits are.
+        let bits = |bytes: &[u8]| bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+        element.chunks(part).zip(due.chunks(part)).all(|(a, b)| bits(a).abs_diff(bits(b)) < self.world as u64)
     }
 
     fn given(&self, position: usize) -> impl Iterator<Item = (Rank, u8)> {
@@ -133,6 +149,14 @@ impl Operands {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_average_of_floats_may_be_off_by_its_rounding_and_no_more() {
+        let operands = Operands::new(DataType::F32, ReduceOp::Average, 11, 0);
+        let mean = f32::from(operands.given(0).map(|(_, value)| value).sum::<u8>()) / 11.0;
+        let wrong = |units: u32| operands.wrong_results(&(mean.to_bits() + units).to_ne_bytes());
+        assert_eq!([0, 10, 11].map(wrong), [0, 0, 1]);
+    }
 
     #[test]
     fn a_missing_rank_makes_every_reduction_wrong() {

@@ -1,6 +1,6 @@
 //! The collectives that combine the ranks' elements. Every rank that gets a result gets the same bits.
 
-use braid::{Rank, Region};
+use braid::Rank;
 
 use super::{Communicator, ensure_equal, total_len, whole_elements};
 use crate::algorithm::Algorithm;
@@ -17,16 +17,16 @@ impl Communicator {
         self.call(Collective::AllReduce.name(), buffer.len(), |this| {
             let (len, reduction) = (whole_elements(buffer, data_type)?, Reduction::of(data_type, op)?);
             let signature = this.signature(Collective::AllReduce, data_type).sized(len).reducing(op);
-            let algorithm = this.choose(Collective::AllReduce, signature, len)?;
-            reduction.prepare(buffer);
-            if algorithm == Algorithm::RecursiveDoubling && len <= CARGO_LIMIT {
-                this.runner.agree(signature.scheduled(algorithm, 0), Cargo::Reduced(buffer, reduction.kernel))?;
-            } else {
-                let buffers = Buffers { inputs: &[], outputs: &mut [buffer], kernel: Some(reduction.kernel) };
-                this.run(signature, (Task::AllReduce { len }, algorithm), Cargo::None, buffers)?;
-            }
-            reduction.finish(buffer, this.group().world());
-            Ok(())
+            reduction.in_buffer(buffer, this.group().world(), |buffer| {
+                let len = buffer.len();
+                let algorithm = this.choose(Collective::AllReduce, signature, len)?;
+                if algorithm == Algorithm::RecursiveDoubling && len <= CARGO_LIMIT {
+                    this.runner.agree(signature.scheduled(algorithm, 0), Cargo::Reduced(buffer, reduction.kernel))
+                } else {
+                    let buffers = Buffers { inputs: &[], outputs: &mut [buffer], kernel: Some(reduction.kernel) };
+                    this.run(signature, (Task::AllReduce { len }, algorithm), Cargo::None, buffers)
+                }
+            })
         })
     }
 
@@ -36,16 +36,17 @@ impl Communicator {
             let (len, reduction) = (whole_elements(buffer, data_type)?, Reduction::of(data_type, op)?);
             let signature = this.rooted(this.signature(Collective::Reduce, data_type).sized(len).reducing(op), root)?;
             let algorithm = this.choose(Collective::Reduce, signature, len)?;
-            let is_root = this.group().rank() == root;
-            let mut copy = (!is_root && reduction.changes_inputs()).then(|| Region::copy_of(buffer)).transpose()?;
-            let buffer = copy.as_deref_mut().unwrap_or(buffer);
-            reduction.prepare(buffer);
-            let buffers = Buffers { inputs: &[], outputs: &mut [buffer], kernel: Some(reduction.kernel) };
-            this.run(signature, (Task::Reduce { len, root }, algorithm), Cargo::None, buffers)?;
+            let (is_root, world) = (this.group().rank() == root, this.group().world());
+            let mut reduce = |buffer: &mut [u8]| {
+                let task = Task::Reduce { len: buffer.len(), root };
+                let buffers = Buffers { inputs: &[], outputs: &mut [buffer], kernel: Some(reduction.kernel) };
+                this.run(signature, (task, algorithm), Cargo::None, buffers)
+            };
             if is_root {
-                reduction.finish(buffer, this.group().world());
+                reduction.in_buffer(buffer, world, reduce)
+            } else {
+                reduce(reduction.prepare_copy(buffer)?.as_deref_mut().unwrap_or(buffer))
             }
-            Ok(())
         })
     }
 
@@ -71,20 +72,16 @@ impl Communicator {
             let signature = this.signature(Collective::ReduceScatter, data_type).sized(len).reducing(op);
             let algorithm = this.choose(Collective::ReduceScatter, signature, len)?;
 
-            let to_copy = inputs.iter().filter(|_| reduction.changes_inputs());
-            let mut copies = to_copy.map(|input| Region::copy_of(input)).collect::<braid::Result<Vec<_>>>()?;
-            copies.iter_mut().for_each(|copy| reduction.prepare(copy));
-            if in_place {
-                reduction.prepare(output);
-            }
-            let copies: Vec<_> = copies.iter().map(|copy| &copy[..]).collect();
-            let inputs = if reduction.changes_inputs() { &copies } else { inputs };
-
-            let task = Task::ReduceScatter { lens: lens.clone(), in_place };
-            let buffers = Buffers { inputs, outputs: &mut [output], kernel: Some(reduction.kernel) };
-            this.run(signature, (task, algorithm), Cargo::BlockLens(&lens), buffers)?;
-            reduction.finish(output, this.group().world());
-            Ok(())
+            let copies = inputs.iter().map(|input| reduction.prepare_copy(input)).collect::<Result<Vec<_>, _>>()?;
+            let inputs: Vec<_> =
+                copies.iter().zip(inputs).map(|(copy, input)| copy.as_deref().unwrap_or(input)).collect();
+            reduction.in_buffer(output, this.group().world(), |output| {
+                let mut prepared_lens: Vec<_> = inputs.iter().map(|input| input.len()).collect();
+                prepared_lens[rank] = output.len();
+                let task = Task::ReduceScatter { lens: prepared_lens, in_place };
+                let buffers = Buffers { inputs: &inputs, outputs: &mut [output], kernel: Some(reduction.kernel) };
+                this.run(signature, (task, algorithm), Cargo::BlockLens(&lens), buffers)
+            })
         })
     }
 }

@@ -24,6 +24,11 @@ macro_rules! native {
                 if is_nan(value) { $quiet_nan } else { value.to_bits() }.to_ne_bytes()
             }
 
+            #[inline(always)]
+            pub fn round(value: Float) -> Float {
+                value
+            }
+
             /// -0 is below +0, so that the order of the operands does not show.
             #[inline(always)]
             pub fn min(a: Float, b: Float) -> Float {
@@ -69,6 +74,12 @@ pub mod brain {
         (if super::single::is_nan(value) { QUIET_NAN } else { super::round_off(value.to_bits(), 16) } as u16)
             .to_ne_bytes()
     }
+
+    /// To this format's significant bits.
+    #[inline(always)]
+    pub fn round(value: f32) -> f32 {
+        f32::from_bits(super::round_off(value.to_bits(), 16) << 16)
+    }
 }
 
 /// IEEE binary16.
@@ -101,5 +112,11 @@ pub mod half {
         let rounded = if magnitude < (LEAST_NORMAL << WIDENING) + REBIAS { subnormal } else { normal };
         let signed = value.to_bits() >> 16 & SIGN | rounded;
         (if super::single::is_nan(value) { QUIET_NAN } else { signed } as u16).to_ne_bytes()
+    }
+
+    /// To this format's significant bits, in the range of an `f32`.
+    #[inline(always)]
+    pub fn round(value: f32) -> f32 {
+        f32::from_bits(super::round_off(value.to_bits(), WIDENING) << WIDENING)
     }
 }

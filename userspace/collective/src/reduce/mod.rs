@@ -1,29 +1,49 @@
-//! The kernels that combine arriving bytes into a buffer, and that scale it before or after.
+//! The kernels that combine arriving bytes into a buffer, and what is done to an input before them.
 
 #[cfg(target_arch = "x86_64")]
 mod f16c;
 mod float;
+mod mean;
 #[cfg(test)]
 mod tests;
+mod widen;
 
+use braid::Region;
 use multiversion::multiversion;
 
 use self::float::{brain, double, half, single};
+pub(crate) use self::mean::Counts;
+use self::widen::{Widening, widening};
 use crate::element::{DataType, ReduceOp};
 use crate::error::Error;
 
-/// Combines the second slice into the first; either may be unaligned. Swapping the two must give the same bits,
-/// because partners in recursive doubling each put their own operand first.
-pub(crate) type Kernel = fn(&mut [u8], &[u8]);
-
+type Combine = fn(&mut [u8], &[u8]);
 type Scale = fn(&mut [u8], f64);
+
+/// Combines the second slice into the first; either may be unaligned. Swapping the two, with their counts, must give
+/// the same bits, because partners in recursive doubling each put their own operand first.
+#[derive(Clone, Copy)]
+pub(crate) enum Kernel {
+    Plain(Combine),
+    Weighted(fn(&mut [u8], &[u8], Counts)),
+}
+
+impl Kernel {
+    pub fn apply(self, own: &mut [u8], arrived: &[u8], counts: Counts) {
+        match self {
+            Self::Plain(combine) => combine(own, arrived),
+            Self::Weighted(combine) => combine(own, arrived, counts),
+        }
+    }
+}
 
 /// All the arithmetic of one type and operation.
 #[derive(Clone, Copy)]
 pub(crate) struct Reduction {
     pub kernel: Kernel,
     premultiply: Option<(Scale, f64)>,
-    divide: Option<Scale>,
+    /// If there is one, the kernel works on widened copies.
+    widening: Option<Widening>,
 }
 
 // The compiler vectorises these loops once for each target, and the first call picks. NEON is aarch64's baseline.
@@ -49,14 +69,18 @@ macro_rules! kernel {
 
 /// `$format` stores the elements, and `$math` is the precision that they are computed in.
 macro_rules! floating {
-    ($op:expr, $format:ident, $math:ident) => {{
-        let plain = |kernel: Kernel| Reduction::plain(kernel);
+    ($op:expr, $format:ident, $math:ident, $mean:path) => {{
+        let plain = Reduction::plain;
         let sum = plain(kernel!($format::load, $format::store, std::ops::Add::add));
         let multiply: Scale = |all, by| transform(all, move |x| $format::store($format::load(x) * by as $math::Float));
-        let divide: Scale = |all, by| transform(all, move |x| $format::store($format::load(x) / by as $math::Float));
+        let average = Kernel::Weighted(|own, arrived, counts| {
+            combine(own, arrived, move |a, b| {
+                $format::store($mean($format::load(a), $format::load(b), counts, $format::round))
+            })
+        });
         match $op {
             ReduceOp::Sum => Some(sum),
-            ReduceOp::Average => Some(Reduction { divide: Some(divide), ..sum }),
+            ReduceOp::Average => Some(Reduction { kernel: average, ..sum }),
             ReduceOp::PremultipliedSum(by) => Some(Reduction { premultiply: Some((multiply, by.get())), ..sum }),
             ReduceOp::Product => Some(plain(kernel!($format::load, $format::store, std::ops::Mul::mul))),
             ReduceOp::Min => Some(plain(kernel!($format::load, $format::store, $math::min))),
@@ -67,15 +91,14 @@ macro_rules! floating {
 }
 
 macro_rules! integer {
-    ($op:expr, $int:ident) => {{
-        let plain = |kernel: Kernel| Some(Reduction::plain(kernel));
-        let sum = Reduction::plain(kernel!($int::from_ne_bytes, $int::to_ne_bytes, $int::wrapping_add));
-        let divide: Scale = |all, by| {
-            transform(all, move |x| ((i128::from($int::from_ne_bytes(x)) / by as i128) as $int).to_ne_bytes())
-        };
+    ($op:expr, $int:ident, $wide:ident) => {{
+        let plain = |kernel: Combine| Some(Reduction::plain(kernel));
         match $op {
-            ReduceOp::Sum => Some(sum),
-            ReduceOp::Average => Some(Reduction { divide: Some(divide), ..sum }),
+            ReduceOp::Sum => plain(kernel!($int::from_ne_bytes, $int::to_ne_bytes, $int::wrapping_add)),
+            ReduceOp::Average => Some(Reduction {
+                widening: Some(widening!($int, $wide)),
+                ..Reduction::plain(kernel!($wide::from_ne_bytes, $wide::to_ne_bytes, $wide::wrapping_add))
+            }),
             ReduceOp::Product => plain(kernel!($int::from_ne_bytes, $int::to_ne_bytes, $int::wrapping_mul)),
             ReduceOp::Min => plain(kernel!($int::from_ne_bytes, $int::to_ne_bytes, Ord::min)),
             ReduceOp::Max => plain(kernel!($int::from_ne_bytes, $int::to_ne_bytes, Ord::max)),
@@ -86,11 +109,10 @@ macro_rules! integer {
 
 fn accelerated_f16(op: ReduceOp, portable: Reduction) -> Reduction {
     #[cfg(target_arch = "x86_64")]
-    let sum = f16c::sum();
+    let kernel = f16c::kernel(op);
     #[cfg(not(target_arch = "x86_64"))]
-    let sum = None;
-    let sums = matches!(op, ReduceOp::Sum | ReduceOp::Average | ReduceOp::PremultipliedSum(_));
-    Reduction { kernel: sum.filter(|_| sums).unwrap_or(portable.kernel), ..portable }
+    let (kernel, _) = (None, op);
+    Reduction { kernel: kernel.unwrap_or(portable.kernel), ..portable }
 }
 
 fn bitwise(op: ReduceOp) -> Option<Reduction> {
@@ -113,7 +135,7 @@ fn logical(op: ReduceOp) -> Option<Reduction> {
 }
 
 /// Sums treat the two parts as numbers of their own.
-fn complex(op: ReduceOp, part: DataType, product: Kernel) -> Option<Reduction> {
+fn complex(op: ReduceOp, part: DataType, product: Combine) -> Option<Reduction> {
     match op {
         ReduceOp::Product => Some(Reduction::plain(product)),
         ReduceOp::Min | ReduceOp::Max => None,
@@ -122,24 +144,24 @@ fn complex(op: ReduceOp, part: DataType, product: Kernel) -> Option<Reduction> {
 }
 
 impl Reduction {
-    fn plain(kernel: Kernel) -> Self {
-        Self { kernel, premultiply: None, divide: None }
+    fn plain(kernel: Combine) -> Self {
+        Self { kernel: Kernel::Plain(kernel), premultiply: None, widening: None }
     }
 
     pub fn of(data_type: DataType, op: ReduceOp) -> Result<Self, Error> {
         let reduction = match data_type {
-            DataType::F16 => floating!(op, half, single).map(|portable| accelerated_f16(op, portable)),
-            DataType::BF16 => floating!(op, brain, single),
-            DataType::F32 => floating!(op, single, single),
-            DataType::F64 => floating!(op, double, double),
-            DataType::I8 => integer!(op, i8),
-            DataType::U8 => integer!(op, u8),
-            DataType::I16 => integer!(op, i16),
-            DataType::U16 => integer!(op, u16),
-            DataType::I32 => integer!(op, i32),
-            DataType::U32 => integer!(op, u32),
-            DataType::I64 => integer!(op, i64),
-            DataType::U64 => integer!(op, u64),
+            DataType::F16 => floating!(op, half, single, mean::of_f32).map(|portable| accelerated_f16(op, portable)),
+            DataType::BF16 => floating!(op, brain, single, mean::of_f32),
+            DataType::F32 => floating!(op, single, single, mean::of_f32),
+            DataType::F64 => floating!(op, double, double, mean::of_f64),
+            DataType::I8 => integer!(op, i8, i32),
+            DataType::U8 => integer!(op, u8, u32),
+            DataType::I16 => integer!(op, i16, i32),
+            DataType::U16 => integer!(op, u16, u32),
+            DataType::I32 => integer!(op, i32, i64),
+            DataType::U32 => integer!(op, u32, u64),
+            DataType::I64 => integer!(op, i64, i128),
+            DataType::U64 => integer!(op, u64, u128),
             DataType::Bool => logical(op),
             DataType::Complex64 => complex(op, DataType::F32, |own, new| combine(own, new, single::complex_product)),
             DataType::Complex128 => complex(op, DataType::F64, |own, new| combine(own, new, double::complex_product)),
@@ -148,22 +170,31 @@ impl Reduction {
         reduction.ok_or_else(|| Error::Invalid(format!("{data_type} has no {op}; use another type or operation")))
     }
 
-    /// Whether [`prepare`](Self::prepare) changes anything.
-    pub fn changes_inputs(&self) -> bool {
-        self.premultiply.is_some()
+    /// What the kernel is to work on in place of an `input` that may not change, unless the input itself will do.
+    pub fn prepare_copy(&self, input: &[u8]) -> Result<Option<Region>, Error> {
+        let Some((multiply, factor)) = self.premultiply else {
+            return self.widening.map(|widening| widening.copy_of(input)).transpose();
+        };
+        let mut copy = Region::copy_of(input)?;
+        multiply(&mut copy, factor);
+        Ok(Some(copy))
     }
 
-    /// What each rank does to its input first.
-    pub fn prepare(&self, input: &mut [u8]) {
+    /// Has `reduce` leave the reduction of `world` ranks in `buffer`. It is given what the kernel is to work on, which
+    /// has this rank's input if `buffer` does.
+    pub fn in_buffer(
+        &self,
+        buffer: &mut [u8],
+        world: usize,
+        reduce: impl FnOnce(&mut [u8]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        if let Some(widening) = self.widening {
+            let mut sums = widening.copy_of(buffer)?;
+            return reduce(&mut sums).map(|()| (widening.divide)(&sums, buffer, world));
+        }
         if let Some((multiply, factor)) = self.premultiply {
-            multiply(input, factor);
+            multiply(buffer, factor);
         }
-    }
-
-    /// What is done to the result of `world` ranks last.
-    pub fn finish(&self, result: &mut [u8], world: usize) {
-        if let Some(divide) = self.divide {
-            divide(result, world as f64);
-        }
+        reduce(buffer)
     }
 }

@@ -11,11 +11,13 @@ const OPS: [ReduceOp; 8] = [Sum, Product, Min, Max, Average, BitAnd, BitOr, BitX
 
 /// What two ranks would get.
 fn reduced<T: Pod>(data_type: DataType, op: ReduceOp, a: &[T], b: &[T]) -> Vec<T> {
-    let (reduction, mut a, mut b) = (Reduction::of(data_type, op).unwrap(), a.to_vec(), b.to_vec());
-    reduction.prepare(cast_slice_mut(&mut a));
-    reduction.prepare(cast_slice_mut(&mut b));
-    (reduction.kernel)(cast_slice_mut(&mut a), cast_slice(&b));
-    reduction.finish(cast_slice_mut(&mut a), 2);
+    let (reduction, mut a, b) = (Reduction::of(data_type, op).unwrap(), a.to_vec(), cast_slice(b));
+    let prepared = reduction.prepare_copy(b).unwrap();
+    let reduce = |own: &mut [u8]| {
+        reduction.kernel.apply(own, prepared.as_deref().unwrap_or(b), [1, 1]);
+        Ok(())
+    };
+    reduction.in_buffer(cast_slice_mut(&mut a), 2, reduce).unwrap();
     a
 }
 
@@ -40,12 +42,17 @@ fn rounding_to_16_bits_is_the_half_crates_at_and_around_every_tie() {
 }
 
 #[test]
-fn this_cpus_f16_sum_has_the_bits_of_the_portable_one() {
+fn this_cpus_f16_sum_and_average_have_the_bits_of_the_portable_ones() {
     let mut random = fastrand::Rng::with_seed(3);
     let a: Vec<_> = (0..=u16::MAX).cycle().take(1_000_003).collect();
     let b: Vec<_> = a.iter().map(|_| random.u16(..)).collect();
     let add = |(a, b): (&u16, &u16)| half::store(half::load(a.to_ne_bytes()) + half::load(b.to_ne_bytes()));
     assert!(reduced(F16, Sum, &a, &b).into_iter().map(u16::to_ne_bytes).eq(a.iter().zip(&b).map(add)));
+    let mut means = a.clone();
+    Reduction::of(F16, Average).unwrap().kernel.apply(cast_slice_mut(&mut means), cast_slice(&b), [3, 7]);
+    let load = |bits: &u16| half::load(bits.to_ne_bytes());
+    let average = |(a, b)| half::store(mean::of_f32(load(a), load(b), [3, 7], half::round));
+    assert!(means.into_iter().map(u16::to_ne_bytes).eq(a.iter().zip(&b).map(average)));
 }
 
 #[test]
@@ -58,8 +65,8 @@ fn the_order_of_operands_their_alignment_and_the_cut_into_packets_never_show() {
     for (data_type, op) in TYPES.into_iter().flat_map(|data_type| OPS.map(|op| (data_type, op))) {
         let Ok(Reduction { kernel, .. }) = Reduction::of(data_type, op) else { continue };
         let (mut whole, mut swapped) = (a.clone(), [&[0], &b[..]].concat());
-        kernel(&mut whole, &b);
-        swapped[1..].chunks_mut(128).zip(a.chunks(128)).for_each(|(own, arrived)| kernel(own, arrived));
+        kernel.apply(&mut whole, &b, [3, 2]);
+        swapped[1..].chunks_mut(128).zip(a.chunks(128)).for_each(|(own, arrived)| kernel.apply(own, arrived, [2, 3]));
         assert!(whole == swapped[1..] && whole != a, "{op} of {data_type}");
     }
 }
@@ -88,14 +95,14 @@ fn floats_follow_torch_and_a_nan_wins_min_and_max() {
 }
 
 #[test]
-fn integers_wrap_and_averages_round_towards_zero() {
+fn integers_wrap_except_in_averages_which_round_towards_zero() {
     macro_rules! check {
         ($($data_type:ident $int:ident),*) => {$(
             let (a, b) = ([$int::MAX, 6, -7i8 as $int], [2, 3, 0]);
             let by = |op: fn($int, $int) -> $int| [0, 1, 2].map(|at| op(a[at], b[at]));
             let expected = [
                 by($int::wrapping_add), by($int::wrapping_mul), by(Ord::min), by(Ord::max),
-                by(|a, b| a.wrapping_add(b) / 2), by(|a, b| a & b), by(|a, b| a | b), by(|a, b| a ^ b),
+                by(|a, b| ((i128::from(a) + i128::from(b)) / 2) as $int), by(|a, b| a & b), by(|a, b| a | b), by(|a, b| a ^ b),
             ];
             assert_eq!(OPS.map(|op| reduced($data_type, op, &a, &b)), expected);
         )*};

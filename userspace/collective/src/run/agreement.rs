@@ -9,7 +9,7 @@ use braid::{Rank, Transfer};
 use super::pool::Pool;
 use crate::error::{Error, SAME_CALLS};
 use crate::members::{Members, tag};
-use crate::reduce::Kernel;
+use crate::reduce::{Counts, Kernel};
 use crate::schedule::EAGER_LIMIT;
 use crate::signature::{SIGNATURE_LEN, Signature};
 
@@ -27,7 +27,7 @@ pub(crate) enum Cargo<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Hop {
     Send(Rank),
-    Combine(Rank),
+    Combine(Rank, Counts),
     Adopt(Rank),
 }
 
@@ -38,9 +38,14 @@ pub(super) fn hops(Rank(rank): Rank, world: usize) -> Vec<Hop> {
         return vec![Hop::Send(Rank(rank - core)), Hop::Adopt(Rank(rank - core))];
     }
     let extra = Some(Rank(rank + core)).filter(|extra| extra.0 < world);
-    let partners = (0..world.ilog2()).map(|bit| Rank(rank ^ (1 << bit)));
-    let rounds = partners.flat_map(|partner| [Hop::Send(partner), Hop::Combine(partner)]);
-    extra.map(Hop::Combine).into_iter().chain(rounds).chain(extra.map(Hop::Send)).collect()
+    let rounds = (0..world.ilog2()).map(|bit| 1 << bit).flat_map(|distance: usize| {
+        // Each side has heard from an aligned run of `distance` ranks, and from those that work through them.
+        let heard =
+            |rank: usize| (distance + (world - core).saturating_sub(rank & !(distance - 1)).min(distance)) as u32;
+        let partner = rank ^ distance;
+        [Hop::Send(Rank(partner)), Hop::Combine(Rank(partner), [heard(rank), heard(partner)])]
+    });
+    extra.map(|extra| Hop::Combine(extra, [1, 1])).into_iter().chain(rounds).chain(extra.map(Hop::Send)).collect()
 }
 
 pub(super) struct Agreement<'a> {
@@ -79,17 +84,17 @@ impl<'a> Agreement<'a> {
                     let signature = bytemuck::bytes_of(&self.signature);
                     pool.send(members.channel(peer)?, tag::AGREEMENT, signature, self.cargo.bytes())?;
                 }
-                Hop::Combine(peer) | Hop::Adopt(peer) => {
+                Hop::Combine(peer, _) | Hop::Adopt(peer) => {
                     if self.awaited.is_none() {
                         self.awaited = Some(members.channel(peer)?.recv(tag::AGREEMENT, pool.take(EAGER_LIMIT)?));
                     }
                     let Some(transfer) = self.awaited.take_if(|transfer| transfer.is_done()) else { return Ok(false) };
                     let message = transfer.wait().map_err(braid::Error::from)?;
                     let theirs = self.check(&message.region[..message.len], members, peer)?;
-                    match &mut self.cargo {
-                        Cargo::Reduced(own, _) if hop == Hop::Adopt(peer) => own.copy_from_slice(theirs),
-                        Cargo::Reduced(own, kernel) => kernel(own, theirs),
-                        Cargo::None | Cargo::BlockLens(_) => {}
+                    match (&mut self.cargo, hop) {
+                        (Cargo::Reduced(own, kernel), Hop::Combine(_, counts)) => kernel.apply(own, theirs, counts),
+                        (Cargo::Reduced(own, _), _) => own.copy_from_slice(theirs),
+                        (Cargo::None | Cargo::BlockLens(_), _) => {}
                     }
                     pool.give_back(message.region);
                 }
@@ -148,8 +153,11 @@ mod tests {
                 let (hops, done, heard) = &mut ranks[rank];
                 match hops.get(*done) {
                     Some(&Hop::Send(to)) => assert!(wire.insert((rank, to.0), *heard).is_none()),
-                    Some(&hop @ (Hop::Combine(from) | Hop::Adopt(from))) => {
+                    Some(&hop @ (Hop::Combine(from, _) | Hop::Adopt(from))) => {
                         let Some(theirs) = wire.remove(&(from.0, rank)) else { continue };
+                        if let Hop::Combine(_, counts) = hop {
+                            assert_eq!([*heard, theirs].map(u64::count_ones), counts);
+                        }
                         *heard = if hop == Hop::Adopt(from) { theirs } else { *heard ^ theirs };
                     }
                     None => continue,

@@ -112,7 +112,7 @@ impl<'a> Execution<'a> {
         while let Some(route) = self.stirred.pop_front() {
             while let Some(index) = self.next_of(route) {
                 let Step { action, span } = self.plan.steps[index];
-                let (Action::Send(peer) | Action::Receive(peer) | Action::Reduce(peer)) = action else { break };
+                let (Action::Send(peer) | Action::Receive(peer) | Action::Reduce(peer, _)) = action else { break };
                 let channel = self.members.channel(peer)?;
                 let region = self.start(index).next().expect("every step has a span");
                 let transfer = match action {
@@ -122,7 +122,10 @@ impl<'a> Execution<'a> {
                         continue;
                     }
                     Action::Send(_) => channel.send(tag::DATA, region),
-                    Action::Reduce(_) => channel.recv_with(tag::DATA, region, self.kernel.expect("given to reduce")),
+                    Action::Reduce(_, counts) => match self.kernel.expect("given to reduce") {
+                        Kernel::Plain(combine) => channel.recv_with(tag::DATA, region, combine),
+                        Kernel::Weighted(combine) => channel.recv_weighted(tag::DATA, region, combine, counts),
+                    },
                     _ => channel.recv(tag::DATA, region),
                 };
                 if self.routes[route].in_flight.is_empty() {
@@ -153,7 +156,7 @@ impl<'a> Execution<'a> {
     }
 
     fn conclude(&self, action: Action, transfer: Transfer) -> Result<(), Error> {
-        if let Action::Receive(peer) | Action::Reduce(peer) = action {
+        if let Action::Receive(peer) | Action::Reduce(peer, _) = action {
             return filled(transfer, self.members.job_rank(peer)).map(drop);
         }
         match transfer.wait().map_err(braid::Error::from) {

@@ -15,6 +15,7 @@ pub(super) fn all_reduce(steps: &mut Steps, layout: &Layout, rank: Rank, span: S
     };
     let team = Team::new(clusters.iter().find(|cluster| cluster.contains(&rank)).expect("clusters cover all"), rank);
     let sizes: BTreeSet<_> = clusters.iter().map(|cluster| cluster.len()).collect();
+    let counts: Vec<_> = clusters.iter().map(|cluster| cluster.len() as u32).collect();
     // A lap is handed round only after the next has been summed, so that both levels are busy at once.
     let mut summed: Option<Vec<Span>> = None;
     for lap in span.laps(sizes.last().copied().unwrap_or(1)) {
@@ -27,7 +28,11 @@ pub(super) fn all_reduce(steps: &mut Steps, layout: &Layout, rank: Rank, span: S
             let holder = |cluster: &&[Rank]| cluster[lap.parts(cluster.len()).filter(|s| s.end() < end).count()];
             let holders: Vec<_> = clusters.iter().map(holder).collect();
             let across = if holders.len().is_power_of_two() { doubling::halving_all_reduce } else { ring::all_reduce };
-            across(steps, Team::new(&holders, rank), Span { start, len: end - start, ..own });
+            across(
+                steps,
+                Team { counts: &counts, ..Team::new(&holders, rank) },
+                Span { start, len: end - start, ..own },
+            );
             start = end;
         }
         summed.replace(shares).into_iter().for_each(|shares| ring::spread_shares(steps, team, &shares));

@@ -20,6 +20,7 @@ use braid::Rank;
 pub(crate) use self::plan::Plan;
 pub(crate) use self::span::{Buffer, EAGER_LIMIT, SEGMENT, Span};
 use crate::algorithm::Algorithm;
+use crate::reduce::Counts;
 use crate::signature::digest;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,8 +28,8 @@ pub(crate) enum Action {
     Send(Rank),
     /// Overwrites the span.
     Receive(Rank),
-    /// Combines the message into the span.
-    Reduce(Rank),
+    /// Combines the message into the span. Each holds the data of so many ranks.
+    Reduce(Rank, Counts),
     /// Overwrites the span with this one.
     Copy(Span),
 }
@@ -144,11 +145,18 @@ fn segment_for(task: &Task, algorithm: Algorithm, world: usize) -> usize {
 struct Team<'a> {
     ranks: &'a [Rank],
     own: usize,
+    /// For each place, the ranks whose data it starts with. Empty if that is one for all.
+    counts: &'a [u32],
 }
 
 impl<'a> Team<'a> {
     fn new(ranks: &'a [Rank], rank: Rank) -> Self {
-        Self { ranks, own: ranks.iter().position(|&member| member == rank).expect("a rank is in its own team") }
+        let own = ranks.iter().position(|&member| member == rank).expect("a rank is in its own team");
+        Self { ranks, own, counts: &[] }
+    }
+
+    fn count(self, place: usize) -> u32 {
+        self.counts.get(place).copied().unwrap_or(1)
     }
 
     fn size(self) -> usize {

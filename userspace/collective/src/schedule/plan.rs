@@ -76,7 +76,7 @@ fn routes(steps: &[Step]) -> (Vec<Vec<usize>>, Vec<usize>) {
     let route_of = |(index, step): (usize, &Step)| {
         let direction = match step.action {
             Action::Send(peer) => Some((peer, true)),
-            Action::Receive(peer) | Action::Reduce(peer) => Some((peer, false)),
+            Action::Receive(peer) | Action::Reduce(peer, _) => Some((peer, false)),
             Action::Copy(_) => None,
         };
         let route = *numbers.entry(direction).or_insert(routes.len());

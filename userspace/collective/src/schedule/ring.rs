@@ -16,9 +16,12 @@ pub(super) fn all_reduce(steps: &mut Steps, team: Team, span: Span) {
 
 /// Leaves each rank with the whole sum of its own share, and partial sums in the others.
 pub(super) fn reduce_shares(steps: &mut Steps, team: Team, shares: &[Span]) {
+    let mut arriving = 0;
     for hop in 1..team.size() {
+        arriving += team.count(team.behind(hop));
+        let counts = [team.count(team.own), arriving];
         steps.add(Action::Send(team.ranks[team.ahead(1)]), shares[team.behind(hop)]);
-        steps.add(Action::Reduce(team.ranks[team.behind(1)]), shares[team.behind(hop + 1)]);
+        steps.add(Action::Reduce(team.ranks[team.behind(1)], counts), shares[team.behind(hop + 1)]);
     }
 }
 
@@ -46,7 +49,7 @@ pub(super) fn reduce_scatter(steps: &mut Steps, team: Team, inputs: &[Span], out
             sum = if hop + 1 == team.size() { cut(output) } else { input.in_slot(slot, room) };
             slot = (slot + 1) % SLOTS;
             steps.copy(input, sum);
-            steps.add(Action::Reduce(team.ranks[team.behind(1)]), sum);
+            steps.add(Action::Reduce(team.ranks[team.behind(1)], [1, hop as u32]), sum);
         }
     }
 }

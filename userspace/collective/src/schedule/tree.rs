@@ -7,7 +7,8 @@ use super::{Action, SEGMENT, Span, Steps, Team};
 
 pub(super) struct Family {
     parent: Option<Rank>,
-    children: Vec<Rank>,
+    /// Each with the number of ranks in its subtree.
+    children: Vec<(Rank, u32)>,
 }
 
 impl Team<'_> {
@@ -21,7 +22,8 @@ impl Team<'_> {
             let (head, end) = (subtree.start, subtree.end);
             let width = (end - head - 1).div_ceil(fan_out).max(1);
             if head == own {
-                return Family { parent, children: (head + 1..end).step_by(width).map(rank_at).collect() };
+                let child = |start: usize| (rank_at(start), width.min(end - start) as u32);
+                return Family { parent, children: (head + 1..end).step_by(width).map(child).collect() };
             }
             let start = own - (own - head - 1) % width;
             (parent, subtree) = (Some(rank_at(head)), start..end.min(start + width));
@@ -49,7 +51,9 @@ pub(super) fn reduce(steps: &mut Steps, family: &Family, span: Span) {
 }
 
 fn upwards(family: &Family) -> impl Iterator<Item = Action> {
-    family.children.iter().copied().map(Action::Reduce).chain(family.parent.map(Action::Send))
+    let reduce =
+        |held: &mut u32, &(child, count)| Some(Action::Reduce(child, [std::mem::replace(held, *held + count), count]));
+    family.children.iter().scan(1, reduce).chain(family.parent.map(Action::Send))
 }
 
 fn sum_upwards(steps: &mut Steps, family: &Family, span: Span) {
@@ -58,5 +62,5 @@ fn sum_upwards(steps: &mut Steps, family: &Family, span: Span) {
 
 pub(super) fn broadcast(steps: &mut Steps, family: &Family, span: Span) {
     family.parent.into_iter().for_each(|parent| steps.add(Action::Receive(parent), span));
-    family.children.iter().for_each(|&child| steps.add(Action::Send(child), span));
+    family.children.iter().for_each(|&(child, _)| steps.add(Action::Send(child), span));
 }

@@ -1,5 +1,6 @@
 //! Collectives among threads, over the UDP link on loopback.
 
+mod averages;
 mod failures;
 mod messages;
 mod operations;

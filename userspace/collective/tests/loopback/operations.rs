@@ -109,7 +109,7 @@ fn all_to_all_among_more_ranks_than_are_watched_at_once_completes() {
 }
 
 #[test]
-fn each_rank_has_its_own_factor_and_an_average_divides_once() {
+fn each_rank_has_its_own_factor_and_an_average_counts_each_once() {
     on_ranks(3, |rank, communicator| {
         for (op, expected) in [(ReduceOp::premultiplied_sum(rank as f64), 24.0), (ReduceOp::Average, 6.0)] {
             let own = [3.0 * (rank + 1) as f32; 5];

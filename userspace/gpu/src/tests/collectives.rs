@@ -62,6 +62,18 @@ impl Outputs {
 }
 
 #[test]
+fn an_average_of_the_largest_values_is_finite() {
+    on_ranks(WORLD, 4 * CHUNK, |_, test, communicator| {
+        for (data_type, largest) in [(DataType::F16, 0x7bff), (DataType::I16, i16::MAX)] {
+            let own = largest.to_ne_bytes().repeat(1000);
+            let buffer = test.holding(&own);
+            collective::all_reduce(communicator, &buffer, data_type, ReduceOp::Average).unwrap();
+            assert!(test.contents(&buffer) == own, "{data_type}");
+        }
+    });
+}
+
+#[test]
 fn buffers_are_reduced_and_broadcast_across_the_edges_of_chunks_with_or_without_a_pool() {
     for (pool, lengths) in [(4 * CHUNK, &[0, 5, CHUNK, 2 * CHUNK + 3][..]), (0, &[5, CHUNK + 1])] {
         on_ranks(2, pool, |rank, test, communicator| {

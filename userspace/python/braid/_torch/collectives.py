@@ -32,8 +32,8 @@ class Collectives(Group):
         if tensor.is_sparse:
             if op[0] not in ("SUM", "AVG"):
                 raise ValueError(f"a sparse tensor can be reduced by SUM or AVG, not {op[0]}")
-            gpu, divisor = tensor.device if tensor.is_cuda else None, self._size if op[0] == "AVG" else 1
-            return self._start(opts, gpu, [tensor], self._operations.all_reduce_sparse, tensor, divisor)
+            gpu = tensor.device if tensor.is_cuda else None
+            return self._start(opts, gpu, [tensor], self._operations.all_reduce_sparse, tensor, op)
         return self._start(opts, gpu_of(tensor), [tensor], self._operations.reduce, tensor, op)
 
     allreduce_sparse = allreduce

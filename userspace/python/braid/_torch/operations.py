@@ -37,7 +37,7 @@ class Operations:
             for tensor, part in zip(alike, whole.split([tensor.numel() for tensor in alike]), strict=True):
                 overwrite(tensor, part.view(tensor.shape))
 
-    def all_reduce_sparse(self, call: _Call, tensor: Tensor, divisor: int) -> None:
+    def all_reduce_sparse(self, call: _Call, tensor: Tensor, op: _Reduction) -> None:
         """Every rank gathers every entry and adds them up in the same order, so all get the same bits."""
         own = tensor.detach().cpu().coalesce()
         indices, values = own.indices().t(), own.values()
@@ -53,9 +53,16 @@ class Operations:
         counts = outlines[:, 0].tolist()
         all_indices, all_values = (part.new_empty(sum(counts), *part.shape[1:]) for part in (indices, values))
         self.all_gather(call, list(all_indices.split(counts)), indices)
-        self.all_gather(call, list(all_values.split(counts)), values)
+        if op[0] == "AVG":
+            # A sum could overflow. So each rank has zeros for the others' entries, and the values are averaged densely.
+            all_values.zero_().split(counts)[self._rank].copy_(values)
+        else:
+            self.all_gather(call, list(all_values.split(counts)), values)
         total = torch.sparse_coo_tensor(all_indices.t(), all_values, own.shape, device=CPU, check_invariants=True)
-        overwrite(tensor, (total.coalesce() if divisor == 1 else total.coalesce() / divisor).to(tensor.device))
+        total = total.coalesce()
+        if op[0] == "AVG":
+            self.reduce(call, total.values(), op)
+        overwrite(tensor, total.to(tensor.device))
 
     def broadcast(self, call: _Call, tensor: Tensor, root: int) -> None:
         stage = Stage(tensor.device)

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use braid::Rank;
 
+use crate::reduce::Counts;
 use crate::schedule::{Action, Buffer, Plan, Span};
 
 /// What a run of bytes holds.
@@ -24,7 +25,8 @@ impl Value {
     }
 
     /// Commutative but not associative, as floating-point addition is.
-    fn add(self, other: Self) -> Self {
+    fn add(self, other: Self, counts: Counts) -> Self {
+        assert_eq!([self.ranks, other.ranks].map(u64::count_ones), counts, "an average would be weighted wrongly");
         assert_eq!(self.ranks & other.ranks, 0, "a rank was counted twice");
         assert_eq!((self.block, self.offset), (other.block, other.offset), "different positions were added");
         let order = self.order.wrapping_add(other.order).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
@@ -78,11 +80,11 @@ impl Memory {
         }
     }
 
-    fn reduce(&mut self, span: Span, arrived: Runs) {
+    fn reduce(&mut self, span: Span, arrived: Runs, counts: Counts) {
         let mut start = span.start;
         for (len, mut theirs) in arrived {
             for (len, own) in self.read(Span { start, len, ..span }) {
-                self.write(span.buffer, start, vec![(len, own.add(theirs))]);
+                self.write(span.buffer, start, vec![(len, own.add(theirs, counts))]);
                 (start, theirs) = (start + len, theirs.skip(len));
             }
         }
@@ -114,7 +116,7 @@ pub fn simulate(plans: &[Plan], memories: &mut [Memory], seed: u64) {
                     assert_ne!(peer, rank);
                     wire.insert((rank, peer), index).and(None)
                 }
-                Action::Receive(Rank(peer)) | Action::Reduce(Rank(peer)) => {
+                Action::Receive(Rank(peer)) | Action::Reduce(Rank(peer), _) => {
                     let Some(send) = wire.remove(&(peer, rank)) else { continue };
                     end(peer, send);
                     Some(memories[peer].read(plans[peer].steps[send].span))
@@ -125,7 +127,7 @@ pub fn simulate(plans: &[Plan], memories: &mut [Memory], seed: u64) {
                 assert!(!matches!(step.span.buffer, Buffer::Input(_)), "an input was written");
                 assert_eq!(arrived.iter().map(|(len, _)| len).sum::<usize>(), step.span.len);
                 match step.action {
-                    Action::Reduce(_) => memories[rank].reduce(step.span, arrived),
+                    Action::Reduce(_, counts) => memories[rank].reduce(step.span, arrived, counts),
                     _ => memories[rank].write(step.span.buffer, step.span.start, arrived),
                 }
                 end(rank, index);
