@@ -2,11 +2,12 @@
 
 use std::fs::{File, Metadata};
 use std::io::ErrorKind;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use nix::libc::O_NONBLOCK;
+use nix::libc::{O_NONBLOCK, SYNC_FILE_RANGE_WAIT_BEFORE, SYNC_FILE_RANGE_WRITE, sync_file_range};
 
 use crate::digest::short_digest;
 use crate::error::{Error, OnFile, Result, shown};
@@ -70,6 +71,20 @@ impl Source {
         }
     }
 
+    /// A write through a mapping moves the file's times only if its page is clean, so this starts the write-back of the
+    /// dirty ones. Unlike `fdatasync`, it does not wait for the disk, which would be slow for many small files.
+    #[allow(unsafe_code)]
+    pub fn notice_mapped_writes(&self) {
+        // SAFETY: the descriptor is open, and the call touches no memory. If it fails, only the notice is lost.
+        unsafe { sync_file_range(self.file.as_raw_fd(), 0, 0, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE) };
+    }
+
+    /// Opens the file again, which makes NFS ask its server about other hosts' writes.
+    pub fn revalidate(&self) -> Result<()> {
+        File::options().read(true).custom_flags(O_NONBLOCK).open(&self.path).on("open", &self.path)?;
+        self.ensure_unchanged()
+    }
+
     pub fn ensure_unchanged(&self) -> Result<()> {
         let now = Version::of(&self.file.metadata().on("examine", &self.path)?);
         if now == self.version { Ok(()) } else { Err(Error::Changed(self.path.clone())) }
@@ -88,6 +103,28 @@ fn rest_of_tick(file: &Metadata) -> Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    #[allow(unsafe_code)]
+    fn a_write_to_a_mapped_page_that_was_dirty_is_noticed() {
+        use nix::sys::mman::{MapFlags, ProtFlags, mmap};
+        use nix::sys::statfs::{EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, fstatfs};
+
+        let file = tempfile::NamedTempFile::new().unwrap();
+        if ![EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC].contains(&fstatfs(&file).unwrap().filesystem_type()) {
+            return eprintln!("skipped: the temporary directory is not on a disk");
+        }
+        file.as_file().set_len(1).unwrap();
+        // SAFETY: the kernel picks the address, so nothing is mapped over.
+        let page = unsafe { mmap(None, 1.try_into().unwrap(), ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED, &file, 0) };
+        // SAFETY: the byte is in the file, and stays mapped.
+        let write = |byte: u8| unsafe { page.unwrap().cast().write_volatile(byte) };
+        write(1);
+        let source = Source::open(file.path()).unwrap();
+        source.notice_mapped_writes();
+        write(2);
+        assert!(matches!(source.read(&mut [0], 0), Err(Error::Changed(_))));
+    }
 
     #[test]
     fn a_write_that_keeps_the_size_and_the_modification_time_is_noticed() {

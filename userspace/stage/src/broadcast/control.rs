@@ -1,9 +1,5 @@
 //! What rank 0 and each other rank tell each other before and after the data, as JSON.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-
 use braid::{Channel, Group, Rank, Region, Transfer};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -17,7 +13,7 @@ const TAG: u32 = 0;
 const MESSAGE_MAX: usize = 64 << 10;
 
 /// Of every message of a broadcast. Each rank's first message is this number alone.
-pub(super) const PROTOCOL: u32 = 1;
+pub(super) const PROTOCOL: u32 = 2;
 
 /// What rank 0 is about to send.
 #[derive(Serialize, Deserialize)]
@@ -29,7 +25,6 @@ pub(super) struct Outline {
     /// For a destination directory that has to be made.
     pub mode: u32,
     pub bytes: u64,
-    pub source: Option<Identity>,
     pub surveys: bool,
 }
 
@@ -38,21 +33,6 @@ pub(super) struct Outline {
 pub(super) struct Place {
     pub previous: usize,
     pub next: Option<usize>,
-}
-
-/// The same for two paths only if they are one file on one host.
-#[derive(PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Identity {
-    boot: String,
-    device: u64,
-    inode: u64,
-}
-
-impl Identity {
-    pub fn of(path: &Path) -> Option<Self> {
-        let (boot, metadata) = (fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?, fs::metadata(path).ok()?);
-        Some(Self { boot, device: metadata.dev(), inode: metadata.ino() })
-    }
 }
 
 pub(super) fn channel(group: &Group, rank: usize) -> Result<Channel> {

@@ -9,7 +9,7 @@ use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -25,7 +25,7 @@ use crate::name::{Name, RESERVED};
 /// The file that holds the version of the partial files' layout, and the lock.
 const FORMAT_FILE: &str = "format";
 const FORMAT: &str = "braid-stage 1\n";
-/// A directory always lets its owner in, or the next run could not write to it.
+/// A directory that braid makes lets its owner in, or it could not be written to.
 const OWNER: u32 = 0o700;
 /// A lock cannot be waited for with a deadline, so it is tried this often.
 const LOCK_RETRY: Duration = Duration::from_millis(50);
@@ -45,13 +45,28 @@ fn open(directory: &File, name: impl AsRef<OsStr>, flags: OFlag) -> nix::Result<
     openat(directory, name.as_ref(), flags, Mode::S_IRUSR | Mode::S_IWUSR).map(File::from)
 }
 
+/// Leaves out each `name/..` whose `name` is not there yet. What exists of the rest then shows where it leads.
+fn without_detours(path: &Path) -> PathBuf {
+    let mut direct = PathBuf::new();
+    for part in path.components() {
+        if part == Component::ParentDir && direct.file_name().is_some() && !direct.exists() {
+            direct.pop();
+        } else {
+            direct.push(part);
+        }
+    }
+    if direct.as_os_str().is_empty() && !path.as_os_str().is_empty() { ".".into() } else { direct }
+}
+
 /// The directory that `destination` stands for, and the name that a lone `file` gets in it, as with `cp`.
 pub(super) fn resolve(destination: &Path, file: Option<&Name>) -> Result<(PathBuf, Option<Name>)> {
+    let ends_in_slash = destination.as_os_str().as_bytes().ends_with(b"/");
+    let destination = &without_detours(destination);
     if fs::metadata(destination).is_ok_and(|there| !there.is_dir() && (file.is_none() || !there.is_file())) {
         let due = if file.is_some() { "a regular file or a directory" } else { "a directory" };
         return Err(Error::Refused(format!("{} is not {due}; give another destination", shown(destination))));
     }
-    let names_a_directory = destination.as_os_str().as_bytes().ends_with(b"/") || destination.is_dir();
+    let names_a_directory = ends_in_slash || destination.is_dir();
     match (destination.parent(), destination.file_name()) {
         (Some(parent), Some(last)) if file.is_some() && !names_a_directory => {
             let parent = if parent.as_os_str().is_empty() { Path::new(".") } else { parent };
@@ -80,10 +95,16 @@ impl Destination {
         let partials = make_directory(&root, own.as_ref(), OWNER, &partials_path)?;
         // Exclusive creation is atomic on network file systems too, so hosts that share one also write once.
         let claim = format!("run-{run:016x}");
-        match open(&partials, &claim, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL) {
+        let claim = match open(&partials, &claim, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL) {
             Err(Errno::EEXIST) => return Ok(None),
             made => made.on("write to", &partials_path)?,
         };
+        // The claim shows who this process is to the file system, which may map users.
+        let owner = |file: &File| file.metadata().map(|it| it.uid()).on("examine", &partials_path);
+        if owner(&partials)? != owner(&claim)? {
+            let text = "belongs to another user, who could read what arrives; remove it, or run as that user";
+            return Err(Error::Refused(format!("{} {text}", shown(&partials_path))));
+        }
         let mut destination = Self { path, root, only_file, partials_path, partials, lock: None };
         destination.lock = Some(destination.lock(patience)?);
         Ok(Some(destination))
@@ -100,12 +121,13 @@ impl Destination {
                 TryLockError::WouldBlock => return refuse("is in use by another `braid stage`; wait until it ends"),
             }
         }
-        if file.metadata().on("examine", &path)?.nlink() == 0 {
+        let names = file.metadata().on("examine", &path)?.nlink();
+        if names == 0 {
             return refuse("was in use by another `braid stage`, which has now ended; try again");
         }
         let mut format = Vec::new();
         (&file).take(64).read_to_end(&mut format).on("read", &path)?;
-        if format.is_empty() {
+        if format.is_empty() && names == 1 {
             file.write_all(FORMAT.as_bytes()).on("write", &path)?;
         } else if format != FORMAT.as_bytes() {
             return refuse("has partial files from another release of braid; finish with that one, or remove it");
@@ -123,11 +145,7 @@ impl Destination {
     }
 
     fn directory(&self, relative: &Path) -> Result<File> {
-        let mut directory = self.root.try_clone().on("open", &self.path)?;
-        for part in relative {
-            directory = open_directory(&directory, part, &self.path_of(relative))?;
-        }
-        Ok(directory)
+        descend(&self.root, relative, &self.path_of(relative))
     }
 
     pub fn make_directory(&self, name: &Name, mode: u32) -> Result<()> {
@@ -135,15 +153,7 @@ impl Destination {
         if self.only_file.is_some() {
             return Err(Error::Malformed("a directory came in place of a file"));
         }
-        let directory = make_directory(&self.directory(name.parent())?, name.last(), mode | OWNER, &path)?;
-        let present = directory.metadata().on("examine", &path)?.mode();
-        // A set-group-id bit that it has inherited stays.
-        let wanted = present & !PERMISSIONS | mode | OWNER;
-        if present == wanted {
-            Ok(())
-        } else {
-            directory.set_permissions(Permissions::from_mode(wanted)).on("set the mode of", &path)
-        }
+        make_directory(&self.directory(name.parent())?, name.last(), mode | OWNER, &path).map(drop)
     }
 
     /// The regular file that has this name now, if there is one and it can be read.
@@ -199,11 +209,26 @@ impl Destination {
     }
 }
 
+/// A new directory gets `mode`, whatever the umask. One that is there loses the permissions that `mode` lacks, so that
+/// it shows no more than the source does, and gains none, since it may hold other files.
 fn make_directory(parent: &File, name: &OsStr, mode: u32, path: &Path) -> Result<File> {
-    match mkdirat(parent, name, Mode::from_bits_truncate(mode)) {
-        Ok(()) | Err(Errno::EEXIST) => open_directory(parent, name, path),
-        Err(cause) => Err(cause).on("make the directory", path),
+    let is_new = match mkdirat(parent, name, Mode::from_bits_truncate(mode)) {
+        Err(Errno::EEXIST) => false,
+        made => made.map(|()| true).on("make the directory", path)?,
+    };
+    let directory = open_directory(parent, name, path)?;
+    let present = directory.metadata().on("examine", path)?.mode();
+    // A set-group-id or sticky bit stays.
+    let wanted = present & !PERMISSIONS | if is_new { mode } else { mode & present };
+    if present != wanted {
+        directory.set_permissions(Permissions::from_mode(wanted)).on("set the mode of", path)?;
     }
+    Ok(directory)
+}
+
+/// The directory at `relative` below `root`. Errors call it `path`.
+pub(super) fn descend(root: &File, relative: &Path, path: &Path) -> Result<File> {
+    relative.iter().try_fold(root.try_clone().on("open", path)?, |above, part| open_directory(&above, part, path))
 }
 
 fn open_directory(parent: &File, name: &OsStr, path: &Path) -> Result<File> {

@@ -7,9 +7,12 @@
 mod control;
 mod destination;
 mod failure;
+mod footprint;
 mod hop;
+mod identity;
 mod inventory;
 mod offer;
+mod overlap;
 mod receiver;
 mod relay;
 mod sender;
@@ -17,6 +20,7 @@ mod sender;
 mod tests;
 mod writer;
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -30,9 +34,10 @@ use braid::{Group, Rank};
 use braid_collective::Communicator;
 use serde::{Deserialize, Serialize};
 
-use self::control::{Identity, Outline, PROTOCOL, Place, channel, hear, tell};
+use self::control::{Outline, PROTOCOL, Place, channel, hear, tell};
 use self::destination::Destination;
 use self::failure::{Failure, stopped};
+use self::footprint::Listing;
 use self::hop::{Downstream, Upstream};
 #[cfg(fuzzing)]
 pub(crate) use self::offer::Decoder;
@@ -128,8 +133,10 @@ fn lead(communicator: &mut Communicator, source: &Path, progress: &Progress, fai
         let text = format!("rank {rank} stages by protocol {theirs} and rank 0 by {PROTOCOL}");
         return Err(Error::Refused(format!("{text}; run the same release on every host")));
     }
-    let (outline, mut summary) = outline(group, source)?;
+    let (outline, mut summary, listing) = outline(group, source)?;
     others().try_for_each(|rank| tell(group, rank, &outline).map(drop))?;
+    overlap::rule_out(group, source, &listing)?;
+    drop(listing);
     let writes = others().map(|rank| hear(group, rank)).collect::<Result<Vec<bool>>>()?;
     let mut ring = ring(communicator, &outline)?;
     let own = ring.iter().position(|&rank| rank == 0).expect("a ring has every rank");
@@ -180,10 +187,15 @@ fn follow(communicator: &mut Communicator, path: &Path, progress: &Progress, fai
 }
 
 /// Looks through the source, so that most of what is wrong with it shows before anything is written.
-fn outline(group: &Group, source: &Path) -> Result<(Outline, Summary)> {
+fn outline(group: &Group, source: &Path) -> Result<(Outline, Summary, Listing)> {
     let (metadata, mut summary) = (fs::metadata(source).on("read", source)?, Summary::default());
+    let (mut listing, links) = (Listing::default(), RefCell::new(vec![source.to_owned()]));
+    let follows = |link: &Path| {
+        links.borrow_mut().push(link.into());
+        true
+    };
     if metadata.is_dir() {
-        walk(source, &|_| true, &mut |found| {
+        walk(source, &follows, &mut |found| {
             match found {
                 Found::File(_, file) => {
                     (summary.files, summary.bytes) = (summary.files + 1, summary.bytes + file.len())
@@ -194,7 +206,7 @@ fn outline(group: &Group, source: &Path) -> Result<(Outline, Summary)> {
                         tracing::warn!("ignoring {}, which is a special file or has a reserved name", shown(&path));
                     }
                 }
-                Found::Directory(..) => {}
+                Found::Directory(name, _) => listing.directories.push(name),
             }
             Ok(())
         })?;
@@ -203,6 +215,7 @@ fn outline(group: &Group, source: &Path) -> Result<(Outline, Summary)> {
     } else {
         return Err(Error::Refused(format!("{} is neither a regular file nor a directory", shown(source))));
     }
+    links.take().iter().try_for_each(|link| listing.follow(link))?;
     let addresses = (0..group.world()).filter_map(|rank| group.address(Rank(rank)));
     let hosts: HashSet<_> = addresses.map(|address| address.socket_addr().ip()).collect();
     let outline = Outline {
@@ -210,10 +223,9 @@ fn outline(group: &Group, source: &Path) -> Result<(Outline, Summary)> {
         file: source.file_name().filter(|_| metadata.is_file()).map(|name| name.as_bytes().into()),
         mode: if metadata.is_dir() { metadata.mode() } else { PERMISSIONS },
         bytes: summary.bytes,
-        source: Identity::of(source),
         surveys: summary.bytes > SURVEYS_ABOVE && hosts.len() >= SURVEYS_FROM_HOSTS,
     };
-    Ok((outline, summary))
+    Ok((outline, summary, listing))
 }
 
 fn file_name(outline: &Outline) -> Result<Option<Name>> {
@@ -227,14 +239,8 @@ fn file_name(outline: &Outline) -> Result<Option<Name>> {
 /// `None` if the destination is the source itself, or another rank writes to it.
 fn claim(group: &Group, path: &Path, outline: &Outline) -> Result<Option<Destination>> {
     let (directory, file) = destination::resolve(path, file_name(outline)?.as_ref())?;
-    let is_source = |path: &Path| outline.source.is_some() && Identity::of(path) == outline.source;
-    if is_source(&file.as_ref().map_or(directory.clone(), |name| directory.join(name))) {
+    if !overlap::may_write(group, &directory, file.as_ref())? {
         return Ok(None);
-    }
-    let absolute = std::path::absolute(&directory).on("find", &directory)?;
-    let nearest = absolute.ancestors().find_map(|above| above.canonicalize().ok());
-    if nearest.is_some_and(|nearest| nearest.ancestors().any(is_source)) {
-        return Err(Error::Refused(format!("{} is inside the source; give a destination outside it", shown(path))));
     }
     // The ranks of a run that has just lost one are gone within their time-out.
     let patience = group.endpoint().config().peer_timeout;

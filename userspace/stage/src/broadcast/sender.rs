@@ -113,6 +113,7 @@ impl Packer<'_> {
     fn add_file(&mut self, path: &Path, name: Name) -> Result<()> {
         let file = Source::open(path)?;
         let (size, modified) = (file.metadata.len(), file.metadata.modified().on("examine", path)?);
+        file.notice_mapped_writes();
         file.ensure_unchanged()?;
         self.add(&Item::File(Header { name, size, mode: file.metadata.mode(), modified }))?;
         let mut offset = 0;
@@ -121,6 +122,10 @@ impl Packer<'_> {
             let len = (size - offset).min((BATCH - *filled) as u64) as usize;
             let piece = &mut data[*filled..*filled + len];
             file.read(piece, offset)?;
+            // A file of one piece was opened a moment ago.
+            if offset > 0 && offset + len as u64 == size {
+                file.revalidate()?;
+            }
             let digest = digest(piece);
             lens.push(len);
             *filled += len;

@@ -1,5 +1,7 @@
 //! Ranks as threads on loopback. Kills and full disks need processes, and are in the command's tests.
 
+mod damage;
+
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{File, Permissions};
@@ -152,7 +154,7 @@ fn no_link_in_the_destination_leads_a_write_outside() {
         assert_all_fail(&[&source, &copy], "is a link or a file, and a directory is due there");
         fs::remove_file(copy.join(name)).unwrap();
     }
-    ["a", "b", "c"].iter().for_each(|name| _ = fs::remove_file(copy.join(name)));
+    fs::create_dir(copy.join(".braid-stage")).unwrap();
     symlink(outside.join("kept"), copy.join("a")).unwrap();
     symlink(outside.join("kept"), copy.join(".braid-stage").join(label(b"b"))).unwrap();
     fs::hard_link(outside.join("kept"), copy.join(".braid-stage").join(label(b"c"))).unwrap();
@@ -193,6 +195,7 @@ fn a_file_that_changes_while_it_is_read_is_never_put_in_place() {
         let leading = scope.spawn(|| broadcast(&leader, &source, &source, &Progress::default()));
         drop(tell(&follower, 0, &PROTOCOL).unwrap());
         let outline: Outline = hear(&follower, 0).unwrap();
+        assert!(overlap::may_write(&follower, &scratch.path().join("copy"), None).unwrap());
         drop(tell(&follower, 0, &true).unwrap());
         // Rank 0 stops a window ahead, so the write is sure to come in the middle.
         let previous = Upstream(channel(&follower, 0).unwrap());
@@ -213,8 +216,9 @@ fn a_file_that_changes_while_it_is_read_is_never_put_in_place() {
 /// The error of a rank that is sent `offer` and `data` by a rank 0 that is not braid's own.
 fn error_after(offer: &[u8], data: &[u8], destination: &Path) -> String {
     let groups = groups(2);
-    let outline = Outline { run: 1, file: None, mode: 0o755, bytes: 4, source: None, surveys: false };
+    let outline = Outline { run: 1, file: None, mode: 0o755, bytes: 4, surveys: false };
     drop(tell(&groups[0], 1, &outline).unwrap());
+    drop(tell(&groups[0], 1, &overlap::Request::Proceed { is_source: false }).unwrap());
     drop(tell(&groups[0], 1, &Place { previous: 0, next: None }).unwrap());
     let next = Downstream(channel(&groups[0], 1).unwrap());
     next.offer(offer).unwrap();
