@@ -11,6 +11,7 @@ mod doctor;
 mod env;
 mod figures;
 mod launch;
+mod memory;
 mod process;
 mod sched;
 mod settings;

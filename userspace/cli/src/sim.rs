@@ -4,10 +4,12 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use braid_sim::policy::{Balancing, Congestion};
 use braid_sim::{FaultSummary, Scenario};
 use clap::value_parser;
+
+const SMALLER: &str = "simulate fewer flows, paths or messages in flight, or give it more memory";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,8 +55,14 @@ where
 }
 
 fn compare(args: &Args, path: &Path) -> anyhow::Result<()> {
+    let available = crate::memory::limit_simulation(SMALLER)?;
     let mut scenario = Scenario::load(path)?;
     scenario.seed = args.seed.unwrap_or(scenario.seed);
+    let (needed, available) = (scenario.least_memory() >> 20, available >> 20);
+    ensure!(
+        needed <= available,
+        "the simulation needs at least {needed} MiB of memory, and {available} MiB is available; {SMALLER}"
+    );
     let controllers = choices(args.cc.as_deref(), scenario.cc, Congestion::ALL).context("bad --cc")?;
     let balancers = choices(args.lb.as_deref(), scenario.lb, Balancing::ALL).context("bad --lb")?;
     let mut reports = Vec::new();

@@ -188,7 +188,7 @@ fn compare_sets_two_saved_runs_side_by_side() {
     row["p50_us"] = 300.into();
     save("a", format!("\u{feff}{row}\r\n\r\n").into());
     (row["p50_us"], row["link"]) = (100.into(), "xdp\u{1b}".into());
-    save("b", format!("\u{feff}{row}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect());
+    save("b", format!("\u{feff}{row}\r{row}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect());
     let table = stdout_of_success(&compare("a b"));
     let cells = table.lines().last().unwrap().split_whitespace().collect::<Vec<_>>().join(" ");
     assert_eq!(cells, "allreduce udp / xdp? 2 1 KiB 300 µs 100 µs 27.3 Mb/s 81.9 Mb/s 3.00x");

@@ -16,22 +16,16 @@ const MAX_BYTES: u64 = 16 << 20;
 /// Series are compared each with each. A full run has under 1,000.
 const MAX_SERIES: usize = 10_000;
 
-/// A file in UTF-8, or in the UTF-16 that PowerShell's `>` writes.
+/// The text that [`parse`] and [`parse_run`] take.
 pub fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_BYTES, "it is over {} MiB, which no saved run is", MAX_BYTES >> 20);
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return Ok(String::from_utf8_lossy(&bytes).into_owned()),
-    };
-    Ok(String::from_utf16_lossy(&bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>()))
+    Ok(braid_text::decode(&bytes))
 }
 
 /// Either kind of file. Lines become a run with no machine, in which each line is a sample.
 pub fn parse(text: &str) -> Result<Run> {
-    let text = text.trim_start_matches('\u{feff}');
     let first = text.lines().map(str::trim).find(|line| !line.is_empty()).context("it is empty")?;
     if first == "{" || (first.starts_with('{') && first.contains("\"format\"")) {
         parse_run(text)
@@ -42,7 +36,6 @@ pub fn parse(text: &str) -> Result<Run> {
 
 /// What the harness saved.
 pub fn parse_run(text: &str) -> Result<Run> {
-    let text = text.trim_start_matches('\u{feff}');
     let heading: Value = serde_json::from_str(text).map_err(|error| at_line(&error, error.line()))?;
     ensure!(
         heading["format"] == FORMAT,
@@ -85,8 +78,8 @@ struct Line {
 fn parse_lines(text: &str) -> Result<Run> {
     let mut run = Run { format: FORMAT.into(), version: VERSION, complete: true, ..Run::default() };
     for (text, number) in text.lines().zip(1..) {
-        // Joined files have a mark at each joint, and `braid launch` puts "[RANK HOST]" before each line.
-        let text = text.trim_start_matches('\u{feff}').trim();
+        // `braid launch` puts "[RANK HOST]" before each line.
+        let text = text.trim();
         let text = text.strip_prefix('[').and_then(|rest| rest.split_once("] ")).map_or(text, |(_, rest)| rest);
         if text.is_empty() {
             continue;

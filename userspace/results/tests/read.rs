@@ -1,8 +1,12 @@
-use braid_results::{Run, Spread, parse};
+use braid_results::{Run, Spread};
 
 /// Saved by a short run of development builds, so its figures say nothing about speed. It must always open.
 const VERSION_1: &str = include_str!("version-1.json");
 const LINE: &str = r#"{"op":"stream","link":"xdp","world":2,"bytes":125000,"iters":9,"p50_us":1.0,"mean_us":1000.0,"cpu_us":500.0,"wrong":0,"xdp_share":0.25}"#;
+
+fn parse(text: &str) -> anyhow::Result<Run> {
+    braid_results::parse(&braid_text::decode(text.as_bytes()))
+}
 
 fn refusal(text: &str) -> String {
     format!("{:#}", parse(text).unwrap_err())

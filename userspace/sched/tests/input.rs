@@ -78,6 +78,21 @@ fn tables_read_alike_however_they_were_saved() {
 }
 
 #[test]
+fn times_with_zones_give_the_same_trace() {
+    let zoned = TABLES[1].1.replace(":00,", ":00+08:00,").replace(":30\n", ":30+0800\n").replace(":05\n", ":05 +08\n");
+    let zoned = zoned.replace("2023/08/01 10:15", "2023-07-31T21:15:00-05:00");
+    assert_eq!(parse(&[TABLES[0], ("job.csv", &zoned), TABLES[2]]).unwrap(), parse(&TABLES).unwrap());
+    let error = edited("job.csv", "10:15", "10:15+08:00").unwrap_err();
+    assert!(error.starts_with("job.csv, line 3: ") && error.contains("some have none"), "{error}");
+}
+
+#[test]
+fn a_name_that_is_not_utf8_is_refused() {
+    let saved: Vec<_> = TOML.replace("ranker", "caf\u{e9}").chars().map(|c| c as u8).collect();
+    assert!(parse(&[("a.toml", saved)]).unwrap_err().ends_with("save the file as UTF-8"));
+}
+
+#[test]
 fn toml_reads_alike_however_it_was_saved() {
     let typed = TOML.replace("spines = 4", "Spines\u{a0}= \"4\"").replace("\"4, 12\"", "[4, 12]");
     for bytes in [utf16(&TOML.replace('\n', "\r\n")), format!("```toml\n{TOML}```").into(), typed.into()] {

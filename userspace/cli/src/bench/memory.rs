@@ -1,12 +1,10 @@
 //! Refuses sizes that do not fit. Linux would grant the allocation, and kill the process when it was touched.
 
-use std::fs;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use braid::Rank;
-use braid_collective::ReduceOp;
+use braid_collective::{DataType, ReduceOp};
 
 use super::op::Op;
 use super::plan::{Case, Plan};
@@ -14,7 +12,7 @@ use super::workload::Workload;
 use super::{pingpong, stream};
 
 pub fn ensure_room(plan: &Plan, rank: Rank) -> Result<()> {
-    let available = available_bytes().unwrap_or(isize::MAX as u128);
+    let available = u128::from(crate::memory::available_bytes());
     for case in &plan.cases {
         let needed = needed_bytes(plan, case, rank);
         if needed > available {
@@ -41,19 +39,12 @@ fn needed_bytes(plan: &Plan, case: &Case, rank: Rank) -> u128 {
         }
         _ => input as u128 + output as u128,
     };
-    buffers + (case.iters * size_of::<Duration>()) as u128
-}
-
-/// The least of what the host has to spare and the limits of this process's control groups.
-fn available_bytes() -> Option<u128> {
-    let field = |file: &str, prefix: &str| {
-        Some(fs::read_to_string(file).ok()?.lines().find_map(|line| line.strip_prefix(prefix))?.to_owned())
+    use DataType::*;
+    let growth = match (plan.choices.reduce_op, plan.choices.data_type) {
+        // An average of integers sums a wider copy.
+        (ReduceOp::Average, I8 | U8) => 4,
+        (ReduceOp::Average, I16 | U16 | I32 | U32 | I64 | U64) => 2,
+        _ => 0,
     };
-    let kib =
-        field("/proc/meminfo", "MemAvailable:").and_then(|text| text.replace("kB", "").trim().parse::<u128>().ok());
-    let group = field("/proc/self/cgroup", "0::/").unwrap_or_default();
-    let limits = Path::new(&group).ancestors().filter_map(|group| {
-        fs::read_to_string(Path::new("/sys/fs/cgroup").join(group).join("memory.max")).ok()?.trim().parse().ok()
-    });
-    limits.chain(kib.map(|kib| kib << 10)).min()
+    buffers + growth * (input as u128 + output as u128) + (case.iters * size_of::<Duration>()) as u128
 }

@@ -8,6 +8,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::inventory;
+
 /// The largest world that the rendezvous takes.
 pub const MAX_RANKS: usize = 4096;
 /// Far more than `MAX_RANKS` lines need.
@@ -47,11 +49,16 @@ impl Host {
         let first = words.next().unwrap_or_default();
         let (user, place) = first.rsplit_once('@').map_or((None, first), |(user, place)| (Some(user), place));
         let (name, slots) = split_host(place)?;
-        let mut slots = slots.map(parse_slots).transpose()?;
-        let mut host = Host { name: name.into(), user: user.map(parse_user).transpose()?, ssh_port: None, slots: 0 };
-        let mut most = None;
-        for word in words {
-            let (key, value) = word.split_once('=').unwrap_or(("", word));
+        let stated = [("user", user), ("slots", slots)].into_iter().filter_map(|(key, value)| Some((key, value?)));
+        Host::new(name, stated.chain(words.map(|word| word.split_once('=').unwrap_or((word, "")))))
+    }
+
+    /// From its name, and the keys and values that may follow that in a hostfile.
+    pub fn new<'a>(name: &str, settings: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Host> {
+        ensure_host(name, name)?;
+        let mut host = Host { name: name.into(), user: None, ssh_port: None, slots: 0 };
+        let (mut slots, mut most) = (None, None);
+        for (key, value) in settings {
             match key.to_lowercase().as_str() {
                 "slots" | "count" | "cpu" => {
                     ensure!(slots.replace(parse_slots(value)?).is_none(), "{name} is given its slots twice")
@@ -62,7 +69,7 @@ impl Host {
                     let port = value.parse().ok().filter(|&port| port != 0);
                     host.ssh_port = Some(port.with_context(|| format!("{value:?} is not a port"))?);
                 }
-                _ => bail!("{word:?} means nothing after a host; expected slots=N, max_slots=N, user=NAME or port=N"),
+                _ => bail!("{key:?} means nothing after a host; expected slots=N, max_slots=N, user=NAME or port=N"),
             }
         }
         host.slots = slots.or(most).unwrap_or(1);
@@ -80,15 +87,21 @@ impl fmt::Display for Host {
 
 /// A host's name or address, and what follows its colon. An IPv6 address needs brackets to have the latter.
 pub fn split_host(text: &str) -> Result<(&str, Option<&str>)> {
-    let (name, rest) = match text.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+    let bracketed = text.strip_prefix('[').and_then(|rest| rest.split_once(']'));
+    let (name, rest) = match bracketed.filter(|(address, _)| address.parse::<IpAddr>().is_ok()) {
         Some((address, "")) => (address, None),
         Some((address, rest)) if rest.starts_with(':') => (address, Some(&rest[1..])),
         _ if text.parse::<Ipv6Addr>().is_ok() => (text, None),
         _ => text.split_once(':').map_or((text, None), |(name, rest)| (name, Some(rest))),
     };
+    ensure_host(name, text).map(|()| (name, rest))
+}
+
+/// `text` is what it was taken from.
+fn ensure_host(name: &str, text: &str) -> Result<()> {
     let is_host = is_plain(name) || name.parse::<IpAddr>().is_ok();
     ensure!(is_host, "{text:?} is not a host; expected one address, or one name of letters, digits, '.', '-' and '_'");
-    Ok((name, rest))
+    Ok(())
 }
 
 fn is_plain(name: &str) -> bool {
@@ -117,25 +130,20 @@ pub fn from_file(path: &Path) -> Result<Vec<Host>> {
     let read = File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes));
     read.with_context(|| format!("cannot read the hostfile {}", path.display()))?;
     ensure!(bytes.len() as u64 <= MAX_FILE, "{} is over {MAX_FILE} bytes, so it is not a hostfile", path.display());
-    from_text(&decode(&bytes)).with_context(|| format!("bad hostfile {}", path.display()))
+    from_text(&braid_text::decode(&bytes)).with_context(|| format!("bad hostfile {}", path.display()))
 }
 
-fn from_text(text: &str) -> Result<Vec<Host>> {
-    // Files that were joined have a byte-order mark in the middle, and DOS ended a file with Ctrl-Z.
-    let text = text.replace("\r\n", "\n").replace(['\u{feff}', '\u{1a}'], "");
-    let entries = text.split(['\n', '\r']).map(|line| line.split('#').next().unwrap_or_default().trim()).zip(1..);
-    let parse = |(entry, number): (&str, usize)| Host::parse(entry).with_context(|| format!("line {number}"));
-    entries.filter(|(entry, _)| !entry.is_empty()).map(parse).collect()
-}
-
-/// PowerShell's `>` writes UTF-16. Comments may be in any encoding, since only names are checked.
-fn decode(bytes: &[u8]) -> String {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into_owned(),
-    };
-    String::from_utf16_lossy(&bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>())
+pub fn from_text(text: &str) -> Result<Vec<Host>> {
+    let lines = text.lines().map(|line| line.split('#').next().unwrap_or_default().trim()).zip(1..);
+    let entries = lines.filter(|(entry, _)| !entry.is_empty());
+    let is_key = |entry: &str| entry.strip_suffix(':').is_some_and(is_plain);
+    if let Some((_, number)) = entries.clone().find(|(entry, _)| *entry != "---").filter(|(entry, _)| is_key(entry)) {
+        bail!("line {number}: this is YAML, or its slots are missing; give an inventory in INI form, or a host a line");
+    }
+    if entries.clone().any(|(entry, _)| inventory::is_marked_by(entry)) {
+        return inventory::parse(text);
+    }
+    entries.map(|(entry, number)| Host::parse(entry).with_context(|| format!("line {number}"))).collect()
 }
 
 /// Fills the hosts in order. One that is named again gains slots, as in PBS's node files.
@@ -168,6 +176,8 @@ pub fn seat(entries: &[Host], per_host: Option<usize>, ranks: Option<usize>) -> 
 
 #[cfg(test)]
 mod tests {
+    use braid_text::decode;
+
     use super::*;
 
     const SAMPLE: &str = "# training\nnode1 slots=2\n\nme@node2:1 # spare\n[2001:db8::1]:2\nnode1\n";

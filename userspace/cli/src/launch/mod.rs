@@ -4,6 +4,7 @@
 //! host needs nothing installed, and no variable is ever in an argument list. No rank starts until all are connected.
 
 mod hosts;
+mod inventory;
 mod job;
 mod master;
 mod output;

@@ -25,6 +25,9 @@ enum Command {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
+    if matches!(args.command, Command::Plan(_) | Command::Simulate(_)) {
+        crate::memory::limit_simulation("give a part of the cluster or of the trace, or more memory")?;
+    }
     match &args.command {
         Command::Plan(args) => plan::run(args),
         Command::Serve(args) => serve::run(args),

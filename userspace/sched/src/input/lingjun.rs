@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+use super::date::Dates;
 use super::record::Record;
 use super::{InputError, jobs, values};
 use crate::trace::{HOSTS_MAX, Model, Trace, TraceJob, Worker};
@@ -85,10 +86,10 @@ pub(super) fn add(
             (Some(&job), Some(Some(&host))) => *placements[job].gpus_by_host.entry(host).or_default() += gpus,
         }
     }
-    let mut kept = Vec::new();
+    let (mut kept, mut dates) = (Vec::new(), Dates::default());
     for (number, (row, placement)) in jobs.iter().zip(placements).enumerate() {
         let name = row.require_text("job_name")?;
-        let left_out = match lifetime(row)? {
+        let left_out = match lifetime(row, &mut dates)? {
             _ if numbers[name] != number => "jobs left out, whose name an earlier row has",
             Err(remark) => remark,
             Ok(_) if placement.has_unknown_host => "jobs left out, which have a host that is not in topo.csv",
@@ -123,8 +124,8 @@ pub(super) fn add(
 }
 
 /// Its start and end, or why it has none.
-fn lifetime(row: &Record<'_>) -> Result<Result<(f64, f64), &'static str>, InputError> {
-    let time = |column| row.get(column, values::date);
+fn lifetime(row: &Record<'_>, dates: &mut Dates) -> Result<Result<(f64, f64), &'static str>, InputError> {
+    let mut time = |column| row.get(column, |text| dates.read(text));
     let runs_on = row.text("status").is_none_or(|status| status.eq_ignore_ascii_case("running"));
     Ok(match (time("gmt_job_running")?, time("gmt_job_finished")?.or(time("gmt_job_stopped")?)) {
         (None, _) => Err("jobs left out, which never ran"),

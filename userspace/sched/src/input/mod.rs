@@ -2,6 +2,7 @@
 
 mod cluster;
 mod csv_file;
+mod date;
 mod jobs;
 mod lingjun;
 mod record;

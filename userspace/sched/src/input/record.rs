@@ -11,19 +11,8 @@ pub(super) struct Source {
 }
 
 impl Source {
-    /// Takes UTF-8, UTF-16 or Latin-1, any line ending, and the code fence of a file copied from a page.
     pub fn new(name: &str, bytes: &[u8]) -> Self {
-        let units = |unit: fn([u8; 2]) -> u16| bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>();
-        let decoded = match (bytes, str::from_utf8(bytes)) {
-            ([0xff, 0xfe, ..] | [1..=0x7f, 0, ..], _) => String::from_utf16_lossy(&units(u16::from_le_bytes)),
-            ([0xfe, 0xff, ..] | [0, 1..=0x7f, ..], _) => String::from_utf16_lossy(&units(u16::from_be_bytes)),
-            (_, Ok(text)) => text.into(),
-            (_, Err(_)) => bytes.iter().map(|&byte| char::from(byte)).collect(),
-        };
-        let plain =
-            decoded.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ").replace(['\u{feff}', '\0'], "");
-        let lines: Vec<_> = plain.split('\n').map(|line| if line.starts_with("```") { "" } else { line }).collect();
-        Self { name: name.into(), text: lines.join("\n") }
+        Self { name: name.into(), text: braid_text::decode(bytes) }
     }
 
     pub fn error(&self, line: usize, message: &str) -> InputError {
@@ -84,7 +73,7 @@ impl Record<'_> {
     }
 
     pub fn get<T>(&self, key: &str, read: impl FnOnce(&str) -> Result<T, String>) -> Result<Option<T>, InputError> {
-        self.text(key).map(read).transpose().map_err(|fix| self.error_at(key, &fix))
+        self.text(key).map(|text| read(braid_text::check(text)?)).transpose().map_err(|fix| self.error_at(key, &fix))
     }
 
     pub fn require<T>(&self, key: &str, read: impl FnOnce(&str) -> Result<T, String>) -> Result<T, InputError> {
@@ -92,6 +81,7 @@ impl Record<'_> {
     }
 
     pub fn require_text(&self, key: &str) -> Result<&str, InputError> {
+        self.get(key, |_| Ok(()))?;
         self.text(key).filter(|text| !text.is_empty()).ok_or_else(|| self.missing(key))
     }
 

@@ -90,30 +90,6 @@ pub(super) fn hosts(text: &str, all: usize) -> Result<Vec<usize>, String> {
     Ok(hosts)
 }
 
-/// Seconds since the year 0. The year comes first, because 01/02/2023 could be either of two days.
-pub(super) fn date(text: &str) -> Result<f64, String> {
-    let fix = || "write the year first and a 24-hour time without a zone, as in 2023/08/01 14:05".to_string();
-    let (date, time) = text.trim_end_matches('Z').split_once([' ', 'T']).unwrap_or((text, "0:0"));
-    let numbers = |text: &str, marks: &[char]| -> Option<Vec<u32>> {
-        text.split(marks).map(|it| it.trim().parse().ok()).collect()
-    };
-    let whole_time =
-        time.split_once('.').filter(|(_, rest)| rest.bytes().all(|it| it.is_ascii_digit())).map_or(time, |it| it.0);
-    let (date, time) = numbers(date, &['/', '-', '.']).zip(numbers(whole_time, &[':'])).ok_or_else(fix)?;
-    let (&[year @ 1970..=2999, month @ 1..=12, day], &[hour @ 0..24, minute @ 0..60, ref second @ ..]) =
-        (&date[..], &time[..])
-    else {
-        return Err(fix());
-    };
-    let leap_days = |year: u32| year / 4 - year / 100 + year / 400;
-    let months = [31, 28 + leap_days(year) - leap_days(year - 1), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31];
-    if !(1..=months[month as usize - 1]).contains(&day) || !matches!(second, [] | [0..=60]) {
-        return Err("there is no such day or time; correct it".into());
-    }
-    let days = 365 * year + leap_days(year - 1) + months[..month as usize - 1].iter().sum::<u32>() + day - 1;
-    Ok(f64::from(days) * 86_400.0 + f64::from(hour * 3600 + minute * 60 + second.iter().sum::<u32>()))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -133,15 +109,5 @@ mod tests {
     fn what_could_mean_two_things_is_refused() {
         let readings = [seconds("5"), seconds("-1s"), seconds("1,5s"), bytes("1.5"), rate("50GB/s"), share("0.3")];
         assert!(readings.iter().all(Result::is_err), "{readings:?}");
-        let dates =
-            ["01/02/2023 10:00", "2023/02/29 10:00", "2023/08/01 2:05 PM", "2023-08-01T10:00:00.5+08:00"].map(date);
-        assert!(dates.iter().all(Result::is_err), "{dates:?}");
-    }
-
-    #[test]
-    fn dates_count_leap_days() {
-        let between = |from, to| date(to).unwrap() - date(from).unwrap();
-        assert_eq!(between("2024/2/28 23:59", "2024-03-01T00:00:30Z"), 86_490.0);
-        assert_eq!(between("1970-01-01", "2023/08/01 00:00"), 1_690_848_000.0);
     }
 }

@@ -158,9 +158,14 @@ impl Trace {
         } else if ids.len() > JOBS_MAX {
             return Err(PlanError::TooManyJobs(ids.len()));
         }
-        let hops: Vec<_> = ids.iter().map(|&id| ring::hops(&self.topology, &self.jobs[id])).collect();
-        if hops.iter().flatten().map(|hop| hop.path_count(&self.topology)).sum::<usize>() > PATHS_MAX {
-            return Err(PlanError::TooManyPaths(PATHS_MAX));
+        let (mut hops, mut paths) = (Vec::new(), 0);
+        for &id in &ids {
+            let ring = ring::hops(&self.topology, &self.jobs[id]);
+            paths += ring.iter().map(|hop| hop.path_count(&self.topology)).sum::<usize>();
+            if paths > PATHS_MAX {
+                return Err(PlanError::TooManyPaths(PATHS_MAX));
+            }
+            hops.push(ring);
         }
         let job = |(&id, hops): (&usize, &Vec<Hop>)| Job {
             gpus: self.jobs[id].gpus() as u32,

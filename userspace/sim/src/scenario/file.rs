@@ -1,4 +1,4 @@
-//! A scenario file's encodings and keys. What the values mean is left to the modules beside this one.
+//! A scenario file's tables and keys. What the values mean is left to the modules beside this one.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -78,25 +78,11 @@ impl Section {
     }
 
     pub fn get<T>(&self, key: &str, read: impl FnOnce(&str) -> Result<T, String>) -> Result<Option<T>, Problem> {
-        let value = self.entries.get(key).map(|value| read(&value.get_ref().0));
+        let value = self.entries.get(key).map(|value| read(braid_text::check(&value.get_ref().0)?));
         value.transpose().map_err(|message| self.problem(key, message))
     }
 
     pub fn require<T>(&self, key: &str, read: impl FnOnce(&str) -> Result<T, String>) -> Result<T, Problem> {
         self.get(key, read)?.ok_or_else(|| self.problem(key, format!("{} needs the key {key:?}; add it", self.name)))
     }
-}
-
-/// The text of a file as editors save it: UTF-8 or UTF-16, with or without a byte order mark, with any line ending.
-pub(super) fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => utf16(u16::from_be_bytes),
-        // Not UTF-8 means an old Western code page, which agrees with Latin-1 on accents and the micro sign.
-        _ => str::from_utf8(bytes).map_or_else(|_| bytes.iter().copied().map(char::from).collect(), String::from),
-    };
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ")
 }

@@ -74,7 +74,7 @@ fn parse(bytes: &[u8]) -> Result<Scenario, ScenarioError> {
     if bytes.len() as u64 > FILE_MAX {
         return Err(ScenarioError("a scenario is at most 1 MiB of TOML; check that this is the right file".into()));
     }
-    let text = file::decode(bytes);
+    let text = braid_text::decode(bytes);
     read(&text).map_err(|Problem { span, message }| {
         let Some(span) = span else { return ScenarioError(message) };
         let number = text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();

@@ -3,6 +3,8 @@
 mod flows;
 mod trial;
 
+use std::collections::BTreeSet;
+
 use braid_proto::policy::{Builtin, Policy};
 
 pub(crate) use self::flows::Flow;
@@ -15,6 +17,23 @@ use crate::scenario::Scenario;
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("the simulation stopped: {0}")]
 pub struct RunError(String);
+
+/// Bytes of the protocol's state, measured and rounded down: for each end of a connection, for each path of that, and
+/// for each posted send or receive.
+const CONNECTION_BYTES: u64 = 7000;
+const PATH_BYTES: u64 = 60;
+const OPERATION_BYTES: u64 = 96;
+
+impl Scenario {
+    /// About the bytes of memory that a run takes before its first message. Packets in flight come on top.
+    pub fn least_memory(&self) -> u64 {
+        let flows = flows::expand(self).concat();
+        let ends: BTreeSet<_> = flows.iter().flat_map(|flow| [(flow.from, flow.to), (flow.to, flow.from)]).collect();
+        // Two receives are posted for each send.
+        let operations: u64 = flows.iter().map(|flow| 3 * flow.workload.in_flight).sum();
+        ends.len() as u64 * (CONNECTION_BYTES + self.paths as u64 * PATH_BYTES) + operations * OPERATION_BYTES
+    }
+}
 
 /// Simulates a scenario with the built-in policies that it names.
 pub fn run(scenario: &Scenario) -> Result<Report, RunError> {
