@@ -87,9 +87,12 @@ fn times_with_zones_give_the_same_trace() {
 }
 
 #[test]
-fn a_name_that_is_not_utf8_is_refused() {
+fn a_name_in_latin_1_is_read() {
     let saved: Vec<_> = TOML.replace("ranker", "caf\u{e9}").chars().map(|c| c as u8).collect();
-    assert!(parse(&[("a.toml", saved)]).unwrap_err().ends_with("save the file as UTF-8"));
+    assert_eq!(
+        parse(&[("a.toml", saved)]).unwrap(),
+        parse(&[("a.toml", TOML.replace("ranker", "caf\u{e9}"))]).unwrap()
+    );
 }
 
 #[test]

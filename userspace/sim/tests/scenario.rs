@@ -60,17 +60,14 @@ fn every_way_of_saving_the_file_reads_the_same() {
         marked.clone().into(),
         marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        SAMPLE.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        [b"# caf\xe9\r", text.as_bytes()].concat(),
+        text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        text.chars().map(|c| c as u8).collect(),
     ];
     let path = format!("{}/saved-{}.toml", env!("CARGO_TARGET_TMPDIR"), std::process::id());
     for bytes in files {
         std::fs::write(&path, bytes).unwrap();
         assert_eq!(run(&Scenario::load(&path).unwrap()).unwrap(), result(SAMPLE));
     }
-    std::fs::write(&path, text.chars().map(|c| c as u8).collect::<Vec<_>>()).unwrap();
-    let error = Scenario::load(&path).unwrap_err().to_string();
-    assert!(error.contains("line 8, ") && error.ends_with("save the file as UTF-8"), "{error}");
     std::fs::remove_file(path).unwrap();
 }
 

@@ -73,7 +73,7 @@ impl Record<'_> {
     }
 
     pub fn get<T>(&self, key: &str, read: impl FnOnce(&str) -> Result<T, String>) -> Result<Option<T>, InputError> {
-        self.text(key).map(|text| read(braid_text::check(text)?)).transpose().map_err(|fix| self.error_at(key, &fix))
+        self.text(key).map(read).transpose().map_err(|fix| self.error_at(key, &fix))
     }
 
     pub fn require<T>(&self, key: &str, read: impl FnOnce(&str) -> Result<T, String>) -> Result<T, InputError> {

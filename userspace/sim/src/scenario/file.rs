@@ -78,7 +78,7 @@ impl Section {
     }
 
     pub fn get<T>(&self, key: &str, read: impl FnOnce(&str) -> Result<T, String>) -> Result<Option<T>, Problem> {
-        let value = self.entries.get(key).map(|value| read(braid_text::check(&value.get_ref().0)?));
+        let value = self.entries.get(key).map(|value| read(&value.get_ref().0));
         value.transpose().map_err(|message| self.problem(key, message))
     }
 

@@ -243,7 +243,7 @@ fn claim(group: &Group, path: &Path, outline: &Outline) -> Result<Option<Destina
         return Ok(None);
     }
     // The ranks of a run that has just lost one are gone within their time-out.
-    let patience = group.endpoint().config().peer_timeout;
+    let patience = group.endpoint().config().short_timeout();
     Destination::claim(directory, file, outline.mode & PERMISSIONS, outline.run, patience)
 }
 
