@@ -7,6 +7,8 @@ use braid::{PeerFailure, Rank, Region};
 
 pub(crate) const SAME_CALLS: &str =
     "every rank must call the same collectives, in the same order, with the same lengths and types";
+pub(crate) const SAME_ORIGINS: &str =
+    "every rank must attach the same callbacks at the same points, to futures of braid's own operations";
 
 /// Why a call failed. The communicator is closed by then, so every other rank fails too and repeats this cause.
 ///
@@ -30,10 +32,11 @@ pub enum Error {
     /// An argument or a setting makes no sense.
     #[error("{0}")]
     Invalid(String),
-    /// `missing` never made the call. It is empty if all did, and the data was too slow.
-    #[error("{call} timed out after {timeout:.1?}: {}", Absence(missing))]
+    /// `missing` never made the call, and `silent` made it and then stopped answering. Both are empty if the data was
+    /// only too slow.
+    #[error("{call} timed out after {timeout:.1?}: {}", Absence { missing, silent })]
     #[non_exhaustive]
-    TimedOut { call: String, timeout: Duration, missing: Vec<Rank> },
+    TimedOut { call: String, timeout: Duration, missing: Vec<Rank>, silent: Vec<Rank> },
     /// The hook given to [`Communicator::set_interrupt`](crate::Communicator::set_interrupt) asked to stop.
     #[error("the wait was interrupted")]
     Interrupted,
@@ -77,20 +80,25 @@ pub(crate) fn filled(transfer: braid::Transfer, peer: Rank) -> Result<Region, Er
     }
 }
 
-struct Absence<'a>(&'a [Rank]);
+struct Absence<'a> {
+    missing: &'a [Rank],
+    silent: &'a [Rank],
+}
 
 impl fmt::Display for Absence<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.is_empty() {
+        let ranks = if self.missing.is_empty() { self.silent } else { self.missing };
+        if ranks.is_empty() {
             return f.write_str("every rank arrived, but the data did not get through in time; raise the time-out");
         }
         let run = |run: &[Rank]| match run {
             [first, _, _, .., last] => format!("{first}-{last}"),
             few => few.iter().map(Rank::to_string).collect::<Vec<_>>().join(", "),
         };
-        let runs: Vec<_> = self.0.chunk_by(|a, b| a.0 + 1 == b.0).map(run).collect();
-        let (noun, subject) = if self.0.len() == 1 { ("rank", "it is") } else { ("ranks", "they are") };
-        write!(f, "{noun} {} never arrived; see what {subject} doing, or raise the time-out", runs.join(", "))
+        let runs: Vec<_> = ranks.chunk_by(|a, b| a.0 + 1 == b.0).map(run).collect();
+        let (noun, subject) = if ranks.len() == 1 { ("rank", "it is") } else { ("ranks", "they are") };
+        let what = if self.missing.is_empty() { "stopped answering" } else { "never arrived" };
+        write!(f, "{noun} {} {what}; see what {subject} doing, or raise the time-out", runs.join(", "))
     }
 }
 
@@ -133,6 +141,7 @@ mod tests {
     #[test]
     fn long_runs_of_missing_ranks_are_ranges() {
         let missing: Vec<_> = [1, 2, 5].into_iter().chain(8..1000).map(Rank).collect();
-        assert!(Absence(&missing).to_string().starts_with("ranks 1, 2, 5, 8-999 never arrived"));
+        let absence = Absence { missing: &missing, silent: &[] };
+        assert!(absence.to_string().starts_with("ranks 1, 2, 5, 8-999 never arrived"));
     }
 }

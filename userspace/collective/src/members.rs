@@ -1,12 +1,12 @@
 //! What a communicator's handles share: the channel to each rank, and the first failure, which closes them all.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use braid::observe::{GroupLog, Ticket};
-use braid::{Channel, Endpoint, Group, Rank, Transfer};
+use braid::{Channel, Endpoint, Group, PeerStats, Rank, Transfer};
 
 use crate::error::Error;
 
@@ -43,6 +43,8 @@ pub(crate) struct Members {
     pub name: Mutex<String>,
     pub interrupt: Mutex<Option<Interrupt>>,
     pub abandoned_sends: Mutex<Vec<Transfer>>,
+    /// The communicators that fail when this one does.
+    pub followers: Mutex<Vec<Weak<Members>>>,
     pub log: GroupLog,
     pub group: Group,
 }
@@ -64,6 +66,7 @@ impl Members {
             name: Mutex::default(),
             interrupt: Mutex::default(),
             abandoned_sends: Mutex::default(),
+            followers: Mutex::default(),
             log: group.endpoint().recorder().group(number, &job_ranks),
             group,
         }
@@ -77,14 +80,24 @@ impl Members {
         self.group.job_rank(rank).unwrap_or(rank)
     }
 
+    /// The job's numbers for `ranks`, in order, and each once.
+    pub fn job_ranks(&self, ranks: impl IntoIterator<Item = Rank>) -> Vec<Rank> {
+        Vec::from_iter(ranks.into_iter().map(|rank| self.job_rank(rank)).collect::<BTreeSet<_>>())
+    }
+
     pub fn others(&self) -> impl Iterator<Item = Rank> + Clone + use<> {
         let own = self.group.rank();
         (0..self.group.world()).map(Rank).filter(move |&rank| rank != own)
     }
 
-    /// The ranks that the endpoint has a connection to, whichever end began it.
+    /// The ranks that the endpoint has or had a connection to, whichever end began it.
     pub fn connected(&self) -> Vec<Rank> {
-        let addresses: HashSet<_> = self.endpoint().peers().iter().map(|peer| peer.address).collect();
+        self.peers_where(|_| true)
+    }
+
+    fn peers_where(&self, is_wanted: impl Fn(&PeerStats) -> bool) -> Vec<Rank> {
+        let addresses: HashSet<_> =
+            self.endpoint().peers().into_iter().filter(is_wanted).map(|it| it.address).collect();
         self.others().filter(|&rank| self.group.address(rank).is_some_and(|at| addresses.contains(&at))).collect()
     }
 
@@ -139,6 +152,8 @@ impl Members {
                 Scope::Channel => self.close(self.others(), &cause),
             }
             self.endpoint().wake();
+            let followers = lock(&self.followers).clone();
+            followers.iter().filter_map(Weak::upgrade).for_each(|follower| drop(follower.fail(first.clone())));
         }
         first.clone()
     }
@@ -167,7 +182,8 @@ impl Drop for Members {
         let sends = std::mem::take(&mut *lock(&self.abandoned_sends));
         self.endpoint().wait_until(|| sends.iter().all(Transfer::is_done), Some(Instant::now() + LINGER));
         if self.scope == Scope::Channel {
-            self.close(self.connected(), "");
+            // A connection that has ended is not made again only to say this.
+            self.close(self.peers_where(|peer| peer.failure.is_none()), "");
         }
     }
 }

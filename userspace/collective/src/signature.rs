@@ -6,11 +6,11 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::algorithm::Algorithm;
 use crate::element::{DataType, ReduceOp, TYPE_NAME_LEN};
-use crate::error::SAME_CALLS;
+use crate::error::{SAME_CALLS, SAME_ORIGINS};
 
 pub(crate) const SIGNATURE_LEN: usize = size_of::<Signature>();
 /// Raised whenever a change to the signature or to a schedule would stop two releases from working together.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const NONE: u8 = u8::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,6 +46,13 @@ impl Collective {
     }
 }
 
+/// Who makes a call, as digests of names.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Origin {
+    pub callback: Option<u64>,
+    pub thread: u64,
+}
+
 /// Sent as it lies in memory, at the head of each message of an agreement. A field that does not apply is all ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -61,12 +68,14 @@ pub(crate) struct Signature {
     whole_len: u64,
     /// A digest of all else that shapes the schedule.
     layout: u64,
+    /// A digest of the name of the callback that made the call.
+    callback: u64,
     data_type: [u8; TYPE_NAME_LEN],
 }
 
 impl Signature {
     pub fn new(collective: Collective) -> Self {
-        Self { version: VERSION, collective: collective as u8, ..bytemuck::cast([NONE; SIGNATURE_LEN]) }
+        Self { version: VERSION, collective: collective as u8, ..bytemuck::pod_read_unaligned(&[NONE; SIGNATURE_LEN]) }
     }
 
     pub fn of(self, data_type: DataType) -> Self {
@@ -93,10 +102,14 @@ impl Signature {
         Self { algorithm: algorithm as u8, layout, ..self }
     }
 
+    pub fn made_by(self, callback: Option<u64>) -> Self {
+        Self { callback: callback.unwrap_or(u64::MAX), ..self }
+    }
+
     /// Splits a message into its signature and what follows.
     pub fn parse(message: &[u8]) -> Option<(Self, &[u8])> {
         let (head, rest) = message.split_first_chunk::<SIGNATURE_LEN>()?;
-        Some((bytemuck::cast::<_, Self>(*head), rest)).filter(|(signature, _)| signature.version == VERSION)
+        Some((bytemuck::pod_read_unaligned::<Self>(head), rest)).filter(|(signature, _)| signature.version == VERSION)
     }
 
     pub fn name(&self) -> &'static str {
@@ -110,6 +123,13 @@ impl Signature {
 
     /// Descriptions of two different signatures, and what to do about it.
     pub fn contrast(&self, other: &Self) -> (String, String, &'static str) {
+        if self.callback != other.callback {
+            let origin = |signature: &Self| match signature.callback {
+                u64::MAX => format!("{} outside any callback", signature.call()),
+                callback => format!("{} from callback {callback:x}", signature.call()),
+            };
+            return (origin(self), origin(other), SAME_ORIGINS);
+        }
         if !self.is_same_call(other) {
             return (self.call(), other.call(), SAME_CALLS);
         }

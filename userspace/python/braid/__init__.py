@@ -16,7 +16,7 @@ __all__ = ["CacheStats", "Dataset", "DatasetServer", "ServerStats", "Stats", "re
 
 
 class Stats(TypedDict):
-    """This process's endpoint, and its totals since it opened."""
+    """This process's newest endpoint, and the totals of all that it has open."""
 
     link: str
     interface: str

@@ -1,10 +1,15 @@
 //! One group's operations. Collectives block without the GIL; the package sees to it that they take turns.
+//!
+//! A group has two orders of collectives, each on a channel of its own. The second, *aside*, is for callbacks on the
+//! futures of other groups, which have no place in the first. A failure of either is the other's too.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use braid::Rank;
 use braid_collective::{AbortHandle, Messenger};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
 
 use crate::cuda::{Stream, on_device};
 use crate::endpoint::Endpoint;
@@ -14,13 +19,22 @@ use crate::names::{Reduction, Type};
 use crate::unforked::Unforked;
 use crate::{interrupt, raise};
 
-/// The settings that torch may change between two calls.
+/// Set in the number of the channel aside.
+const ASIDE: u32 = 1 << 31;
+
+/// What changes between two calls: the time-out, torch's deterministic mode, whether the call is aside, and the names of
+/// the callback and the thread that make it.
 #[derive(FromPyObject)]
-struct Call(Option<f64>, bool);
+struct Call(Option<f64>, bool, bool, Option<PyBackedStr>, PyBackedStr);
+
+struct Order {
+    collectives: Unforked<braid_collective::Communicator>,
+    threads_differed: AtomicBool,
+}
 
 #[pyclass(frozen, module = "braid._native")]
 pub struct Communicator {
-    collectives: Unforked<braid_collective::Communicator>,
+    orders: [Order; 2],
     messenger: Unforked<Messenger>,
     abort: Unforked<AbortHandle>,
     rank: usize,
@@ -41,13 +55,18 @@ impl Communicator {
         py.detach(|| {
             let group = endpoint.group(&members)?;
             let rank = group.rank().0;
-            let mut collectives = braid_collective::Communicator::on_channel(group, channel).map_err(raise)?;
-            collectives.set_name(name);
-            collectives.set_interrupt(interrupt::is_interrupted);
+            let open = |channel| braid_collective::Communicator::on_channel(group.clone(), channel).map_err(raise);
+            let (mut first, mut aside) = (open(channel)?, open(channel | ASIDE)?);
+            first.fail_with(&mut aside);
+            let order = |mut collectives: braid_collective::Communicator| {
+                collectives.set_name(name);
+                collectives.set_interrupt(interrupt::is_interrupted);
+                Order { collectives: Unforked::new(collectives), threads_differed: AtomicBool::new(false) }
+            };
             Ok(Self {
-                messenger: Unforked::new(collectives.messenger()),
-                abort: Unforked::new(collectives.abort_handle()),
-                collectives: Unforked::new(collectives),
+                messenger: Unforked::new(first.messenger()),
+                abort: Unforked::new(first.abort_handle()),
+                orders: [first, aside].map(order),
                 rank,
             })
         })
@@ -203,6 +222,11 @@ impl Communicator {
         self.run(py, call, |group| group.monitored_barrier(timeout).map_err(raise))
     }
 
+    /// Whether the ranks made the last collective of that order on threads with different names.
+    fn threads_differed(&self, is_aside: bool) -> bool {
+        self.orders[usize::from(is_aside)].threads_differed.load(Ordering::Relaxed)
+    }
+
     /// `owner` keeps `data` allocated.
     fn send(&self, py: Python<'_>, data: Span, owner: Py<PyAny>, to: usize, tag: u32) -> PyResult<Message> {
         let region = data.region(owner);
@@ -219,9 +243,12 @@ impl Communicator {
         py.detach(|| self.abort.with(|handle| handle.abort(cause)))
     }
 
-    /// Waits for a collective that another thread is in.
-    fn close(&self, py: Python<'_>) {
-        py.detach(|| drop((self.messenger.take(), self.collectives.take())));
+    /// Waits for a collective that another thread is in, and for the peers to have the last one's messages.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        interrupt::released(py, || {
+            drop((self.messenger.take(), self.orders.each_ref().map(|order| order.collectives.take())));
+            Ok(())
+        })
     }
 }
 
@@ -229,14 +256,18 @@ impl Communicator {
     fn run(
         &self,
         py: Python<'_>,
-        Call(timeout, deterministic): Call,
+        Call(timeout, deterministic, is_aside, callback, thread): Call,
         work: impl FnOnce(&mut braid_collective::Communicator) -> PyResult<()> + Send,
     ) -> PyResult<()> {
+        let (order, callback, thread) = (&self.orders[usize::from(is_aside)], callback.as_deref(), &*thread);
         interrupt::released(py, || {
-            self.collectives.with_alone(|group| {
+            order.collectives.with_alone(|group| {
                 group.set_timeout(seconds(timeout));
                 group.set_deterministic(deterministic);
-                work(group)
+                group.set_origin(callback, thread);
+                work(group)?;
+                order.threads_differed.store(group.threads_differed(), Ordering::Relaxed);
+                Ok(())
             })?
         })
     }

@@ -1,4 +1,4 @@
-//! The process's endpoint.
+//! One of the process's endpoints.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -20,6 +20,9 @@ pub struct Endpoint {
     shared: Unforked<Arc<braid::Endpoint>>,
     #[pyo3(get)]
     address: String,
+    /// The part of the address that may be shown.
+    #[pyo3(get)]
+    ip: String,
     #[pyo3(get)]
     link: String,
     #[pyo3(get)]
@@ -44,6 +47,7 @@ impl Endpoint {
         endpoint.recorder().joining(Rank(rank), world);
         Ok(Self {
             address: endpoint.address().to_string(),
+            ip: endpoint.address().socket_addr().ip().to_string(),
             link: endpoint.link().to_string(),
             interface: endpoint.interface().into(),
             shared: Unforked::new(Arc::new(endpoint)),

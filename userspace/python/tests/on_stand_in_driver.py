@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from braid import _native
 
 COUNT = 1000
-CALL, SUM = (300.0, False), ("SUM", 1.0)
+CALL, SUM = (300.0, False, False, None, ""), ("SUM", 1.0)
 cuda = ctypes.CDLL("libcuda.so.1")
 endpoints = [_native.Endpoint(rank, 2, "127.0.0.1", None) for rank in range(2)]
 

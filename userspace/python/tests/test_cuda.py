@@ -80,7 +80,7 @@ def test_device_memory_without_a_driver_is_a_clear_error_on_every_rank():
         # torch cannot make a CUDA tensor here, so this is the call that one would lead to.
         communicator = dist.group.WORLD._get_backend(torch.device("cpu"))._communicator
         with pytest.raises(_native.Error) as raised:
-            communicator.reduce((None, False), (0, 0), (4096, 4), "float32", ("SUM", 1.0), None)
+            communicator.reduce((None, False, False, None, ""), (0, 0), (4096, 4), "float32", ("SUM", 1.0), None)
         return str(raised.value)
 
     assert all("driver" in message for message in run(2, body))

@@ -1,7 +1,9 @@
 """Making, mixing and ending groups."""
 
 import os
+import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -161,6 +163,164 @@ def test_ranks_that_never_join_a_group_are_named():
 
     for message in run(4, body)[::2]:
         assert "ranks 1, 3 did not join the group within 5 s" in message
+
+
+def separate_group(store, name, place, size, timeout=100):
+    """A group with its own store and numbering, as trainers make with inference servers."""
+    c10d, store = dist.distributed_c10d, dist.PrefixStore(name, store)
+    how = {"group_name": name, "timeout": seconds(timeout)}
+    group, _ = c10d._new_process_group_helper(size, place, [], dist.Backend("braid"), store, **how)
+    c10d._world.pg_group_ranks[group] = {member: member for member in range(size)}
+    return group
+
+
+def sum_in(group, value):
+    dist.all_reduce(tensor := torch.full((100_000,), value), group=group)
+    return tensor.unique().item()
+
+
+def client_of_store():
+    """One for each thread, since a client does one thing at a time."""
+    return dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
+
+
+@pytest.mark.parametrize("meeting_place", ["tcp", "file"])
+def test_jobs_that_are_each_on_one_host_make_a_group_together(lab, tmp_path, meeting_place):
+    network = lab("pair")
+
+    def body(rank):
+        if meeting_place == "tcp":
+            host = os.environ["MASTER_ADDR"] if rank == 2 else "127.0.0.1"
+            body.store = dist.TCPStore(host, int(os.environ["MASTER_PORT"]), is_master=rank == 0)
+        else:
+            body.store = dist.FileStore(str(tmp_path / "both"))
+        os.environ["MASTER_ADDR"] = "localhost"
+        own = dist.FileStore(str(tmp_path / "first")) if rank < 2 else dist.HashStore()
+        dist.init_process_group("braid", store=own, rank=rank % 2, world_size=2 - rank // 2)
+        interfaces = [braid.stats()["interface"]]
+        group = separate_group(body.store, "weights", rank, 3)
+        assert sum_in(group, rank + 1) == 6
+        check_usable()
+        check_usable(dist.new_group())
+        interfaces.append(braid.stats()["interface"])
+        dist.destroy_process_group(group)
+        check_usable()
+        return [*interfaces, braid.stats()["interface"]]
+
+    assert run(3, body, backend=None, lab=network, hosts=[0, 0, 1]) == [["lo", "eth0", "lo"]] * 3
+
+
+@pytest.mark.newest_only
+def test_a_later_group_takes_the_interface_that_leads_to_its_own_store(lab):
+    network = lab("pair", "--second-nic")
+    address = network.shell(0, "ip -4 -brief address show eth1").split()[-1].partition("/")[0]
+
+    def body(rank):
+        group = separate_group(dist.TCPStore(address, int(os.environ["MASTER_PORT"])), "second", rank, 2)
+        assert sum_in(group, rank + 1) == 3
+        check_usable()
+        return braid.stats()["interface"]
+
+    assert run(2, body, lab=network) == ["eth1"] * 2
+
+
+@pytest.mark.newest_only
+def test_loopback_is_named_as_the_cause_when_a_variable_keeps_a_rank_there(lab):
+    def body(rank):
+        if rank == 1:
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        return failure_of(dist.init_process_group, "braid")
+
+    for message in run(2, body, backend=None, lab=lab("pair")):
+        assert "rank 1 cannot start: it listens on 127.0.0.1" in message and "GLOO_SOCKET_IFNAME" in message
+
+
+@pytest.mark.newest_only
+def test_a_job_on_one_host_needs_no_network(lab, tmp_path):
+    (network := lab("pair")).shell(0, "ip link delete eth0")
+
+    def body(rank):
+        dist.init_process_group("braid", f"file://{tmp_path}/store", rank=rank, world_size=3)
+        check_usable()
+        part = dist.new_group([0, 2])
+        if rank != 1:
+            check_usable(part)
+        return braid.stats()["interface"]
+
+    env = {"MASTER_ADDR": "localhost"}
+    assert run(3, body, backend=None, lab=network, hosts=[0] * 3, env=env) == ["lo"] * 3
+
+
+def test_a_group_that_waits_for_a_late_member_holds_up_no_other():
+    def body(rank):
+        def serve(client):
+            return sum_in(separate_group(client_of_store(), f"client{client}", min(rank, 1), 2, 30), client)
+
+        notes = client_of_store()
+        if rank == 0:
+            with ThreadPoolExecutor(1) as pool:
+                late = pool.submit(serve, 1)
+                time.sleep(0.5)
+                return [serve(2), notes.set("served", ""), late.result()][::2]
+        if rank == 1:
+            notes.wait(["served"])
+        return serve(rank)
+
+    assert run(3, body) == [[4, 2], 2, 4]
+
+
+def test_groups_of_the_same_ranks_that_are_made_at_once_stay_apart():
+    def body(rank):
+        def use(number):
+            together.wait()
+            group = separate_group(stores[number], f"{turn}/{number}", rank, 3)
+            return [sum_in(group, 10**number) for _ in range(3)]
+
+        stores, together = [client_of_store() for _ in range(5)], threading.Barrier(5)
+        for turn in range(3):  # noqa: B007
+            with ThreadPoolExecutor(5) as pool:
+                assert list(pool.map(use, range(5))) == [[3 * 10**number] * 3 for number in range(5)]
+
+    run(3, body)
+
+
+@pytest.mark.parametrize("wait", ["small", "large", "message"])
+def test_after_a_time_out_old_and_new_groups_work_and_the_latecomers_data_lands_nowhere(wait):
+    def body(rank):
+        spare, doomed, notes = dist.new_group(), dist.new_group(), client_of_store()
+        check_usable(spare)
+        doomed._get_backend(torch.device("cpu")).set_timeout(seconds(0.3))
+        tensor = torch.full((100_000 if wait == "large" else 1,), 1000)
+        if rank == 1:
+            notes.wait(["timed out"])
+        if wait == "message":
+            message = failure_of(dist.send if rank else dist.recv, tensor, 1 - rank, group=doomed)
+        else:
+            message = failure_of(lambda: (dist.all_reduce(tensor, group=doomed), dist.barrier(doomed)))
+        notes.set("timed out", "")
+        for group in dist.new_group(), spare, dist.group.WORLD:
+            check_usable(group)
+            assert sum_in(group, rank + 1) == 3
+        return message
+
+    assert all("rank 1 never arrived" in message for message in run(2, body, env={"BRAID_LINK": "udp"}))
+
+
+@pytest.mark.newest_only
+def test_making_a_group_ends_in_time_when_the_stores_process_is_stopped():
+    def body(rank):
+        notes = client_of_store()
+        if rank == 0:
+            notes.set("pid", str(os.getpid()))
+        else:
+            os.kill(pid := int(notes.get("pid")), signal.SIGSTOP)
+            try:
+                assert "store did not answer" in failure_of(dist.new_group, timeout=seconds(0.2))
+            finally:
+                os.kill(pid, signal.SIGCONT)
+        check_usable()
+
+    run(2, body, env={"BRAID_PEER_TIMEOUT": "100"})
 
 
 def test_braid_log_silences_the_line_about_the_link():

@@ -19,7 +19,7 @@ use crate::messenger::Messenger;
 use crate::model::{self, Costs, Model};
 use crate::run::{Buffers, Cargo, Runner};
 use crate::schedule::{self, EAGER_LIMIT, Layout, Plan, Task};
-use crate::signature::{Collective, Signature, digest};
+use crate::signature::{Collective, Origin, Signature, digest};
 use crate::survey::{self, Survey};
 
 /// The channel of [`Communicator::new`]: "coll" in ASCII.
@@ -101,7 +101,8 @@ impl Communicator {
         *lock(&self.runner.members.name) = name.into();
     }
 
-    /// Limits each later collective. At first there is no limit: a dead rank is an error, and a slow one is waited for.
+    /// Limits each later collective, and the wait for the last sends when this is dropped. At first there is no limit: a
+    /// dead rank is an error, and a slow one is waited for.
     ///
     /// Finding out which ranks are missing takes up to two seconds more.
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
@@ -118,6 +119,19 @@ impl Communicator {
     /// Every rank must set the same.
     pub fn set_algorithm(&mut self, algorithm: Option<Algorithm>) {
         self.forced = Ok(algorithm);
+    }
+
+    /// Says who makes the later calls, for a layer in which several may, so that calls which look alike can be told
+    /// apart. Ranks that name different callbacks fail. Different threads only show in
+    /// [`threads_differed`](Self::threads_differed), since ranks need not have the same ones.
+    pub fn set_origin(&mut self, callback: Option<&str>, thread: &str) {
+        let digest = |name: &str| digest(name.bytes().map(usize::from));
+        self.runner.origin = Origin { callback: callback.map(digest), thread: digest(thread) };
+    }
+
+    /// Whether the ranks named different threads for the last collective. All get the same answer.
+    pub fn threads_differed(&self) -> bool {
+        self.runner.threads_differed
     }
 
     /// A thread that waits calls `interrupt` every 50 ms. If that returns true, the communicator fails.
@@ -143,6 +157,12 @@ impl Communicator {
     /// Lets another thread fail the communicator, even during a call.
     pub fn abort_handle(&self) -> AbortHandle {
         AbortHandle(Arc::downgrade(&self.runner.members))
+    }
+
+    /// From now on, a failure of either of the two fails the other, with the same error.
+    pub fn fail_with(&mut self, other: &mut Self) {
+        lock(&self.runner.members.followers).push(Arc::downgrade(&other.runner.members));
+        lock(&other.runner.members.followers).push(Arc::downgrade(&self.runner.members));
     }
 
     /// Fails the communicator on every rank, with `cause`.

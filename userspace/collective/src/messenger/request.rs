@@ -161,7 +161,8 @@ impl Request {
         missing.sort_unstable();
         missing.dedup();
         let what = if self.kind == Kind::Send { "send" } else { "receive" };
-        Error::TimedOut { call: format!("a {what} with tag {}{}", self.tag, members.of_group()), timeout, missing }
+        let call = format!("a {what} with tag {}{}", self.tag, members.of_group());
+        Error::TimedOut { call, timeout, missing, silent: Vec::new() }
     }
 }
 

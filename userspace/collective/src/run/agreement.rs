@@ -3,6 +3,8 @@
 //! The pattern depends only on the world's size, so ranks that disagree on everything else still meet in it. A rank
 //! passes a round only if its partner's signature equals its own, so the last round proves that all are equal. A small
 //! all-reduce travels in the same messages, and needs no others.
+//!
+//! A word for the calling thread goes with the signature. It may differ, and then every rank learns that it did.
 
 use braid::{Rank, Transfer};
 
@@ -11,9 +13,12 @@ use crate::error::{Error, SAME_CALLS};
 use crate::members::{Members, tag};
 use crate::reduce::Kernel;
 use crate::schedule::EAGER_LIMIT;
-use crate::signature::{SIGNATURE_LEN, Signature};
+use crate::signature::{Origin, SIGNATURE_LEN, Signature};
 
-pub(crate) const CARGO_LIMIT: usize = EAGER_LIMIT - SIGNATURE_LEN;
+pub(crate) const CARGO_LIMIT: usize = EAGER_LIMIT - HEAD_LEN;
+const HEAD_LEN: usize = SIGNATURE_LEN + size_of::<u64>();
+/// Stands for the thread once two ranks have named different ones.
+const SEVERAL_THREADS: u64 = u64::MAX;
 
 /// What follows the signature.
 pub(crate) enum Cargo<'a> {
@@ -45,6 +50,7 @@ pub(super) fn hops(Rank(rank): Rank, world: usize) -> Vec<Hop> {
 
 pub(super) struct Agreement<'a> {
     signature: Signature,
+    thread: u64,
     cargo: Cargo<'a>,
     call: u64,
     hops_done: usize,
@@ -63,8 +69,14 @@ impl Cargo<'_> {
 }
 
 impl<'a> Agreement<'a> {
-    pub fn new(signature: Signature, cargo: Cargo<'a>, call: u64) -> Self {
-        Self { signature, cargo, call, hops_done: 0, awaited: None }
+    pub fn new(signature: Signature, origin: Origin, cargo: Cargo<'a>, call: u64) -> Self {
+        let signature = signature.made_by(origin.callback);
+        Self { signature, thread: origin.thread, cargo, call, hops_done: 0, awaited: None }
+    }
+
+    /// The same on every rank, at the end.
+    pub fn threads_differ(&self) -> bool {
+        self.thread == SEVERAL_THREADS
     }
 
     pub fn can_advance(&self) -> bool {
@@ -76,8 +88,8 @@ impl<'a> Agreement<'a> {
         while let Some(&hop) = hops.get(self.hops_done) {
             match hop {
                 Hop::Send(peer) => {
-                    let signature = bytemuck::bytes_of(&self.signature);
-                    pool.send(members.channel(peer)?, tag::AGREEMENT, signature, self.cargo.bytes())?;
+                    let parts = [bytemuck::bytes_of(&self.signature), &self.thread.to_ne_bytes(), self.cargo.bytes()];
+                    pool.send(members, peer, tag::AGREEMENT, &parts)?;
                 }
                 Hop::Combine(peer) | Hop::Adopt(peer) => {
                     if self.awaited.is_none() {
@@ -85,7 +97,10 @@ impl<'a> Agreement<'a> {
                     }
                     let Some(transfer) = self.awaited.take_if(|transfer| transfer.is_done()) else { return Ok(false) };
                     let message = transfer.wait().map_err(braid::Error::from)?;
-                    let theirs = self.check(&message.region[..message.len], members, peer)?;
+                    let (thread, theirs) = self.check(&message.region[..message.len], members, peer)?;
+                    if thread != self.thread {
+                        self.thread = SEVERAL_THREADS;
+                    }
                     match &mut self.cargo {
                         Cargo::Reduced(own, _) if hop == Hop::Adopt(peer) => own.copy_from_slice(theirs),
                         Cargo::Reduced(own, kernel) => kernel(own, theirs),
@@ -99,17 +114,21 @@ impl<'a> Agreement<'a> {
         Ok(true)
     }
 
-    /// Returns the message's cargo, if `peer` is making the same call.
-    fn check<'m>(&self, message: &'m [u8], members: &Members, peer: Rank) -> Result<&'m [u8], Error> {
+    /// Returns the message's thread and cargo, if `peer` is making the same call.
+    fn check<'m>(&self, message: &'m [u8], members: &Members, peer: Rank) -> Result<(u64, &'m [u8]), Error> {
         let (own, own_cargo) = (&self.signature, self.cargo.bytes());
-        let (here, there, advice) = match Signature::parse(message) {
-            Some((theirs, cargo)) => match self.differing_block(cargo).filter(|_| own.is_same_call(&theirs)) {
+        let parsed = Signature::parse(message).and_then(|(theirs, rest)| Some((theirs, rest.split_first_chunk()?)));
+        let (here, there, advice) = match parsed {
+            Some((theirs, (&thread, cargo))) => match self.differing_block(cargo).filter(|_| own.is_same_call(&theirs))
+            {
                 Some((block, own_len, their_len)) => {
                     let owner = members.job_rank(block);
                     let describe = |len| format!("{} with {len} bytes in rank {owner}'s block", own.call());
                     (describe(own_len), describe(their_len), SAME_CALLS)
                 }
-                None if theirs == *own && cargo.len() == own_cargo.len() => return Ok(cargo),
+                None if theirs == *own && cargo.len() == own_cargo.len() => {
+                    return Ok((u64::from_ne_bytes(thread), cargo));
+                }
                 None => own.contrast(&theirs),
             },
             None => (own.call(), "something unreadable".into(), "run the same release of braid on every rank"),

@@ -117,7 +117,7 @@ impl<'a> Execution<'a> {
                 let region = self.start(index).next().expect("every step has a span");
                 let transfer = match action {
                     Action::Send(_) if span.len <= COPIED_MAX && pool.has_room() => {
-                        pool.send(channel, tag::DATA, &[], &region)?;
+                        pool.send(self.members, peer, tag::DATA, &[&region])?;
                         self.end(index);
                         continue;
                     }

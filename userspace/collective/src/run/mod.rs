@@ -21,7 +21,7 @@ use crate::error::Error;
 use crate::members::{Members, TICK};
 use crate::reduce::Kernel;
 use crate::schedule::Plan;
-use crate::signature::Signature;
+use crate::signature::{Origin, Signature};
 
 /// More scratch memory than this is freed after the call that needed it. Rings and trees need under 7 MiB.
 const SCRATCH_KEPT: usize = 32 << 20;
@@ -42,6 +42,9 @@ pub(crate) struct Runner {
     pub timeout: Option<Duration>,
     /// The number of the user's call in progress, from 1.
     pub call: u64,
+    pub origin: Origin,
+    /// Whether the ranks named different threads in the last agreement.
+    pub threads_differed: bool,
     pub members: Arc<Members>,
 }
 
@@ -78,8 +81,8 @@ impl Patience {
 impl Runner {
     pub fn new(members: Arc<Members>) -> Self {
         let hops = agreement::hops(members.group.rank(), members.group.world());
-        let (pool, roll_call, scratch) = Default::default();
-        Self { pool, hops, roll_call, scratch, timeout: None, call: 0, members }
+        let (pool, roll_call, scratch, origin) = Default::default();
+        Self { pool, hops, roll_call, scratch, timeout: None, call: 0, origin, threads_differed: false, members }
     }
 
     /// Returns once every rank has shown the same signature.
@@ -110,7 +113,7 @@ impl Runner {
         cargo: Cargo,
         mut execution: Option<&mut Execution>,
     ) -> Result<(), Error> {
-        let mut agreement = Agreement::new(signature, cargo, self.call);
+        let mut agreement = Agreement::new(signature, self.origin, cargo, self.call);
         let (mut patience, mut ticks) = (Patience::new(self.timeout), false);
         let mut wrong_length = None;
         loop {
@@ -129,6 +132,7 @@ impl Runner {
                 Err(error) => return Err(error),
             }
             if agreed && execution.is_none() {
+                self.threads_differed = agreement.threads_differ();
                 return wrong_length.map_or_else(|| self.pool.reap(), Err);
             }
             if ticks {
@@ -159,17 +163,44 @@ impl Runner {
             heard?;
         }
         let Some(timeout) = patience.expired() else { return Ok(()) };
-        let missing = if agreed { Vec::new() } else { self.roll_call.take(members, self.call, patience.started)? };
+        let (missing, silent) = if agreed {
+            (Vec::new(), self.roll_call.silent(members, self.call, patience.started)?)
+        } else {
+            (self.roll_call.take(members, self.call, patience.started)?, Vec::new())
+        };
         let call = format!("{} (call {}{})", signature.name(), self.call, members.of_group());
-        Err(Error::TimedOut { call, timeout, missing })
+        Err(Error::TimedOut { call, timeout, missing, silent })
+    }
+
+    /// Waits until every small send is acknowledged or has failed.
+    fn flush(&self) -> Result<(), Error> {
+        let (members, mut patience) = (&*self.members, Patience::new(self.timeout));
+        let is_flushed = || self.pool.awaited().next().is_none();
+        while !is_flushed() {
+            if patience.wait(members, is_flushed) {
+                members.ensure_uninterrupted()?;
+                if let Some(timeout) = patience.expired().filter(|_| !is_flushed()) {
+                    let (call, silent) = (format!("the close{}", members.of_group()), self.pool.awaited());
+                    return Err(Error::TimedOut {
+                        call,
+                        timeout,
+                        missing: Vec::new(),
+                        silent: members.job_ranks(silent),
+                    });
+                }
+            }
+        }
+        Ok(())
     }
 }
 
 impl Drop for Runner {
     /// Other ranks may still need this one's last small sends.
     fn drop(&mut self) {
-        if !self.members.is_forked() {
-            self.pool.drain();
+        if !self.members.is_forked()
+            && let Err(error) = self.flush()
+        {
+            tracing::warn!("{}", self.members.fail(error));
         }
     }
 }

@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 
-use braid::{Channel, PeerFailure, Region, Transfer};
+use braid::{PeerFailure, Rank, Region, Transfer};
 
 use crate::error::{Error, is_orderly_close};
+use crate::members::Members;
 use crate::schedule::EAGER_LIMIT;
 
 /// Holds the pool to about 8 MiB, and is several agreements' worth in the largest world.
@@ -22,8 +23,8 @@ const fn size_index(len: usize) -> usize {
 #[derive(Default)]
 pub(super) struct Pool {
     free: [Vec<Region>; SIZES],
-    /// Oldest first: a send, and the rest of the region that it was cut from.
-    in_flight: VecDeque<(Transfer, Region)>,
+    /// Oldest first: a send, the rest of the region that it was cut from, and its receiver.
+    in_flight: VecDeque<(Transfer, Region, Rank)>,
 }
 
 impl Pool {
@@ -31,14 +32,17 @@ impl Pool {
         self.in_flight.len() < MAX_IN_FLIGHT
     }
 
-    /// Sends a copy of `head` and `body`, which together must be within the eager limit.
-    pub fn send(&mut self, channel: &Channel, tag: u32, head: &[u8], body: &[u8]) -> braid::Result<()> {
-        let len = head.len() + body.len();
+    /// Sends a copy of `parts`, which together must be within the eager limit.
+    pub fn send(&mut self, members: &Members, to: Rank, tag: u32, parts: &[&[u8]]) -> braid::Result<()> {
+        let len = parts.iter().map(|part| part.len()).sum();
         let mut region = self.take(len)?;
         let rest = region.split_off(len);
-        region[..head.len()].copy_from_slice(head);
-        region[head.len()..].copy_from_slice(body);
-        self.in_flight.push_back((channel.send(tag, region), rest));
+        let mut at = 0;
+        for part in parts {
+            region[at..at + part.len()].copy_from_slice(part);
+            at += part.len();
+        }
+        self.in_flight.push_back((members.channel(to)?.send(tag, region), rest, to));
         Ok(())
     }
 
@@ -55,7 +59,7 @@ impl Pool {
     /// Takes back the sends that have ended. It fails if a peer gave up, so that a rank which comes too late does not
     /// succeed on the messages that were left for it.
     pub fn reap(&mut self) -> Result<(), Error> {
-        while let Some((transfer, rest)) = self.in_flight.pop_front_if(|(transfer, _)| transfer.is_done()) {
+        while let Some((transfer, rest, _)) = self.in_flight.pop_front_if(|(transfer, ..)| transfer.is_done()) {
             match transfer.wait().map_err(braid::Error::from) {
                 Ok(mut sent) => {
                     if sent.region.unsplit(rest).is_ok() {
@@ -71,9 +75,9 @@ impl Pool {
         Ok(())
     }
 
-    /// Waits until every send is acknowledged or has failed.
-    pub fn drain(&mut self) {
-        self.in_flight.drain(..).for_each(|(transfer, _)| drop(transfer.wait()));
+    /// The receiver of each send that is neither acknowledged nor failed.
+    pub fn awaited(&self) -> impl Iterator<Item = Rank> {
+        self.in_flight.iter().filter(|(transfer, ..)| !transfer.is_done()).map(|&(.., to)| to)
     }
 }
 

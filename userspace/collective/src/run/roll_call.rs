@@ -1,11 +1,11 @@
-//! Finds out, after a time-out, which ranks never arrived.
+//! Finds out, after a time-out, which ranks never arrived, or arrived and then stopped.
 //!
 //! No rank leaves a collective before all have entered it, so those that did arrive are still waiting and can answer.
 //! The caller tells every rank where it is, and a rank that is told replies in kind. A waiting rank listens only to
 //! the ranks that are connected to it, which a caller always is, so a long wait opens no connections.
 
+use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use braid::{Rank, Region, Transfer};
@@ -32,7 +32,7 @@ struct Peer {
 #[derive(Default)]
 pub(super) struct RollCall {
     peers: HashMap<Rank, Peer>,
-    told: HashSet<Rank>,
+    told: HashMap<Rank, Transfer>,
     listed: Option<Instant>,
 }
 
@@ -68,9 +68,19 @@ impl RollCall {
             // Everyone has answered, so those to blame arrived during the roll call.
             missing.extend(members.others().filter(|rank| arrival(rank).flatten().is_some_and(|since| since > began)));
         }
-        missing.iter_mut().for_each(|rank| *rank = members.job_rank(*rank));
-        missing.sort_unstable();
-        Ok(missing)
+        Ok(members.job_ranks(missing))
+    }
+
+    /// The job ranks that do not even acknowledge a message, in order. One that has finished the call still does.
+    pub fn silent(&mut self, members: &Members, call: u64, since: Instant) -> Result<Vec<Rank>, Error> {
+        let mut patience = Patience::new(Some(ANSWER_LIMIT));
+        members.others().try_for_each(|rank| self.tell(members, rank, call, since))?;
+        let silent = || self.told.iter().filter(|(_, message)| !message.is_done()).map(|(&rank, _)| rank);
+        while patience.expired().is_none() && silent().next().is_some() {
+            patience.wait(members, || false);
+            members.ensure_uninterrupted()?;
+        }
+        Ok(members.job_ranks(silent()))
     }
 
     fn listen(&mut self, members: &Members, rank: Rank) -> Result<(), Error> {
@@ -82,9 +92,9 @@ impl RollCall {
 
     /// Once is enough: a roll call always ends in the communicator's failure.
     fn tell(&mut self, members: &Members, rank: Rank, call: u64, since: Instant) -> Result<(), Error> {
-        if self.told.insert(rank) {
+        if let Entry::Vacant(entry) = self.told.entry(rank) {
             let own: Whereabouts = [call, since.elapsed().as_micros() as u64];
-            drop(members.channel(rank)?.send(tag::ROLL_CALL, Region::copy_of(bytemuck::bytes_of(&own))?));
+            entry.insert(members.channel(rank)?.send(tag::ROLL_CALL, Region::copy_of(bytemuck::bytes_of(&own))?));
         }
         Ok(())
     }

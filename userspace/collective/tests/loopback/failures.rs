@@ -122,7 +122,7 @@ fn a_time_out_lists_every_rank_that_never_arrived_and_tells_the_latecomers() {
 fn a_rank_that_comes_during_the_roll_call_is_still_the_one_named() {
     on_ranks(2, |rank, communicator| {
         // The roll call has begun once rank 0 has sent more than its signature.
-        while rank == 1 && communicator.group().endpoint().peers().iter().all(|peer| peer.bytes_received < 64) {
+        while rank == 1 && communicator.group().endpoint().peers().iter().all(|peer| peer.bytes_received < 80) {
             std::thread::sleep(Duration::from_millis(10));
         }
         let timeout = Duration::from_millis(if rank == 0 { 100 } else { 60_000 });

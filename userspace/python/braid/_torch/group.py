@@ -35,9 +35,9 @@ class Group:
     def _start(
         self, opts: Any, gpu: torch.device | None, results: list[Tensor], action: Callable[..., None], *arguments: Any
     ) -> dist.Work:
-        call = (seconds(opts.timeout, self._timeout) if opts else self._timeout, _is_deterministic())
+        settings = (seconds(opts.timeout, self._timeout) if opts else self._timeout, _is_deterministic())
         self._started += 1
-        work = self._sequencer.run(bool(opts) and not opts.asyncOp, gpu, results, action, call, *arguments)
+        work = self._sequencer.run(bool(opts) and not opts.asyncOp, gpu, results, settings, action, *arguments)
         if self._batch is not None:
             self._batch.append(work)
         return work
@@ -75,8 +75,8 @@ class Group:
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """Always names every missing rank. torch's C++ passes options, and its Python the time-out itself."""
-        call = (seconds(getattr(timeout, "timeout", timeout), self._timeout), False)
-        self._sequencer.run(True, None, [], self._communicator.monitored_barrier, call)
+        settings = (seconds(getattr(timeout, "timeout", timeout), self._timeout), False)
+        self._sequencer.run(True, None, [], settings, self._communicator.monitored_barrier)
 
     def start_coalescing(self, _device: torch.device | None = None) -> None:
         self._batch = []

@@ -9,18 +9,26 @@ from __future__ import annotations
 
 import json
 import secrets
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from typing import Any
 
 import torch.distributed as dist
 
-# Ranks of releases that disagree on what follows must not meet.
+from braid import _native
+
+# Ranks of releases that disagree on how to exchange values must not meet.
 _GENERATION = "braid/1/generation"
-# Polling, unlike the store's own wait, lets Ctrl-C in. A large group slows down, to spare the store's one thread.
+# Polling, unlike the store's own wait, can be called off. A large group slows down, to spare the store's one thread.
 _FIRST_PAUSE = 0.001
 _LONGEST_PAUSE = 0.05
 _POLLS_PER_SECOND = 5000
+# How long past the time-out the store has, to show who is missing.
+_STORE_GRACE_SECONDS = 5.0
+# Enough for a meeting that was called off to end, unless the store hangs.
+_LAST_POLL_SECONDS = 0.5
 
 
 class NeverJoinedError(RuntimeError):
@@ -47,14 +55,13 @@ class Meeting:
         self._token = secrets.token_hex(8)
         self._round = 0
         self._listeners = 0
-        if place == 0:
-            store.set(_GENERATION, self._token)
+        self._is_abandoned = False
 
     def exchange(self, value: Any) -> list[Any]:
         """Every member's value, in order. Values are JSON."""
         self._round += 1
         card = {"token": self._token, "value": value}
-        roster = self._collect(card) if self._place == 0 else self._hand_in(card)
+        roster = self._in_time(lambda: self._collect(card) if self._place == 0 else self._hand_in(card))
         missing = [rank for rank, card in zip(self._members, roster, strict=True) if card is None]
         if missing:
             raise NeverJoinedError(missing, self._timeout)
@@ -62,13 +69,37 @@ class Meeting:
 
     def wait_until_heard(self, patience: float) -> None:
         """For the first member, whose exit may end the store, before it raises what the last roster says."""
-        if self._place == 0:
-            self._deadline = time.monotonic() + patience
-            for _ in self._polls():
-                if self._store.add(self._key(self._token, "heard"), 0) >= self._listeners:
-                    return
+        if self._place == 0 and not self._is_abandoned:
+            self._deadline, heard = time.monotonic() + patience, self._key(self._token, "heard")
+            self._in_time(lambda: any(self._store.add(heard, 0) >= self._listeners for _ in self._polls()))
+
+    def _in_time(self, talk: Callable[[], Any]) -> Any:
+        """Talks to the store on another thread: if its host is stopped, a call to it heeds no time-out or Ctrl-C."""
+        outcome: futures.Future[Any] = futures.Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(talk())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        (thread := threading.Thread(target=run, name="braid-meeting", daemon=True)).start()
+        try:
+            thread.join(min(max(self._deadline - time.monotonic(), 0) + _STORE_GRACE_SECONDS, threading.TIMEOUT_MAX))
+        finally:
+            if not outcome.done():
+                self._is_abandoned = True
+                thread.join(_LAST_POLL_SECONDS)
+        if self._is_abandoned:
+            raise _native.Error(
+                f"torch's store did not answer within the group's time-out of {self._timeout:g} s; see what the "
+                "process that serves it is doing, which is usually rank 0 or its launcher"
+            )
+        return outcome.result()
 
     def _collect(self, own: Any) -> list[Any]:
+        if self._round == 1:
+            self._store.set(_GENERATION, self._token)
         roster = [own] + [None] * (len(self._members) - 1)
         absent = list(range(len(roster) - 1, 0, -1))
         for _ in self._polls():
@@ -112,7 +143,7 @@ class Meeting:
     def _polls(self) -> Iterator[None]:
         pause, longest = _FIRST_PAUSE, max(_LONGEST_PAUSE, len(self._members) / _POLLS_PER_SECOND)
         yield
-        while time.monotonic() < self._deadline:
+        while time.monotonic() < self._deadline and not self._is_abandoned:
             time.sleep(pause)
             pause = min(2 * pause, longest)
             yield

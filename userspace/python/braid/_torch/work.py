@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch.futures import Future
 
 from braid import _native
+from braid._torch.origin import Source, next_moment, sources, this_thread
+
+if TYPE_CHECKING:
+    from braid._torch.sequencer import Sequencer
+
+# torch's own, before `callbacks` wraps it.
+_then = torch._C.Future.then
 
 
 def translated(error: _native.Error) -> Exception:
@@ -29,10 +37,11 @@ class Finished(dist.Work):
     """An operation that has succeeded, and the base of those that may not have yet."""
 
     _error: BaseException | None = None
+    moment = 0
 
-    def __init__(self, results: list[torch.Tensor]) -> None:
+    def __init__(self, results: list[torch.Tensor], home: Sequencer | None = None, call: int = 0) -> None:
         super().__init__()
-        self._results = results
+        self._results, self._home, self._call = results, home, call
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -57,19 +66,26 @@ class Finished(dist.Work):
         self.wait()
 
     def get_future(self) -> Future[Any]:
-        future = self._new_future()
+        future: Future[Any] = Future(devices=list(self._devices()))
         future.set_result(self._results)
-        return future
+        return self._marked(future)
 
-    def _new_future(self) -> Future[Any]:
-        return Future(devices=list({tensor.device for tensor in self._results if tensor.is_cuda}))
+    def _devices(self) -> frozenset[torch.device]:
+        return frozenset(tensor.device for tensor in self._results if tensor.is_cuda)
+
+    def _marked(self, future: Future[Any], *followers: list[Pending]) -> Future[Any]:
+        sources[future] = this_thread.source = Source(self._home, self._call, self.moment, self._devices(), followers)
+        return future
 
 
 class Pending(Finished):
     """An operation that another thread will finish."""
 
-    def __init__(self, results: list[torch.Tensor]) -> None:
-        super().__init__(results)
+    def __init__(self, results: list[torch.Tensor], home: Sequencer | None = None, call: int = 0) -> None:
+        super().__init__(results, home, call)
+        self.moment = next_moment()
+        # Its futures' callbacks that were put off. Programs count on those having run when `wait` returns.
+        self._followers: list[Pending] = []
         self._lock = threading.Lock()
         self._finisher: int | None = None
         self._futures: list[Future[Any]] = []
@@ -89,6 +105,22 @@ class Pending(Finished):
             self._is_settled = True
             self._running.release()
 
+    def finish_by(self, job: Callable[[], None]) -> None:
+        try:
+            job()
+        except BaseException as error:
+            self.finish(error)
+        else:
+            self.finish(None)
+
+    def has_ended_by(self, deadline: float | None) -> bool:
+        if not self._is_settled:
+            patience = -1 if deadline is None else min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
+            if not self._running.acquire(timeout=patience):
+                return False
+            self._running.release()
+        return True
+
     def _complete(self, future: Future[Any]) -> None:
         if self._error is None:
             future.set_result(self._results)
@@ -96,15 +128,16 @@ class Pending(Finished):
             future.set_exception(self._error if isinstance(self._error, Exception) else RuntimeError(repr(self._error)))
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        limit = seconds(timeout, None)
+        deadline = limit and time.monotonic() + limit
         # A future's callback may wait for its own work.
-        if not self._is_settled and self._finisher != threading.get_ident():
-            limit = seconds(timeout, None)
-            if not self._running.acquire(timeout=limit or -1):
+        own = [] if self._finisher == threading.get_ident() else [self]
+        for work in own if this_thread.callback else own + self._followers:
+            if not work.has_ended_by(deadline):
                 raise dist.DistBackendError(
                     f"braid: wait() timed out after {limit:g} s. The operation goes on until the group's own "
                     "time-out, which names the ranks that never arrived"
                 )
-            self._running.release()
         if self._error:
             raise self._error
         return True
@@ -113,7 +146,7 @@ class Pending(Finished):
         return self._finisher is not None
 
     def get_future(self) -> Future[Any]:
-        future = self._new_future()
+        future: Future[Any] = Future(devices=list(self._devices()))
         with self._lock:
             if is_running := self._finisher is None:
                 self._futures.append(future)
@@ -121,7 +154,9 @@ class Pending(Finished):
             self._complete(future)
         # Older torch keeps a future's exception as its value, which DDP's C++ takes for a tensor. What a callback
         # raises is a real error.
-        return future if hasattr(future, "_set_exception") else future.then(lambda done: done.wait())
+        if not hasattr(future, "_set_exception"):
+            future = _then(future, lambda done: done.wait())
+        return self._marked(future, self._followers)
 
 
 class Awaited(Pending):

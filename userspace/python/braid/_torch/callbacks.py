@@ -1,0 +1,140 @@
+"""Gives each future's callback its place in the order: the moment at which it was attached.
+
+torch runs a callback at once if its future is complete, and otherwise when it completes, which differs between ranks.
+So a callback on an unfinished future of braid's waits behind what the program had started when it attached it.
+
+torch tells a backend nothing of callbacks, and may hand the program a new object for the future that a work made. That
+is why this module wraps torch's own functions. Other futures behave as ever, but their callbacks are given a name for
+the ranks to compare.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial, wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.futures import Future
+
+from braid._torch.origin import Callback, Source, attachments, next_moment, running, sources, this_thread
+from braid._torch.work import Pending
+
+_THREAD_NAME = "braid-callback"
+_add_done_callback = torch._C.Future.add_done_callback
+# The callbacks that were put off and have not ended, each as a work.
+_unfinished: dict[int, Pending] = {}
+os.register_at_fork(after_in_child=_unfinished.clear)
+
+
+def _watch() -> None:
+    _wrap(dist.Work, "get_future", _get_future)
+    _wrap(torch._C, "_collect_all", _collect_all)
+    _wrap(torch._C.Future, "then", _attach)
+    _wrap(torch._C.Future, "add_done_callback", _attach)
+
+
+def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, wraps(original)(lambda *arguments, **keywords: wrapper(original, *arguments, **keywords)))
+
+
+def _get_future(original: Callable[..., Future[Any]], work: dist.Work) -> Future[Any]:
+    this_thread.source = None
+    future = original(work)
+    if source := this_thread.source:
+        sources[future] = source
+    return future
+
+
+def _collect_all(original: Callable[..., Future[Any]], futures: list[Future[Any]]) -> Future[Any]:
+    future = original(futures)
+    parts = [source for each in futures if (source := sources.get(each))]
+    if parts and len(parts) == len(futures):
+        homes, calls, moments, devices, followers = zip(*parts, strict=True)
+        home = homes[0] if len(set(homes)) == 1 else None
+        sources[future] = Source(home, max(calls), max(moments), frozenset().union(*devices), sum(followers, ()))
+    return future
+
+
+def _attach(attach: Callable[..., Any], future: Future[Any], function: Callable[..., Any]) -> Any:
+    """`attach` is torch's `then` or `add_done_callback`."""
+    if not callable(function):
+        return attach(future, function)
+    source, outer = sources.get(future), this_thread.callback
+    thread = outer.thread if outer else threading.current_thread().name
+    if source and not outer:
+        callback = Callback(thread, source, next_moment())
+        source = source._replace(moment=callback.moment)
+        call = partial(_call, callback, function, future)
+        child = attach(future, call) if future.done() else _put_off(attach, future, call, source)
+    elif source and outer and outer.source and source.moment < outer.moment:
+        # It is a part of the callback that attaches it. Waiting for what is older than that cannot deadlock.
+        _wait(future)
+        child = attach(future, partial(_call, outer, function, future))
+    else:
+        name = getattr(function, "__qualname__", type(function).__qualname__)
+        attachments[name] += 1
+        callback = Callback(thread, function=name, ordinal=attachments[name])
+        return attach(future, lambda done: _call(callback, function, done))
+    if child is not None:
+        sources[child] = source
+    return child
+
+
+def _call(callback: Callback, function: Callable[..., Any], future: Future[Any], _trigger: object = None) -> Any:
+    with running(callback):
+        return function(future)
+
+
+def _wait(future: Future[Any]) -> None:
+    """Its failure is the callback's to find. On a GPU, this also puts the current streams behind the future's work."""
+    with suppress(Exception):
+        future.wait()
+
+
+def _put_off(attach: Callable[..., Any], future: Future[Any], call: Callable[..., Any], source: Source) -> Any:
+    """Attaches `call` to a future that completes at its place in the order."""
+    trigger: Future[None] = Future(devices=list(source.devices))
+    work = Pending([])
+
+    def call_when_ready(_trigger: object) -> Any:
+        _wait(future)
+        return call()
+
+    def fire() -> None:
+        try:
+            trigger.set_result(None)
+        finally:
+            _unfinished.pop(source.moment, None)
+
+    child = attach(trigger, call_when_ready)
+    _unfinished[source.moment] = work
+    for followers in source.followers:
+        followers.append(work)
+    if not (source.home and source.home.offer(work, fire)):
+        # Not on the thread that completes the future: it may have older work to do, which the callback would wait for.
+        thread = threading.Thread(target=work.finish_by, args=[fire], name=_THREAD_NAME, daemon=True)
+        _add_done_callback(future, lambda _: thread.start())
+    return child
+
+
+def wait_for_older(moment: int, patience: float | None) -> bool:
+    """Returns whether every callback that was attached before `moment` ended in time."""
+    deadline = None if patience is None else time.monotonic() + patience
+    return all(work.has_ended_by(deadline) for attached, work in _unfinished.copy().items() if attached < moment)
+
+
+def join_threads(patience: float) -> None:
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join(patience)
+
+
+# This module is first imported when a group is made.
+_watch()
