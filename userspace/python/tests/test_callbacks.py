@@ -267,8 +267,6 @@ def test_ranks_may_take_turns_on_whichever_threads_they_like():
     def body(rank):
         with ThreadPoolExecutor(2, "turns") as pool:
             list(pool.map(threading.Barrier(2).wait, [None] * 2))
-            if rank == 0:
-                pool.submit(int).result()
             for turn in range(12):
                 # Until the last task's thread is idle again.
                 time.sleep(0.02)

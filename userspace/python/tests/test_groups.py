@@ -1,10 +1,13 @@
 """Making, mixing and ending groups."""
 
 import os
+import re
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -306,6 +309,17 @@ def test_after_a_time_out_old_and_new_groups_work_and_the_latecomers_data_lands_
     assert all("rank 1 never arrived" in message for message in run(2, body, env={"BRAID_LINK": "udp"}))
 
 
+@contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        while Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "T":
+            time.sleep(0.01)
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
 @pytest.mark.newest_only
 def test_making_a_group_ends_in_time_when_the_stores_process_is_stopped():
     def body(rank):
@@ -313,14 +327,37 @@ def test_making_a_group_ends_in_time_when_the_stores_process_is_stopped():
         if rank == 0:
             notes.set("pid", str(os.getpid()))
         else:
-            os.kill(pid := int(notes.get("pid")), signal.SIGSTOP)
-            try:
+            with stopped(int(notes.get("pid"))):
                 assert "store did not answer" in failure_of(dist.new_group, timeout=seconds(0.2))
-            finally:
-                os.kill(pid, signal.SIGCONT)
         check_usable()
 
     run(2, body, env={"BRAID_PEER_TIMEOUT": "100"})
+
+
+@pytest.mark.newest_only
+def test_a_rank_that_stops_inside_a_call_is_named_by_that_call_or_by_the_groups_end():
+    def body(rank):
+        groups, tensors = [dist.new_group() for _ in range(2)], [torch.ones(1), torch.ones(1_000_000)]
+        notes, before = client_of_store(), braid.stats()["bytes_sent"]
+        if rank == 1:
+            works = [dist.all_reduce(each, group=its, async_op=True) for each, its in zip(tensors, groups, strict=True)]
+            # Until both have sent their signatures.
+            while braid.stats()["bytes_sent"] < before + 128:
+                time.sleep(0.01)
+            notes.set("pid", str(os.getpid()))
+            assert "rank 1 stopped answering" in failure_of(works[1].wait)
+        else:
+            with stopped(int(notes.get("pid"))):
+                for group in groups:
+                    group._get_backend(torch.device("cpu")).set_timeout(seconds(0.5))
+                dist.all_reduce(tensors[0], group=groups[0])
+                dist.destroy_process_group(groups[0])
+                assert "rank 1 stopped answering" in failure_of(dist.all_reduce, tensors[1], group=groups[1])
+        check_usable()
+        check_usable(dist.new_group())
+
+    (job := Job(2, body, env={"BRAID_PEER_TIMEOUT": "100"})).results()
+    assert re.search("the close of group .* timed out .* rank 1 stopped answering", job.output[0])
 
 
 def test_braid_log_silences_the_line_about_the_link():

@@ -98,6 +98,22 @@ fn a_bad_argument_is_refused_and_fails_the_others_with_its_cause() {
 }
 
 #[test]
+fn every_rank_learns_that_threads_differed_and_different_callbacks_fail() {
+    on_ranks(5, |rank, communicator| {
+        for odd in 0..=5 {
+            communicator.set_origin(Some("hook"), if rank == odd { "helper" } else { "main" });
+            communicator.barrier().unwrap();
+            assert_eq!(communicator.threads_differed(), odd < 5);
+        }
+    });
+    on_ranks(2, |rank, communicator| {
+        communicator.set_origin((rank == 1).then_some("hook"), "main");
+        let sides = ["rank 0 called barrier outside any callback", "rank 1 called barrier from callback"];
+        assert_shows(&communicator.barrier().unwrap_err(), &sides);
+    });
+}
+
+#[test]
 fn a_time_out_lists_every_rank_that_never_arrived_and_tells_the_latecomers() {
     // Job rank 6 is not a member. The absent ones cut rank 0 of the group off from all its partners.
     let (members, absent, over) = ([5, 4, 3, 2, 1, 0], [1, 3, 4], Barrier::new(6));

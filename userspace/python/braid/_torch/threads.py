@@ -12,6 +12,7 @@ import zlib
 from array import array
 from collections.abc import Iterable
 from concurrent.futures import thread as pools
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from braid import _native
@@ -40,6 +41,9 @@ def crossed_ranks(
         first, *rest = table[rank * len(own) : (rank + 1) * len(own)]
         for other in sorted(set(rest) - {first}):
             if (other, first) in seen:
+                # So that every rank has found this before any ends the group.
+                with suppress(_native.Error):
+                    communicator.barrier(call)
                 return seen[other, first], rank
             seen.setdefault((first, other), rank)
     return None
