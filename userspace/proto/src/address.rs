@@ -30,8 +30,9 @@ pub struct Address {
     pub(crate) identity: Identity,
 }
 
-/// Which endpoint an address is of.
+/// Which endpoint an address is of. It is packed since an address is part of errors, which every transfer has room for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[repr(Rust, packed(2))]
 pub(crate) struct Identity {
     /// It is on the wire.
     pub endpoint: u64,

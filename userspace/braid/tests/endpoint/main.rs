@@ -305,3 +305,12 @@ fn an_endpoints_ports_and_id_without_its_secret_let_nobody_in() {
     assert!(matches!(error, Error::Peer { failure: PeerFailure::Unreachable(_), .. }), "{error}");
     assert!(own.peers().is_empty() && own.stats().packets_stray > 0);
 }
+
+#[test]
+fn a_channels_cause_arrives_though_its_endpoint_is_dropped_at_once() {
+    let (left, right) = (endpoint(), endpoint());
+    left.connect(&right.address()).unwrap().channel(0).close("rank 7 is gone");
+    drop(left);
+    let error = fails(right.accept(PATIENCE).unwrap().channel(0).recv(0, Region::default()));
+    assert!(error.to_string().ends_with("gave up: rank 7 is gone"), "{error}");
+}

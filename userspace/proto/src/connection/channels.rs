@@ -19,15 +19,23 @@ struct Closure {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct ClosedChannels(FxHashMap<u32, Closure>);
+pub(super) struct ClosedChannels {
+    closures: FxHashMap<u32, Closure>,
+    /// How many of them have a cause that the peer may not have heard.
+    untold: usize,
+}
 
 impl ClosedChannels {
     pub fn contains(&self, channel: u32) -> bool {
-        self.0.contains_key(&channel)
+        self.closures.contains_key(&channel)
     }
 
     pub fn failure(&self, channel: u32) -> Option<&Failure> {
-        self.0.get(&channel).map(|closure| &closure.failure)
+        self.closures.get(&channel).map(|closure| &closure.failure)
+    }
+
+    pub fn has_untold_cause(&self) -> bool {
+        self.untold > 0
     }
 
     /// The cause that goes with the channel's reset: none if the peer closed it.
@@ -38,17 +46,19 @@ impl ClosedChannels {
 
 impl<P: Policy> Connection<P> {
     pub fn close_channel(&mut self, channel: u32, cause: &str, context: &mut Context) {
+        self.closed_channels.untold += usize::from(!cause.is_empty() && !self.closed_channels.contains(channel));
         self.end_channel(channel, Failure::ClosedChannel { cause: cause.into() }, context);
         self.inbox.discard_unmatched(channel, &mut context.events);
         self.count_as_sender(context);
     }
 
     pub(super) fn on_reset(&mut self, now: Instant, channel: u32, spent: u64, cause: &[u8], context: &mut Context) {
-        if self.closed_channels.0.len() >= STREAMS_MAX && !self.closed_channels.contains(channel) {
+        if self.closed_channels.closures.len() >= STREAMS_MAX && !self.closed_channels.contains(channel) {
             return self.on_violation(now, Failure::Violation { rule: "it closed too many channels" }, context);
         }
         let closure = self.end_channel(channel, Failure::PeerClosedChannel { cause: wire::printable(cause) }, context);
         if !std::mem::replace(&mut closure.settled, true) {
+            self.closed_channels.untold -= usize::from(!self.closed_channels.cause_to_tell(channel).is_empty());
             self.inbox.settle(channel, spent);
         }
     }
@@ -68,6 +78,6 @@ impl<P: Policy> Connection<P> {
             self.liveness.unstick(|stuck| self.outbox.unacked(stuck).is_none());
             self.queue_control(Control::Reset { channel, spent });
         }
-        self.closed_channels.0.entry(channel).or_insert(Closure { failure, settled: false })
+        self.closed_channels.closures.entry(channel).or_insert(Closure { failure, settled: false })
     }
 }

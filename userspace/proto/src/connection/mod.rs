@@ -246,7 +246,8 @@ impl<P: Policy> Connection<P> {
     }
 
     pub fn has_unfinished_sends(&self) -> bool {
-        !self.outbox.is_empty() || !self.held.is_empty() || self.writes.has_unsettled()
+        let owes_cause = self.failure.is_none() && self.closed_channels.has_untold_cause();
+        !self.outbox.is_empty() || !self.held.is_empty() || self.writes.has_unsettled() || owes_cause
     }
 
     pub fn stashed(&self) -> u64 {

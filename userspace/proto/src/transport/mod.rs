@@ -255,7 +255,7 @@ impl<P: Policy> Transport<P> {
         self.entries.get(id).map_or(true, |entry| entry.connection.is_closed() && !entry.connection.owes_ack())
     }
 
-    /// Whether any send is neither done nor failed.
+    /// Whether any send is neither done nor failed, or a peer has yet to hear why a channel was closed.
     pub fn has_unfinished_sends(&self) -> bool {
         self.entries.iter().any(|entry| entry.connection.has_unfinished_sends())
     }

@@ -74,7 +74,7 @@ impl<P: Policy> Transport<P> {
 
     /// The newest connection to `peer`, if there has been one.
     pub fn connection_to(&self, peer: &Address) -> Option<ConnectionId> {
-        self.by_endpoint.get(&peer.identity.endpoint).map(|latest| latest.id)
+        self.by_endpoint.get(&{ peer.identity.endpoint }).map(|latest| latest.id)
     }
 
     /// Keeps a connection to the allowed paths while any of them is healthy.
