@@ -78,7 +78,7 @@ def test_a_dead_rank_is_named_by_every_other(link):
 
     results = run(4, body, env={"BRAID_LINK": link})
     assert results.pop(2) == KILLED
-    assert all("rank 2" in message for messages in results for message in messages), results
+    assert all(re.search("rank 2 .* is gone", message) for messages in results for message in messages), results
 
 
 def test_a_rank_that_cannot_take_its_part_tells_the_others():

@@ -331,7 +331,7 @@ def test_making_a_group_ends_in_time_when_the_stores_process_is_stopped():
                 assert "store did not answer" in failure_of(dist.new_group, timeout=seconds(0.2))
         check_usable()
 
-    run(2, body, env={"BRAID_PEER_TIMEOUT": "100"})
+    run(2, body)
 
 
 @pytest.mark.newest_only
@@ -356,7 +356,7 @@ def test_a_rank_that_stops_inside_a_call_is_named_by_that_call_or_by_the_groups_
         check_usable()
         check_usable(dist.new_group())
 
-    (job := Job(2, body, env={"BRAID_PEER_TIMEOUT": "100"})).results()
+    (job := Job(2, body)).results()
     assert re.search("the close of group .* timed out .* rank 1 stopped answering", job.output[0])
 
 
@@ -364,3 +364,22 @@ def test_braid_log_silences_the_line_about_the_link():
     job = Job(1, lambda rank: check_usable(), env={"BRAID_LOG": "warn"})
     job.results()
     assert "link" not in job.output[0]
+
+
+@pytest.mark.parametrize("link", ["auto", "udp"])
+def test_ranks_talk_again_in_a_new_group_after_the_peer_time_out(link):
+    def body(rank):
+        notes, old = client_of_store(), dist.new_group()
+        check_usable(old)
+        if rank == 1:
+            notes.set("pid", str(os.getpid()))
+            notes.wait(["given up"])
+            assert "no answer" in failure_of(check_usable, old)
+        else:
+            with stopped(int(notes.get("pid"))):
+                message = failure_of(check_usable, old)
+            assert "rank 1" in message and "is stopped" in message, message
+            notes.set("given up", "")
+        check_usable(dist.new_group())
+
+    run(2, body, env={"BRAID_LINK": link, "BRAID_PEER_TIMEOUT": "3"})
