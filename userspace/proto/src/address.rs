@@ -1,7 +1,7 @@
 //! What one endpoint must know to reach another.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
 use crate::key::{Key, Secret};
@@ -22,12 +22,23 @@ pub struct Rail {
 /// form leaves that out.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Address {
-    pub(crate) main: Rail,
-    /// The second NIC's address and ports, so that a handshake survives the loss of the first. The text has room for
-    /// it only if both are IPv4.
-    spare: Option<(Ipv4Addr, u16, u16)>,
+    nics: Nics,
     pub(crate) presence_port: u16,
     pub(crate) identity: Identity,
+}
+
+/// An IP address, a steered port and a plain port.
+type Nic<Ip> = (Ip, u16, u16);
+
+/// With IPv4 there is room for a second NIC, so that a handshake survives the loss of the first.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Nics {
+    V4(Nic<Ipv4Addr>, Option<Nic<Ipv4Addr>>),
+    V6(Nic<Ipv6Addr>),
+}
+
+fn rail((ip, steered_port, plain_port): Nic<impl Into<IpAddr>>) -> Rail {
+    Rail { ip: ip.into(), steered_port, plain_port }
 }
 
 /// Which endpoint an address is of. It is packed since an address is part of errors, which every transfer has room for.
@@ -43,23 +54,36 @@ pub(crate) struct Identity {
 
 impl Address {
     pub(crate) fn new(main: Rail, further: &[Rail], presence_port: u16, identity: Identity) -> Self {
-        let spare = match (main.ip, further.first()) {
-            (IpAddr::V4(_), Some(&Rail { ip: IpAddr::V4(ip), steered_port, plain_port })) => {
-                Some((ip, steered_port, plain_port))
-            }
-            _ => None,
+        let spare = further.first().and_then(|spare| match spare.ip {
+            IpAddr::V4(ip) => Some((ip, spare.steered_port, spare.plain_port)),
+            IpAddr::V6(_) => None,
+        });
+        let nics = match main.ip {
+            IpAddr::V4(ip) => Nics::V4((ip, main.steered_port, main.plain_port), spare),
+            IpAddr::V6(ip) => Nics::V6((ip, main.steered_port, main.plain_port)),
         };
-        Self { main, spare, presence_port, identity }
+        Self { nics, presence_port, identity }
+    }
+
+    pub(crate) fn main(&self) -> Rail {
+        match self.nics {
+            Nics::V4(main, _) => rail(main),
+            Nics::V6(main) => rail(main),
+        }
+    }
+
+    fn spare(&self) -> Option<Nic<Ipv4Addr>> {
+        if let Nics::V4(_, spare) = self.nics { spare } else { None }
     }
 
     /// The IP address and the main UDP port.
     pub fn socket_addr(&self) -> SocketAddr {
-        SocketAddr::new(self.main.ip, self.main.steered_port)
+        SocketAddr::new(self.main().ip, self.main().steered_port)
     }
 
     /// The UDP port for packets that are sent through the kernel; the main port on an endpoint without AF_XDP.
     pub fn plain_port(&self) -> u16 {
-        self.main.plain_port
+        self.main().plain_port
     }
 
     /// The TCP port that shows whether the endpoint's process is running, stopped or gone.
@@ -70,8 +94,7 @@ impl Address {
     /// The NICs that are known before the handshake.
     #[doc(hidden)]
     pub fn rails(&self) -> Vec<Rail> {
-        let spare = self.spare.map(|(ip, steered_port, plain_port)| Rail { ip: ip.into(), steered_port, plain_port });
-        [self.main].into_iter().chain(spare).collect()
+        [self.main()].into_iter().chain(self.spare().map(rail)).collect()
     }
 }
 
@@ -85,7 +108,7 @@ impl fmt::Display for Address {
         let Identity { endpoint, secret, key_check } = self.identity;
         write!(f, "braid{VERSION}/{}/{}/{}", self.socket_addr(), self.plain_port(), self.presence_port)?;
         write!(f, "/{endpoint:016x}/{:032x}/{key_check:x}", u128::from_be_bytes(secret))?;
-        self.spare.map_or(Ok(()), |(ip, steered, plain)| write!(f, "/{:08x}{steered:04x}{plain:04x}", ip.to_bits()))
+        self.spare().map_or(Ok(()), |(ip, steered, plain)| write!(f, "/{:08x}{steered:04x}{plain:04x}", ip.to_bits()))
     }
 }
 
@@ -131,8 +154,8 @@ fn parse_fields<'a>(mut parts: impl Iterator<Item = &'a str>) -> Option<Address>
         Some(text) => word(text).filter(|_| main.ip.is_ipv4()).map(Some)?,
         None => None,
     };
-    let spare = spare.map(|bits| (Ipv4Addr::from_bits((bits >> 32) as u32), (bits >> 16) as u16, bits as u16));
-    parts.next().is_none().then_some(Address { main, spare, presence_port, identity })
+    let spare = spare.map(|bits| rail((Ipv4Addr::from_bits((bits >> 32) as u32), (bits >> 16) as u16, bits as u16)));
+    parts.next().is_none().then_some(Address::new(main, spare.as_slice(), presence_port, identity))
 }
 
 #[cfg(test)]

@@ -68,9 +68,9 @@ impl Application {
     }
 
     /// `region`, to be copied only after what is now in the stream.
-    pub fn hand_over(&self, region: &DeviceRegion) -> Result<DeviceRegion, String> {
+    pub fn hand_over(&self, region: &DeviceRegion) -> braid_gpu::Result<DeviceRegion> {
         // SAFETY: the stream is never destroyed.
-        unsafe { region.clone().after(self.stream.expose_provenance()) }.map_err(|error| error.to_string())
+        unsafe { region.clone().after(self.stream.expose_provenance()) }
     }
 
     /// Reads without braid's help.

@@ -129,7 +129,7 @@ fn a_capturing_stream_is_refused_and_other_copies_leave_the_capture_alone() {
     let Some((gpu, application, _turn)) = gpu() else { return };
     let region = holding(&gpu, b"data");
     application.capture(|| {
-        assert!(application.hand_over(&region).unwrap_err().contains("CUDA graph"));
+        assert!(application.hand_over(&region).unwrap_err().to_string().contains("CUDA graph"));
         thread::scope(|scope| scope.spawn(|| assert_eq!(&*region.read().unwrap(), b"data")).join().unwrap());
     });
 }

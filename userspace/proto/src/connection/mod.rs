@@ -162,7 +162,7 @@ pub(crate) struct Connection<P> {
 impl<P: Policy> Connection<P> {
     pub fn new(now: Instant, id: ConnectionId, peer: Address, token: Token, policy: P, context: &Context) -> Self {
         let settings = &context.settings;
-        let prefers_steered = settings.sends_steered && peer.main.steered_port != peer.main.plain_port;
+        let prefers_steered = settings.sends_steered && peer.main().steered_port != peer.main().plain_port;
         let paths =
             Paths::new(context.paths_per_peer, prefers_steered, token.0.rotate_left(32) ^ peer.identity.endpoint);
         let first_sequence = Sequence(settings.first_sequence);

@@ -56,7 +56,7 @@ impl Hello {
     pub fn write(&self, out: &mut Writer, to: &Address, job: Option<&Key>) {
         let (key, from) = (Key::of_endpoint(job, &to.identity.secret), self.from.identity);
         Header::new(Kind::Hello, Token(to.identity.endpoint), PacketNumber(0), false).write(out);
-        write_rail(out, self.from.main);
+        write_rail(out, self.from.main());
         out.u64(from.endpoint);
         out.u16(from.key_check);
         out.u16(self.from.presence_port);

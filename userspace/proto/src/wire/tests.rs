@@ -116,7 +116,7 @@ fn a_hello_with_impossible_limits_is_refused() {
         Hello { token: Token(0), ..hello() },
         Hello { lanes: 0, ..hello() },
         Hello { max_datagram: 1199, ..hello() },
-        Hello { further_rails: vec![hello().from.main; RAILS_MAX], ..hello() },
+        Hello { further_rails: vec![hello().from.main(); RAILS_MAX], ..hello() },
     ] {
         assert_eq!(Hello::parse(&hello_bytes(bad, None), &receiver(), None), None);
     }
