@@ -32,7 +32,12 @@ fn a_silent_host_gets_a_warning_and_two_minutes_and_a_stopped_process_gets_longe
 
     let cut = || testbed.lab().inject(Fault::Cut { nic: 0, host: Some(3) }).unwrap();
     cut();
-    testbed.meanwhile(|| sleep(Duration::from_secs(20)));
+    // A pause of the rank that waits must not make it warn again.
+    for (seconds, signal) in [(8, Signal::SIGSTOP), (1, Signal::SIGCONT)] {
+        testbed.meanwhile(|| sleep(Duration::from_secs(seconds)));
+        parted.0[0].signal(signal);
+    }
+    testbed.meanwhile(|| sleep(Duration::from_secs(11)));
     testbed.lab().heal().unwrap();
     parted.await_traffic(&testbed, 2 * MIB);
     cut();

@@ -43,7 +43,7 @@ fn a_dead_peer_is_a_remote_error_that_names_it(version: u32) {
     assert!(ends[0].status.success() && ends[1].status.signal() == Some(Signal::SIGKILL as i32), "{}", said(&ends));
     let address = testbed.lab().address(3).unwrap().to_string();
     for during in ["send with tag", "receive with tag", "connect"] {
-        assert_warned(&ends[0], &[during, &address, "stopped answering"]);
+        assert_warned(&ends[0], &[during, &address, "is gone"]);
     }
 }
 

@@ -17,7 +17,8 @@ const BLOCKED_AFTER: Duration = Duration::from_secs(8);
 
 /// One spell in which a peer owes an answer.
 pub(in crate::engine) struct Silence {
-    since: Instant,
+    /// When the peer was last known to owe it. The spell's start would not do to name it: a pause of this host moves that.
+    checked: Instant,
     pub presence: Presence,
     presence_since: Instant,
     has_warned: bool,
@@ -25,20 +26,21 @@ pub(in crate::engine) struct Silence {
 
 impl Silence {
     fn new(since: Instant) -> Self {
-        Self { since, presence: Presence::Unknown, presence_since: since, has_warned: false }
+        Self { checked: since, presence: Presence::Unknown, presence_since: since, has_warned: false }
     }
 }
 
 impl<P: Policy> State<P> {
     pub(super) fn on_overdue(&mut self, id: ConnectionId, since: Instant) {
         let (now, slot) = (self.now, self.peers.silence(id));
-        slot.take_if(|silence| silence.since != since);
+        slot.take_if(|silence| silence.checked < since);
         match self.transport.rails(id) {
             [] => return,
             rails if slot.is_none() => self.monitor.send(Notice::Overdue(id, rails.into())),
             _ => self.monitor.send(Notice::StillOverdue(id)),
         }
         let silence = slot.get_or_insert(Silence::new(since));
+        silence.checked = now;
         let (presence, steady, waited) = (silence.presence, now - silence.presence_since, now - since);
         if waited >= WARNING_AFTER && !std::mem::replace(&mut silence.has_warned, true) {
             self.warn(id, presence, waited);
