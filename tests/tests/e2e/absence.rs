@@ -80,6 +80,19 @@ fn a_process_that_is_killed_while_stopped_is_named() {
 }
 
 #[test]
+fn a_death_is_noticed_though_its_hosts_resets_were_lost() {
+    let Some(testbed) = Testbed::fabric() else { return };
+    let mut ranks = under_way(&testbed, 2);
+    ranks.0[1].signal(Signal::SIGSTOP);
+    sleep(Duration::from_secs(1));
+    testbed.lab().inject(Fault::Cut { nic: 0, host: Some(1) }).unwrap();
+    ranks.0.remove(1).signal(Signal::SIGKILL);
+    sleep(Duration::from_millis(200));
+    testbed.lab().heal().unwrap();
+    ranks.assert_fail(SOON, &["rank 1", "is gone"]);
+}
+
+#[test]
 fn a_death_is_noticed_past_a_dead_spine() {
     let Some(testbed) = Testbed::fabric() else { return };
     for spine in 0..2 {

@@ -110,7 +110,10 @@ impl Probe {
         match &self.call {
             Some(call) if call.is_answered && now - call.since < ANSWER_LIFE => {}
             Some(call) if !call.is_answered && now - call.since < self.answer_time => {}
-            Some(call) if !call.is_answered && self.is_accepted() => self.news = Some(Presence::Stopped),
+            Some(call) if !call.is_answered && self.is_accepted() => {
+                call.stream.keep_alive_often(true);
+                self.news = Some(Presence::Stopped);
+            }
             Some(call) if !call.is_answered => {
                 self.answer_time = (self.answer_time + ANSWER_TIME).min(ANSWER_TIME_MAX);
                 self.on_no_answer();
@@ -160,6 +163,7 @@ impl Probe {
             match read(&call.stream, &mut name) {
                 Err(Errno::EAGAIN) => return,
                 Ok(8) if !call.is_answered && u64::from_le_bytes(name) == self.name => {
+                    call.stream.keep_alive_often(false);
                     (call.is_answered, self.has_answered, self.knocking) = (true, true, None);
                     (self.news, self.hung_up) = (Some(Presence::Running), None);
                     self.call.take_if(|_| sockets.count() > socket::budget());

@@ -118,6 +118,14 @@ pub(super) struct Counted {
     _count: Rc<()>,
 }
 
+impl Counted {
+    /// The kernel resets a dead process's unanswered connections only once, and that packet may be lost. A keep-alive draws
+    /// another. A Unix socket needs none.
+    pub fn keep_alive_often(&self, often: bool) {
+        let _ = setsockopt(&self.socket, sockopt::TcpKeepIdle, &if often { 1 } else { KEEP_ALIVE_IDLE_SECONDS });
+    }
+}
+
 impl Sockets {
     pub fn count(&self) -> usize {
         Rc::strong_count(&self.open) - 1
