@@ -21,7 +21,7 @@ use serde_json::Value;
 
 pub use fault::Fault;
 pub use middlebox::{Firewall, Nat};
-pub use settings::{Fabric, HostSettings, MTU_RANGE, Ports, Settings, TcpCongestion};
+pub use settings::{Fabric, HostSettings, MTU_RANGE, Nic, Ports, Settings, TcpCongestion};
 use topology::Node;
 
 use crate::process::{admin_command, find_program, output_of};

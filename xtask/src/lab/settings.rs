@@ -49,6 +49,10 @@ pub struct HostSettings {
     /// The hosts' TCP congestion control
     #[arg(long, value_enum, default_value_t = Self::default().tcp)]
     pub tcp: TcpCongestion,
+    /// The offloads of the hosts' interfaces
+    #[arg(long, value_enum, default_value_t)]
+    #[serde(default)]
+    pub nic: Nic,
     /// Give each host an eth1 too, on a subnet and a switch of their own
     #[arg(long)]
     #[serde(default)]
@@ -62,7 +66,7 @@ pub struct HostSettings {
 impl Default for HostSettings {
     fn default() -> Self {
         // 3498 is the largest MTU at which ENA and mlx5 run XDP with one buffer a packet.
-        HostSettings { mtu: 3498, queues: 1, tcp: TcpCongestion::Cubic, second_nic: false, ipv6: false }
+        HostSettings { mtu: 3498, queues: 1, tcp: TcpCongestion::Cubic, nic: Nic::Bare, second_nic: false, ipv6: false }
     }
 }
 
@@ -70,6 +74,34 @@ impl Default for HostSettings {
 pub enum TcpCongestion {
     Cubic,
     Bbr,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Nic {
+    /// None: every packet has the size and the checksum that it would have on a wire
+    #[default]
+    Bare,
+    /// Checksums
+    Csum,
+    /// Checksums and TCP segmentation, as most NICs have
+    Tso,
+    /// Those, and UDP segmentation
+    Uso,
+    /// As tso, but arriving UDP is not merged, as in a container
+    Pod,
+}
+
+impl Nic {
+    /// For `ethtool -K`, on an interface that has none. With TSO, veth merges UDP only if it may merge what it forwards.
+    pub(super) fn features(self) -> &'static str {
+        match self {
+            Nic::Bare => "gro on",
+            Nic::Csum => "gro on tx on gso on",
+            Nic::Pod => "gro on tx on gso on tso on",
+            Nic::Tso => "gro on tx on gso on tso on rx-udp-gro-forwarding on",
+            Nic::Uso => "gro on tx on gso on tso on rx-udp-gro-forwarding on tx-udp-segmentation on",
+        }
+    }
 }
 
 /// Two leaves under several spines.

@@ -155,8 +155,8 @@ pub fn configuration(settings: &Settings, node: Node) -> String {
     for port in cables(settings).iter().flatten().filter(|port| port.node == node) {
         let name = &port.name;
         // With offloads off, every packet has the size and the checksum that it would have on a wire.
-        let gro = if is_host { " gro on" } else { "" };
-        script += &format!("ethtool -K {name} tx off tso off gso off tx-udp-segmentation off{gro}\n");
+        script += &format!("ethtool -K {name} tx off tso off gso off tx-udp-segmentation off\n");
+        script.extend(is_host.then(|| format!("ethtool -K {name} {}\n", settings.hosts.nic.features())));
         script.extend(port.mbit.map(|mbit| port.shaping(mbit, settings)));
         match port.address {
             Some(ip) => {
