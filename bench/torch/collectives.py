@@ -33,7 +33,12 @@ def carried() -> dict[str, int]:
     import braid
 
     stats = braid.stats()
-    return {"xdp": stats["xdp_bytes_sent"], "udp": stats["kernel_bytes_sent"], "shm": stats["shm_bytes_sent"]}
+    return {
+        "xdp": stats["xdp_bytes_sent"],
+        "udp": stats["kernel_bytes_sent"],
+        "tcp": stats["tcp_bytes_sent"],
+        "shm": stats["shm_bytes_sent"],
+    }
 
 
 def measure(operation: str, size: int, iterations: int, warmup: int, device: str) -> dict[str, object]:

@@ -162,6 +162,7 @@ impl Driver {
             match event {
                 Event::Opened { .. } => self.connections += 1,
                 Event::Ended { .. } | Event::Overdue { .. } | Event::Told { .. } => {}
+                Event::Dial { .. } | Event::HangUp { .. } => panic!("bulk goes in datagrams"),
                 Event::Placed { .. } | Event::DropCarrier { .. } => panic!("no receive was exposed to writes"),
                 Event::Place { op, offset, packet } => {
                     self.unfinished.get_mut(&op).unwrap().write(range_of(offset, packet));

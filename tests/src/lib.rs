@@ -42,3 +42,19 @@ macro_rules! on_both_links {
         }
     )+};
 }
+
+/// Like [`on_both_links`], and `NAME::tcp` too.
+#[macro_export]
+macro_rules! on_every_link {
+    ($($name:ident),+ $(,)?) => {$(
+        mod $name {
+            $crate::on_every_link!(@ $name: xdp udp tcp);
+        }
+    )+};
+    (@ $name:ident: $($link:ident)+) => {$(
+        #[test]
+        fn $link() {
+            super::$name(stringify!($link))
+        }
+    )+};
+}

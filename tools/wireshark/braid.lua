@@ -10,7 +10,7 @@ local KIND_HELLO, FLAG_SEALED = 1, 0x02
 local PADDING, DATA = 0, 1
 local FRAME_NAMES = {
     [0] = "PADDING", "DATA", "ACK", "POSTED", "ANNOUNCE", "CANCEL", "DEMAND", "GRANT", "CLOSE", "RESET",
-    "NOTE", "TARGET", "SETTLED", "ABANDON",
+    "NOTE", "TARGET", "SETTLED", "ABANDON", "RECEIPT",
 }
 
 local fields = {}
@@ -85,6 +85,8 @@ define("uint8", "note.kind", "Kind of note", base.DEC, { [0] = "Refusal", "Offer
 define("uint64", "target.address", "Address", base.HEX)
 define("uint64", "target.capacity", "Capacity of the receive")
 define("uint32", "target.key", "Remote key", base.HEX)
+define("uint8", "receipt.socket", "Socket")
+define("uint64", "receipt.number", "Last chunk")
 braid.fields = fields
 
 local bad_crc = ProtoExpert.new("braid.bad_crc", "Bad CRC32C", expert.group.CHECKSUM, expert.severity.ERROR)
@@ -192,6 +194,9 @@ local sized_frames = {
         return add_run(tree, bytes, at, "generation", 2), id
     end },
     SETTLED = { MESSAGE_ID, add_control },
+    RECEIPT = { 7, function(tree, bytes, at)
+        return add_run(tree, bytes, at, "receipt.socket", 1, "receipt.number", 6)
+    end },
 }
 local unknown_frame = { 0, function(_, _, at) return at end }
 

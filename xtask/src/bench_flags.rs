@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{ValueEnum, value_parser};
 
-use crate::lab::MTU_RANGE;
+use crate::lab::{MTU_RANGE, Nic};
 
 /// MPI counts in an `int`.
 const MAX_SIZE: u64 = 1 << 30;
@@ -29,8 +29,11 @@ pub struct Flags {
     #[arg(long, value_delimiter = ',', value_parser = parse_size)]
     pub sizes: Vec<u64>,
     /// The pair's MTUs
-    #[arg(long, value_delimiter = ',', default_value = "3498,1500", value_parser = value_parser!(u16).range(MTU_RANGE))]
+    #[arg(long, value_delimiter = ',', default_value = "1500,9000", value_parser = value_parser!(u16).range(MTU_RANGE))]
     pub mtu: Vec<u16>,
+    /// The pair's offloads, each of which is run at every MTU
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "tso")]
+    pub nic: Vec<Nic>,
     /// The fabric's MTU
     #[arg(long, value_name = "MTU", default_value_t = 3498, value_parser = value_parser!(u16).range(MTU_RANGE))]
     pub fabric_mtu: u16,
@@ -118,6 +121,7 @@ pub enum Contender {
     BraidAuto,
     BraidXdp,
     BraidUdp,
+    BraidTcp,
     BraidTorch,
     Tcp,
     Mpi,

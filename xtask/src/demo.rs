@@ -28,8 +28,13 @@ enum Transport {
 }
 
 /// TCP goes first, while no XDP program is attached. Sixteen sockets give ECMP flows to spread, as NCCL's do.
-const TRANSPORTS: [Transport; 4] =
-    [Transport::Tcp { sockets: 1 }, Transport::Tcp { sockets: 16 }, Transport::Braid { link: "udp" }, XDP];
+const TRANSPORTS: [Transport; 5] = [
+    Transport::Tcp { sockets: 1 },
+    Transport::Tcp { sockets: 16 },
+    Transport::Braid { link: "tcp" },
+    Transport::Braid { link: "udp" },
+    XDP,
+];
 const XDP: Transport = Transport::Braid { link: "xdp" };
 
 impl Transport {
@@ -160,7 +165,7 @@ fn table(rows: &[Row]) -> String {
 
 /// From the receivers' counters, not from the link that was asked for.
 fn carrier(outcome: &Outcome) -> String {
-    match outcome.xdp_share {
+    match outcome.xdp_share.filter(|_| outcome.link != "tcp") {
         Some(share) if share >= 1.0 => "AF_XDP".into(),
         Some(share) if share > 0.0 => format!("AF_XDP {:.1}%, kernel UDP {:.1}%", share * 100.0, (1.0 - share) * 100.0),
         Some(_) => "kernel UDP".into(),
@@ -183,9 +188,11 @@ mod tests {
             row(TRANSPORTS[0], "tcp", 900.0, None),
             row(TRANSPORTS[1], "tcp", 600.0, None),
             row(XDP, "xdp", 300.0, Some(0.0)),
+            row(TRANSPORTS[2], "tcp", 300.0, Some(0.0)),
         ]);
         let lines: Vec<&str> = text.lines().collect();
         assert!(lines[1].contains("0.67x") && lines[1].ends_with("kernel TCP"), "{text}");
         assert!(lines[3].contains("2.00x") && lines[3].ends_with("kernel UDP"), "{text}");
+        assert!(lines[4].ends_with("kernel TCP"), "{text}");
     }
 }

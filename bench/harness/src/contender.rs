@@ -32,7 +32,7 @@ fn variant(name: &str, arguments: &str) -> Variant {
 
 pub fn is_braid(contender: Contender) -> bool {
     use Contender::*;
-    matches!(contender, BraidAuto | BraidXdp | BraidUdp | BraidTorch)
+    matches!(contender, BraidAuto | BraidXdp | BraidUdp | BraidTcp | BraidTorch)
 }
 
 pub fn is_peer(contender: Contender) -> bool {
@@ -179,6 +179,7 @@ pub fn job(contender: Contender, variant: &Variant, cases: &[Case], setting: &Se
         Contender::BraidAuto => braid(""),
         Contender::BraidXdp => braid("--link xdp"),
         Contender::BraidUdp => braid("--link udp"),
+        Contender::BraidTcp => braid("--link tcp"),
         Contender::RawXdp => braid("--link xdp --raw"),
         Contender::RawUdp => braid("--link udp --raw"),
         Contender::Tcp => peers("tcp"),

@@ -4,7 +4,7 @@ use std::thread::available_parallelism;
 
 use braid_results as results;
 use xtask::bench_flags::{Condition, Flags, Op, Suite, name};
-use xtask::lab::{Fabric, Fault, Settings};
+use xtask::lab::{Fabric, Fault, Nic, Settings};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -43,7 +43,8 @@ pub struct Case {
 pub fn for_lab(flags: &Flags) -> Vec<(Settings, Option<Fault>, Network)> {
     let mtus = flags.mtu.iter().filter(|_| flags.suites.contains(&Suite::Pair));
     let conditions = flags.faults.iter().filter(|_| flags.suites.contains(&Suite::Fabric));
-    let mut labs: Vec<_> = mtus.map(|&mtu| pair(flags, mtu)).chain(conditions.map(|&it| fabric(flags, it))).collect();
+    let pairs = flags.nic.iter().flat_map(|&nic| mtus.clone().map(move |&mtu| pair(flags, nic, mtu)));
+    let mut labs: Vec<_> = pairs.chain(conditions.map(|&it| fabric(flags, it))).collect();
     labs.retain(|(_, _, network)| !network.workloads.is_empty());
     labs
 }
@@ -52,12 +53,12 @@ fn can_pin(flags: &Flags, ranks: usize) -> bool {
     !flags.no_pin && available_parallelism().is_ok_and(|cores| cores.get() >= ranks)
 }
 
-fn pair(flags: &Flags, mtu: u16) -> (Settings, Option<Fault>, Network) {
+fn pair(flags: &Flags, nic: Nic, mtu: u16) -> (Settings, Option<Fault>, Network) {
     let mut settings = Settings::pair();
-    settings.hosts.mtu = mtu;
+    (settings.hosts.nic, settings.hosts.mtu) = (nic, mtu);
     let facts = results::Network {
-        name: format!("pair-{mtu}"),
-        description: format!("Two hosts on one cable, MTU {mtu}"),
+        name: if nic == Nic::Bare { format!("pair-{mtu}") } else { format!("pair-{}-{mtu}", name(nic)) },
+        description: format!("Two hosts on one cable, {} NICs, MTU {mtu}", name(nic)),
         mtu: Some(mtu),
         pinned: can_pin(flags, 2),
         capacity_mbit: None,

@@ -143,7 +143,7 @@ impl Judge<'_> {
         };
         // As a time, since "within 25%" then asks more than it would as a speed.
         let behind = |spans: &[(&str, RangeInclusive<u64>)], most: f64| {
-            let found = self.speed(AUTO, &["braid-xdp", "braid-udp"], spans, |speed| times(1.0 / speed));
+            let found = self.speed(AUTO, &["braid-xdp", "braid-udp", "braid-tcp"], spans, |speed| times(1.0 / speed));
             level(format!("≤ {}", times(most)), found.as_ref(), |speed| 1.0 / speed <= most)
         };
         let (ends, every) = (
@@ -181,7 +181,7 @@ impl Judge<'_> {
             ),
             stream("xdp"),
             stream("udp"),
-            self.target("auto's time, to the better link's", behind(&ends, 1.25), behind(&every, 1.1)),
+            self.target("auto's time, to the best link's", behind(&ends, 1.25), behind(&every, 1.1)),
         ]
     }
 

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use braid_tests::{Job, Ranks, Testbed, on_both_links};
+use braid_tests::{Job, Ranks, Testbed, on_both_links, on_every_link};
 use nix::sys::signal::Signal;
 use xtask::lab::{Fault, Firewall, Nat, Ports};
 
@@ -13,11 +13,8 @@ const TIMEOUT_SECONDS: u64 = 2;
 /// The time-out, and slack for a busy machine.
 const SOON: Duration = Duration::from_secs(TIMEOUT_SECONDS + 8);
 
-on_both_links!(
-    a_job_needs_only_the_documented_ports,
-    where_only_udp_passes_a_pause_is_still_told_from_a_death,
-    a_job_runs_behind_nat_with_published_ports
-);
+on_every_link!(a_job_needs_only_the_documented_ports, a_job_runs_behind_nat_with_published_ports);
+on_both_links!(where_only_udp_passes_a_pause_is_still_told_from_a_death);
 
 fn behind_firewall() -> Option<Testbed> {
     behind(false)

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use braid_tests::{Testbed, eventually, on_both_links};
+use braid_tests::{Testbed, eventually, on_both_links, on_every_link};
 use nix::sys::signal::Signal;
 use xtask::lab::{Fault, HostSettings, Lab, Settings};
 use xtask::process::output_of;
@@ -15,9 +15,9 @@ use crate::workers;
 /// Far more than probes and keep-alives add up to.
 const REAL_TRAFFIC: u64 = 2 << 20;
 
+on_every_link!(a_job_starts_with_its_first_nic_dead);
 on_both_links!(
     a_job_survives_the_silent_loss_of_either_nic_and_uses_it_again,
-    a_job_starts_with_its_first_nic_dead,
     a_job_keeps_to_the_named_nic_though_the_other_has_more_specific_routes,
     a_job_runs_over_ipv6,
 );

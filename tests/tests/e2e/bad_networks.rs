@@ -3,21 +3,23 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use braid_tests::{Testbed, eventually, on_both_links};
+use braid_tests::{Testbed, eventually, on_both_links, on_every_link};
 use xtask::lab::Fault;
 
 use crate::{MIB, OPS};
 
-on_both_links!(
-    every_operation_is_exact_under_5_percent_loss,
+on_every_link!(
     a_spine_that_is_dead_from_the_start_is_survived,
     a_spine_that_dies_mid_run_is_survived,
-    a_healed_spine_comes_back_into_use,
     every_spine_dead_for_3_seconds_is_survived,
+    a_small_hop_that_sends_no_icmp_is_survived
+);
+on_both_links!(
+    every_operation_is_exact_under_5_percent_loss,
+    a_healed_spine_comes_back_into_use,
     a_slow_spine_is_given_less,
     a_policer_is_survived,
     a_small_hop_behind_jumbo_hosts_is_survived,
-    a_small_hop_that_sends_no_icmp_is_survived,
     a_hop_that_shrinks_mid_run_is_survived,
 );
 

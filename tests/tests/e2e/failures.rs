@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use braid_tests::{Ranks, Testbed, on_both_links};
+use braid_tests::{Ranks, Testbed, on_both_links, on_every_link};
 use nix::sys::signal::Signal;
 use xtask::lab::{Fault, Settings};
 
@@ -12,11 +12,8 @@ const TIMEOUT_SECONDS: u64 = 2;
 /// The time-out and some slack for a busy machine; still below the defaults, so an ignored flag shows.
 const SOON: Duration = Duration::from_secs(TIMEOUT_SECONDS + 4);
 
-on_both_links!(
-    a_killed_rank_is_named_by_all_the_others,
-    a_killed_rank_0_is_named_by_all_the_others,
-    blocked_udp_is_named_as_the_cause,
-);
+on_every_link!(a_killed_rank_is_named_by_all_the_others);
+on_both_links!(a_killed_rank_0_is_named_by_all_the_others, blocked_udp_is_named_as_the_cause,);
 
 /// In a ring, one of the survivors exchanges no data with the victim, and must still learn who it was.
 fn kill_mid_run(link: &str, victim: usize) {

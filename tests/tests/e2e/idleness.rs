@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use braid_tests::{Ranks, Testbed, on_both_links};
+use braid_tests::{Ranks, Testbed, on_both_links, on_every_link};
 use nix::sys::signal::Signal;
 
 use crate::MIB;
@@ -13,7 +13,8 @@ const SETTLING: Duration = Duration::from_secs(1);
 const WATCHED: Duration = Duration::from_secs(2);
 const MAX_RESIDENT_KIB: u64 = 64 << 10;
 
-on_both_links!(ranks_that_wait_for_a_stopped_peer_are_idle, ranks_that_wait_for_a_late_peer_are_idle);
+on_every_link!(ranks_that_wait_for_a_stopped_peer_are_idle);
+on_both_links!(ranks_that_wait_for_a_late_peer_are_idle);
 
 fn assert_idle(ranks: &mut Ranks) {
     sleep(SETTLING);

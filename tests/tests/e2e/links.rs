@@ -1,20 +1,18 @@
 //! Every operation is exact on each link, and the bytes go where the link says they do.
 
-use braid_tests::{Job, Ranks, Testbed, on_both_links};
+use braid_tests::{Job, Ranks, Testbed, on_both_links, on_every_link};
 use xtask::lab::{HostSettings, Settings};
 
 use crate::OPS;
 
+on_every_link!(every_operation_is_exact_on_the_fabric, ipv6_is_exact, one_stream_uses_every_spine);
 on_both_links!(
-    every_operation_is_exact_on_the_fabric,
     every_operation_is_exact_on_one_cable,
     results_are_exact_with_four_receive_queues,
     results_are_exact_at_mtu_1500,
     jumbo_frames_are_exact,
-    ipv6_is_exact,
     a_world_of_three_is_exact,
     ranks_that_share_a_host_are_exact,
-    one_stream_uses_every_spine,
 );
 
 fn run_every_operation(settings: Settings, link: &str) {

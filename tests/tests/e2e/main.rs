@@ -9,6 +9,7 @@ mod idleness;
 mod links;
 mod noisy_hosts;
 mod policies;
+mod tcp;
 
 const OPS: [&str; 5] = ["pingpong", "stream", "incast", "allreduce", "alltoall"];
 const MIB: u64 = 1 << 20;

@@ -4,12 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use braid_proto::BulkLink;
 use braid_proto::policy::{Builtin, Policy};
 
 use crate::engine::{Crew, Driver, Sharing};
 use crate::observe::{Observer, Recorder};
 use crate::sched::Client;
-use crate::{Address, Class, Config, Connection, Error, LinkKind, PeerStats, Result, Stats, Traffic};
+use crate::{Address, Class, Config, Connection, Error, LinkChoice, LinkKind, PeerStats, Result, Stats, Traffic};
 
 /// How long a dropped endpoint lets unfinished sends go on.
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
@@ -38,13 +39,27 @@ impl Endpoint {
     /// Opens the link that `config` asks for, and logs which it is and why.
     pub fn listen(config: &Config) -> Result<Self> {
         let (cc, lb) = (config.cc, config.lb);
-        Self::listen_with(config, move || Builtin::new(cc, lb))
+        Self::start(config, (cc, lb) == Default::default(), move || Builtin::new(cc, lb))
     }
 
     /// Like [`listen`](Self::listen), with `make_policy` called for each peer in place of `config.cc` and `config.lb`.
     pub fn listen_with<P: Policy>(config: &Config, make_policy: impl FnMut() -> P + Send + 'static) -> Result<Self> {
+        Self::start(config, false, make_policy)
+    }
+
+    /// A policy that the user chose governs all traffic, so `auto` then leaves TCP alone.
+    fn start<P: Policy>(
+        config: &Config,
+        is_default: bool,
+        make_policy: impl FnMut() -> P + Send + 'static,
+    ) -> Result<Self> {
         config.validate()?;
-        let crew = Arc::new(Crew::start(config, make_policy)?);
+        let bulk_link = match config.link {
+            LinkChoice::Tcp => BulkLink::Sockets,
+            LinkChoice::Auto if is_default => BulkLink::Measured,
+            _ => BulkLink::Datagrams,
+        };
+        let crew = Arc::new(Crew::start(config, bulk_link, make_policy)?);
         let observer = Some(Observer::start(config, crew.clone()).inspect_err(|_| crew.stop())?);
         let scheduler = Client::start(config, &crew).inspect_err(|_| crew.stop())?;
         Ok(Self {

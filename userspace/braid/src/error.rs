@@ -133,7 +133,7 @@ impl Explained<'_> {
                 ": nothing listens there, so its process has ended, unless a firewall rejects its ports; see its log; {nat}"
             ),
             (Presence::Unknown, PeerFailure::Unreachable(_)) => {
-                write!(f, ", and nor did its host; if that is up, {open}; {nat}")
+                write!(f, ", and nor did its host; if that is up, {open}, and TCP too; {nat}")
             }
             (Presence::Unknown, _) => f.write_str(
                 ", and its host did not say why; see its log and check the network, or raise BRAID_PEER_TIMEOUT",

@@ -28,6 +28,10 @@ pub struct Stats {
     pub xdp_bytes_received: u64,
     /// UDP payload received through the kernel.
     pub kernel_bytes_received: u64,
+    /// Packets' bytes sent by TCP.
+    pub tcp_bytes_sent: u64,
+    /// Packets' bytes received by it.
+    pub tcp_bytes_received: u64,
     /// Datagrams' bytes sent through shared memory.
     pub shm_bytes_sent: u64,
     /// Datagrams' bytes received through it.
@@ -70,7 +74,7 @@ pub struct PeerStats {
     pub state: PeerState,
     /// Why it ended, unless this end closed it.
     pub failure: Option<PeerFailure>,
-    /// The link by which this end sends to it.
+    /// The link by which this end sends to it, or sends its large messages.
     pub link: LinkKind,
     /// Sent to it.
     pub bytes_sent: u64,
@@ -100,6 +104,8 @@ pub struct PathStats {
     pub nic: usize,
     /// Its source port; on RDMA and in shared memory, which have none to show, its number.
     pub port: u16,
+    /// It is a TCP socket, whose round trip is that of a whole chunk. Its port is 0 while it is being replaced.
+    pub is_tcp: bool,
     /// What this end thinks of it.
     pub state: PathState,
     /// Its latest round trip.

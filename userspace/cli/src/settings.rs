@@ -40,7 +40,7 @@ pub struct Settings {
     /// The interface to use, or several with commas between [default: the one that reaches the master]
     #[arg(long, env = "BRAID_IFNAME", value_name = "IF", help_heading = "Transport")]
     ifname: Option<String>,
-    /// auto, xdp, udp or rdma [default: auto]
+    /// auto, xdp, udp, tcp or rdma [default: auto]
     #[arg(long, env = "BRAID_LINK", help_heading = "Transport")]
     link: Option<String>,
     /// Give the NIC queue to braid, so that AF_XDP may run in zero-copy mode [env: BRAID_ZERO_COPY]
@@ -61,7 +61,7 @@ pub struct Settings {
     /// Threads that move packets, each with a queue of each NIC [default: 1]
     #[arg(long, env = "BRAID_ENGINES", value_name = "N", help_heading = "Transport")]
     engines: Option<String>,
-    /// Whether ranks on one host use shared memory [default: 1, unless the link is udp or rdma]
+    /// Whether ranks on one host use shared memory [default: 1, unless the link is udp, tcp or rdma]
     #[arg(long, env = "BRAID_SHM", value_name = "0|1", help_heading = "Transport")]
     shm: Option<String>,
     /// The RDMA device [default: the real one that has the interface's address, or the first]

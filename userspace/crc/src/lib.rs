@@ -21,6 +21,14 @@ pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }
 
+/// The CRC32C of a packet that is in two parts.
+pub fn crc32c_of_parts(head: &[u8], payload: &[u8]) -> u32 {
+    let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
+    digest.update(head);
+    digest.update(payload);
+    digest.finalize() as u32
+}
+
 /// Copies `payload` to the end of `packet`, and returns the CRC32C of all of `packet`.
 ///
 /// # Panics

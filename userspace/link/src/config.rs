@@ -20,6 +20,8 @@ pub enum LinkChoice {
     Auto,
     Xdp,
     Udp,
+    /// Every packet goes by [`Tcp`](crate::Tcp). This opens the UDP link beside it, for peers that send that way.
+    Tcp,
     /// RDMA has a crate of its own, and needs the UDP link beside it, which is what this opens.
     Rdma,
 }
@@ -32,8 +34,9 @@ impl FromStr for LinkChoice {
             "auto" => Ok(Self::Auto),
             "xdp" => Ok(Self::Xdp),
             "udp" => Ok(Self::Udp),
+            "tcp" => Ok(Self::Tcp),
             "rdma" => Ok(Self::Rdma),
-            _ => Err(LinkError::Config(format!("there is no link named {name:?}; use auto, xdp, udp or rdma"))),
+            _ => Err(LinkError::Config(format!("there is no link named {name:?}; use auto, xdp, udp, tcp or rdma"))),
         }
     }
 }
@@ -42,6 +45,7 @@ impl fmt::Display for LinkChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Auto => "auto",
+            Self::Tcp => "tcp",
             Self::Xdp => "xdp",
             Self::Udp => "udp",
             Self::Rdma => "rdma",
@@ -57,8 +61,9 @@ pub enum LinkKind {
     Udp,
     /// Shared memory between endpoints on one host. [`Link`](crate::Link) is never of this kind.
     Shm,
-    /// Nor is it of this one.
+    /// Nor is it of these.
     Rdma,
+    Tcp,
 }
 
 impl fmt::Display for LinkKind {
@@ -68,6 +73,7 @@ impl fmt::Display for LinkKind {
             Self::Udp => "udp",
             Self::Rdma => "rdma",
             Self::Shm => "shm",
+            Self::Tcp => "tcp",
         })
     }
 }
@@ -125,7 +131,7 @@ impl LinkConfig {
             _ if !(1..=MAX_PATHS).contains(&self.paths) => {
                 format!("paths must be from 1 to {MAX_PATHS}, not {}", self.paths)
             }
-            _ if self.zero_copy && matches!(self.choice, LinkChoice::Udp | LinkChoice::Rdma) => {
+            _ if self.zero_copy && matches!(self.choice, LinkChoice::Udp | LinkChoice::Tcp | LinkChoice::Rdma) => {
                 format!("zero-copy needs the xdp link; drop --zero-copy or --link {}", self.choice)
             }
             Some(ports) if ports.is_empty() || *ports.start() == 0 => {

@@ -2,7 +2,7 @@
 //!
 //! This crate owns sockets, the XDP program, routes and neighbours. It knows nothing of braid's protocol. A link starts
 //! no thread, and neither allocates, locks nor logs for a packet. Both links put the same datagrams on the wire.
-//! [`Agent`] is the service that lends AF_XDP sockets to links without privileges.
+//! [`Tcp`] moves longer packets on sockets that its caller has connected. [`Agent`] is the service that lends AF_XDP sockets to links without privileges.
 
 mod agent;
 mod config;
@@ -15,6 +15,7 @@ mod interface;
 mod link;
 mod netlink;
 mod sys;
+mod tcp;
 mod udp;
 mod xdp;
 
@@ -27,6 +28,7 @@ pub use error::LinkError;
 pub use fork::Descriptor;
 pub use inspect::{AgentStatus, AttachedProgram, Channels, Driver, Inspection, ProgramOwner, XdpFeatures, inspect};
 pub use link::Link;
+pub use tcp::{Outlet, Tcp};
 pub use udp::{Echo, Probe, Tracer};
 pub use xdp::{attach_program, attaching_is_harmless, detach_program};
 

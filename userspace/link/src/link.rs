@@ -315,6 +315,11 @@ impl Link {
         }
     }
 
+    /// Says that so many bytes of bulk have crossed the interface by another link.
+    pub fn on_other_bulk(&mut self, now: Instant, bytes: usize) {
+        self.xdp.iter_mut().for_each(|xdp| xdp.on_other_bulk(now, bytes as u64));
+    }
+
     /// What a sleeper registers, edge-triggered, for readability. A thorough receive that returns 0 has drained them.
     pub fn descriptors(&self) -> Vec<RawFd> {
         self.xdp.iter().flat_map(Xdp::descriptors).chain([self.plain.as_raw_fd()]).collect()
@@ -333,6 +338,7 @@ impl Link {
 fn choose(config: &LinkConfig, interface: &Interface) -> Result<(Option<Xdp>, String), LinkError> {
     match config.choice {
         LinkChoice::Udp => return Ok((None, "kernel UDP, as asked".into())),
+        LinkChoice::Tcp => return Ok((None, "kernel TCP, as asked".into())),
         LinkChoice::Rdma => return Ok((None, "kernel UDP, beside RDMA".into())),
         LinkChoice::Auto | LinkChoice::Xdp => {}
     }

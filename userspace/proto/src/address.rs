@@ -103,6 +103,11 @@ pub fn public_name(address: &Address) -> u64 {
     Key::new(&address.identity.endpoint.to_le_bytes()).derive(b"braid name", 0)
 }
 
+/// What a caller says at the endpoint's TCP port to have its packets read. It keeps strangers from taking up buffers.
+pub fn socket_pass(address: &Address) -> [u8; 16] {
+    Key::of_endpoint(None, &address.identity.secret).sign(b"braid socket", &[])
+}
+
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Identity { endpoint, secret, key_check } = self.identity;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::{Address, Class, ConnectionId, Instant, OpId, PathId, StashId};
+use crate::{Address, Class, ConnectionId, Instant, OpId, PathId, SocketId, StashId};
 
 /// Work for the driver, to be done in order. Ranges named `packet` index the packet that was last received.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +31,10 @@ pub enum Event {
     /// The connection has left its [`Carrier`]. Before any later event is acted on, the NIC must be made to stop reading
     /// and writing for it, for good in this generation. `Ended` demands the same.
     DropCarrier { connection: ConnectionId, why: &'static str },
+    /// Open a socket to the peer, and say what came of it with [`Transport::on_socket`](crate::Transport::on_socket).
+    Dial { connection: ConnectionId, socket: SocketId },
+    /// Close the socket, and drop what it holds. `Ended` demands that of all.
+    HangUp { connection: ConnectionId, socket: SocketId },
     /// The operation is over, and the protocol will not refer to its buffer again.
     Failed { op: OpId, connection: ConnectionId, failure: Failure },
 }
@@ -180,6 +184,8 @@ pub struct Transmit {
     pub carried: bool,
     /// The address and key at which to write the payload, which then is no part of the datagram.
     pub write: Option<(u64, u32)>,
+    /// It is a chunk for this socket, which must take all of it, and no datagram.
+    pub socket: Option<SocketId>,
 }
 
 impl Transmit {

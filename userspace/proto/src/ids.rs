@@ -30,6 +30,17 @@ impl PathId {
     }
 }
 
+/// One of the TCP sockets by which a connection sends chunks. A socket that replaces another has its id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SocketId(pub u8);
+
+impl SocketId {
+    /// Its place in a table of sockets.
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
 /// A tag on a channel: the unit of message order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Stream {

@@ -30,3 +30,12 @@ pub const CAUSE_MAX: usize = 400;
 
 /// NICs of one endpoint.
 pub const RAILS_MAX: usize = 8;
+
+/// Sockets by which a connection sends chunks. So many miss one of four spines 4 times in 1,000.
+pub const SOCKETS_MAX: usize = 24;
+
+/// A shorter message always goes in datagrams, which cost it less than TCP's way through the kernel.
+pub const BULK_MIN: u64 = 16 * 1024;
+
+/// The payload of a chunk on a socket. It is checked and reduced while it is still in a core's own cache.
+pub const CHUNK_MAX: u64 = 256 * 1024;

@@ -40,9 +40,13 @@ pub struct PeerReport {
     pub min_rtt: Duration,
     pub datagram: usize,
     pub in_flight: u64,
+    /// Its large messages go by TCP sockets.
+    pub by_sockets: bool,
     pub backlog: u64,
     /// By path number.
     pub paths: Vec<PathReport>,
+    /// By socket id, each with those that it replaced.
+    pub sockets: Vec<PathReport>,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -6,6 +6,16 @@ use std::time::Duration;
 use crate::limits::PATHS_MAX;
 use crate::{Key, Rail};
 
+/// How large messages go to peers on the network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BulkLink {
+    Datagrams,
+    /// By TCP sockets, which the driver opens when it is asked to.
+    Sockets,
+    /// By whichever of the two delivers more to that peer.
+    Measured,
+}
+
 /// One endpoint's settings.
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -19,6 +29,7 @@ pub struct Settings {
     pub further_rails: Vec<Rail>,
     /// Whether this endpoint's packets go to its peers' steered ports.
     pub sends_steered: bool,
+    pub bulk_link: BulkLink,
     /// The source of the endpoint's id and secret, its tokens and its path choices. Real hosts fill it from the kernel.
     pub seed: [u8; 32],
     /// The largest UDP payload that the link sends and receives.
@@ -50,6 +61,7 @@ impl Settings {
             presence_port: 0,
             further_rails: Vec::new(),
             sends_steered: false,
+            bulk_link: BulkLink::Datagrams,
             seed,
             max_datagram: 1472,
             receive_buffer: 4 << 20,

@@ -24,6 +24,7 @@ class Stats(TypedDict):
     bytes_retransmitted: int
     xdp_bytes_sent: int
     kernel_bytes_sent: int
+    tcp_bytes_sent: int
     shm_bytes_sent: int
 
 

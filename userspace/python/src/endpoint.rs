@@ -62,6 +62,7 @@ impl Endpoint {
             ("bytes_retransmitted", stats.bytes_retransmitted),
             ("xdp_bytes_sent", stats.xdp_bytes_sent),
             ("kernel_bytes_sent", stats.kernel_bytes_sent),
+            ("tcp_bytes_sent", stats.tcp_bytes_sent),
             ("shm_bytes_sent", stats.shm_bytes_sent),
         ]))
     }

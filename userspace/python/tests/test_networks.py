@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import braid
-from ranks import check_usable, failure_of, run
+from ranks import Job, check_usable, failure_of, run
 
 
 def interface_after_use(rank):
@@ -59,9 +59,12 @@ def test_the_interface_variables_of_nccl_and_gloo_are_honoured(lab):
 
 
 @pytest.mark.newest_only
-def test_a_firewall_that_passes_the_rendezvous_and_blocks_the_data_is_named_at_the_start(lab):
+def test_where_udp_is_blocked_a_job_says_so_and_runs_on_tcp_unless_it_must_not(lab):
     (network := lab("up", "--hosts", 1)).do("block-udp")
-    messages = run(2, lambda rank: failure_of(dist.init_process_group, "braid"), backend=None, lab=network)
+    job = Job(2, lambda rank: (check_usable(), braid.stats()["tcp_bytes_sent"])[1], lab=network)
+    assert all(job.results()) and all("by TCP alone" in log for log in job.output)
+    refusal = lambda rank: failure_of(dist.init_process_group, "braid")  # noqa: E731
+    messages = run(2, refusal, backend=None, lab=network, env={"BRAID_LINK": "udp"})
     for peer, message in zip([1, 0], messages, strict=True):
         assert f"rank {peer}" in message and "UDP is blocked" in message and "BRAID_PORTS" in message
 

@@ -72,6 +72,8 @@ struct Line {
     #[serde(default)]
     rdma_share: f64,
     #[serde(default)]
+    tcp_share: f64,
+    #[serde(default)]
     link_bytes: BTreeMap<String, f64>,
 }
 
@@ -94,7 +96,7 @@ fn parse_lines(text: &str) -> Result<Run> {
 
 impl Line {
     fn into_series(self) -> Result<Series> {
-        let Line { op, world, bytes, iters, wrong, link, p99_us, cpu_us, shm_share, rdma_share, .. } = self;
+        let Line { op, world, bytes, iters, wrong, link, p99_us, cpu_us, shm_share, rdma_share, tcp_share, .. } = self;
         if wrong > 0 {
             bail!("{wrong} elements arrived wrong, so its time means nothing");
         }
@@ -105,8 +107,8 @@ impl Line {
         let mut carried_by: BTreeMap<String, f64> = match self.xdp_share {
             Some(of_network) => {
                 let xdp = of_network * (1.0 - shm_share);
-                let udp = 1.0 - xdp - shm_share - rdma_share;
-                [("xdp", xdp), ("udp", udp), ("shm", shm_share), ("rdma", rdma_share)]
+                let udp = 1.0 - xdp - shm_share - rdma_share - tcp_share;
+                [("xdp", xdp), ("udp", udp), ("tcp", tcp_share), ("shm", shm_share), ("rdma", rdma_share)]
                     .map(|(link, share)| (link.into(), share))
                     .into()
             }

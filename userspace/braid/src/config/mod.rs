@@ -96,7 +96,7 @@ pub struct Config {
     pub advertise: Option<SocketAddr>,
     /// Threads that move packets, each with a queue of each NIC, from 1 to 32 (`BRAID_ENGINES`).
     pub engines: usize,
-    /// Whether peers on this host are reached through shared memory; by default, unless `link` is UDP or RDMA
+    /// Whether peers on this host are reached through shared memory; by default, unless `link` is UDP, TCP or RDMA
     /// (`BRAID_SHM`).
     pub shm: Option<bool>,
     /// The RDMA device, as `NAME` or `NAME:PORT`. Naming one that is in software lets `auto` use it (`BRAID_RDMA_DEVICE`).
@@ -236,7 +236,7 @@ impl Config {
     }
 
     pub(crate) fn uses_shm(&self) -> bool {
-        self.shm.unwrap_or(!matches!(self.link, LinkChoice::Udp | LinkChoice::Rdma))
+        self.shm.unwrap_or(!matches!(self.link, LinkChoice::Udp | LinkChoice::Tcp | LinkChoice::Rdma))
     }
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {

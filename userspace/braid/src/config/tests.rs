@@ -47,7 +47,7 @@ fn every_variable_reaches_its_field() {
 fn a_bad_value_is_refused_under_its_variables_name() {
     for (name, values) in [
         ("BRAID_IFNAME", &["a/b", "a-name-that-is-too-long", "a,", "a,b,a", "a,b,c,d,e,f,g,h,i"][..]),
-        ("BRAID_LINK", &["tcp", "shm"]),
+        ("BRAID_LINK", &["sctp", "shm"]),
         ("BRAID_ZERO_COPY", &["maybe"]),
         ("BRAID_PATHS", &["0", "257", "-1", "many"]),
         ("BRAID_PORTS", &["7000", "9-8", "0-5", "1-65536"]),

@@ -5,7 +5,7 @@ use std::thread::JoinHandle;
 
 use braid_link::{Link, LinkChoice, LinkConfig, LinkInfo, LinkKind, Tracer};
 use braid_proto::policy::Policy;
-use braid_proto::{Address, Class, Key, Rail, Settings, Traffic, Transport};
+use braid_proto::{Address, BulkLink, Class, Key, Rail, Settings, Traffic, Transport};
 
 use super::affinity::Placement;
 use super::local::Local;
@@ -14,6 +14,7 @@ use super::offload::Offload;
 use super::presence::{Listener, Monitor, Notice, Notices};
 use super::seal::Seal;
 use super::state::{Shared, State};
+use super::streams::Streams;
 use super::{Driver, Engine, News, Sharing};
 use crate::{Config, Error, PeerStats, Result, Stats};
 
@@ -26,17 +27,21 @@ pub(crate) struct Crew {
     pub link: LinkKind,
     /// The NICs' names, with commas between.
     pub interface: String,
-    /// Absent where a source port does not name a route: on RDMA, and with several NICs.
+    /// Absent where a source port does not name a route: on RDMA and TCP, and with several NICs.
     pub tracer: Option<Tracer>,
 }
 
 impl Crew {
-    pub fn start<P: Policy>(config: &Config, make_policy: impl FnMut() -> P + Send + 'static) -> Result<Self> {
+    pub fn start<P: Policy>(
+        config: &Config,
+        bulk_link: BulkLink,
+        make_policy: impl FnMut() -> P + Send + 'static,
+    ) -> Result<Self> {
         let links = open_links(config)?;
         let nics: Vec<LinkInfo> = links[0].iter().map(|link| link.info().clone()).collect();
         let unheard = |cause: &_| tracing::warn!("peers cannot tell if this process is stopped: no TCP port: {cause}");
         let listener = Listener::bind(&nics, config.ports.as_ref()).inspect_err(unheard).unwrap_or_default();
-        let settings = settings(config, &nics, listener.port)?;
+        let settings = Settings { bulk_link, ..settings(config, &nics, listener.port)? };
         let mut transport = Transport::new(settings, make_policy);
         transport.set_class(config.class, false);
         let address = transport.address();
@@ -45,14 +50,18 @@ impl Crew {
         let local = open_local(config, &address)?;
         let offload = Offload::open(config, nics[0].ip)?;
         let note = if leaves_xdp(config) { "; the background class leaves AF_XDP to others" } else { "" };
-        nics.iter().for_each(|nic| tracing::info!("link {}: {}{note}", nic.kind, nic.reason));
-        let link = if offload.is_open { LinkKind::Rdma } else { nics[0].kind };
+        let kind = |nic: &LinkInfo| if config.link == LinkChoice::Tcp { LinkKind::Tcp } else { nic.kind };
+        nics.iter().for_each(|nic| tracing::info!("link {}: {}{note}", kind(nic), nic.reason));
+        let link = if offload.is_open { LinkKind::Rdma } else { kind(&nics[0]) };
+        let streams = Streams::new(bulk_link).map_err(cannot_start)?;
         let mut of_shared_links = Vec::from_iter(local.descriptor());
+        of_shared_links.extend(streams.tcp.as_ref().map(|tcp| tcp.descriptor()));
         of_shared_links.extend(offload.rdma.as_ref().map(|rdma| rdma.descriptor()));
-        let shared = Arc::new(Shared::new(State::new(transport, seal, local, offload, notices.clone(), config)));
+        let shared =
+            Arc::new(Shared::new(State::new(transport, seal, local, streams, offload, notices.clone(), config)));
 
         let interface = nics.iter().map(|nic| nic.interface.as_str()).collect::<Vec<_>>().join(",");
-        let tracer = (nics.len() == 1 && link != LinkKind::Rdma).then(|| links[0][0].tracer());
+        let tracer = (nics.len() == 1 && !matches!(link, LinkKind::Rdma | LinkKind::Tcp)).then(|| links[0][0].tracer());
         let mut crew =
             Self { drivers: Vec::new(), threads: Mutex::default(), monitor: notices, address, link, interface, tracer };
         let has_siblings = config.engines > 1;
@@ -83,7 +92,7 @@ impl Crew {
             crew.drivers.iter().for_each(|driver| driver.introduce(&crew.drivers));
         }
         let driver = crew.driver().clone();
-        let report = move |id, presence| _ = driver.with_engine(|engine| engine.on_presence(id, presence));
+        let report = move |report| _ = driver.with_engine(|engine| engine.on_report(report));
         let thread = monitor.start(report).map_err(cannot_start).inspect_err(|_| crew.stop())?;
         crew.threads.get_mut().unwrap_or_else(PoisonError::into_inner).push(thread);
         Ok(crew)

@@ -14,7 +14,10 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
+use braid_proto::limits::EAGER_MAX;
+
 use super::affinity::Placement;
+use super::batch::Batch;
 use super::sleeper::{self, Alarm, Sleeper};
 use super::spin::Spin;
 use super::standby::Standby;
@@ -43,6 +46,7 @@ struct Runner {
 pub(crate) struct Driver {
     core: Mutex<Core>,
     submissions: Submissions,
+    batch: Batch,
     pub spare_slots: SpareSlots,
     /// Threads queueing for `core`. A spinning thread gives way to them, since the lock is not fair.
     contenders: AtomicUsize,
@@ -86,6 +90,7 @@ impl Driver {
         let driver = Arc::new(Self {
             core: Mutex::new(Ok(engine)),
             submissions: Submissions::default(),
+            batch: Batch::default(),
             spare_slots: SpareSlots::new(),
             contenders: AtomicUsize::new(0),
             lead: Mutex::new(Runner { sleeper: lead_sleeper, spin: Spin::new() }),
@@ -124,17 +129,28 @@ impl Driver {
         crew.filter(|other| !std::ptr::eq(&**other, self)).for_each(|other| other.wake());
     }
 
-    /// Posts an operation, and sends what it can at once unless another thread has the engine.
+    /// Posts an operation, and sends what it can at once unless another thread has the engine, or more are likely to follow.
     pub fn submit(&self, submission: Submission) {
         let len = submission.operation.len();
         self.submissions.push(submission);
         if GATHERING.get() == self {
             return self.standby.on_attended_post();
         }
-        self.send_submitted();
-        if self.standby.must_wake_for(len) {
+        let is_held = self.batch.holds(self.nanos(), len) && !self.stopped.load(SeqCst);
+        if is_held {
+            self.announce(None)
+        } else {
+            self.send_submitted()
+        }
+        // A small message that is not held has left already.
+        if (is_held || len as u64 > EAGER_MAX) && self.standby.must_wake() {
             self.background.get().into_iter().for_each(Thread::unpark);
         }
+        self.batch.on_posted(self.nanos());
+    }
+
+    fn nanos(&self) -> u64 {
+        self.started.elapsed().as_nanos() as u64
     }
 
     /// Runs `post`, and only then sends what it submitted, so that it shares packets and system calls. The caller must
@@ -282,7 +298,7 @@ impl Driver {
     }
 
     fn leave_lead(&self) {
-        self.lead_left.store(self.started.elapsed().as_nanos() as u64, Relaxed);
+        self.lead_left.store(self.nanos(), Relaxed);
         self.has_lead.store(false, SeqCst);
         self.tell_followers();
         if self.background_dozes.load(SeqCst) && self.background_dozes.swap(false, SeqCst) {

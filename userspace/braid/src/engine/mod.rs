@@ -5,6 +5,7 @@
 //! business.
 
 mod affinity;
+mod batch;
 mod clock;
 mod crew;
 mod driver;
@@ -21,6 +22,7 @@ mod sleeper;
 mod spin;
 mod standby;
 mod state;
+mod streams;
 mod submissions;
 
 use std::sync::Arc;
@@ -37,9 +39,10 @@ pub(crate) use memory::{Action, Combine, Operation};
 pub(crate) use state::Sharing;
 
 use self::nics::Nics;
+use self::presence::Report;
 use self::state::{Shared, State};
 use crate::direct::DeviceMemory;
-use crate::{Error, PeerStats, Presence, Result, Stats};
+use crate::{Error, PeerStats, Result, Stats};
 
 /// Packets sent between two looks at the receive ring: about 100 µs of a copy-mode link.
 const SEND_BATCH: usize = 40;
@@ -96,7 +99,7 @@ pub(crate) trait Drive: Send {
     fn connect(&mut self, peer: &Address, name: Option<&str>) -> Result<ConnectionId>;
     /// Lets go of what was left unreceived on ended connections to these peers.
     fn move_on(&mut self, peers: &mut dyn Iterator<Item = &Address>);
-    fn on_presence(&mut self, connection: ConnectionId, presence: Presence);
+    fn on_report(&mut self, report: Report);
     fn can_accept(&self) -> bool;
     fn accept(&mut self) -> Result<Option<(ConnectionId, Address)>>;
     fn close_channel(&mut self, connection: ConnectionId, channel: u32, cause: &str);
@@ -120,7 +123,7 @@ pub(crate) trait Drive: Send {
 struct Engine<P> {
     nics: Nics,
     shared: Arc<Shared<P>>,
-    /// The first engine also reads shared memory and RDMA.
+    /// The first engine also reads shared memory, TCP and RDMA.
     reads_shared: bool,
     news: News,
     moved: usize,
@@ -175,11 +178,17 @@ impl<P: Policy> Drive for Engine<P> {
             let _ = self.with_state(|state, _| state.on_polling_gap(now, gap));
         }
         let mut received = self.receive_batch(now, thorough);
+        let mut by_tcp = 0;
         let look = |state: &mut State<P>, _: &mut Nics| {
             received |= reads_shared && state.read_shared_links(now, thorough);
+            by_tcp = std::mem::take(&mut state.streams.moved);
             state.deadline().is_some_and(|deadline| deadline <= now)
         };
         let timers_due = self.with_state(look).unwrap_or(false);
+        if by_tcp > 0 {
+            self.moved += by_tcp;
+            self.nics.on_other_bulk(now, by_tcp);
+        }
         // An acknowledgement that is already here must not be taken for lost, nor a packet that waited out a gap for slow.
         if received && (timers_due || late) {
             let shared = |state: &mut State<P>, _: &mut Nics| reads_shared && state.read_shared_links(now, false);
@@ -257,8 +266,12 @@ impl<P: Policy> Drive for Engine<P> {
         let _ = self.with_state(|state, _| peers.for_each(|peer| state.peers.move_on(peer)));
     }
 
-    fn on_presence(&mut self, connection: ConnectionId, presence: Presence) {
-        let _ = self.with_state(|state, _| state.on_presence(connection, presence));
+    fn on_report(&mut self, report: Report) {
+        let _ = self.with_state(|state, _| match report {
+            Report::Presence(connection, presence) => state.on_presence(connection, presence),
+            Report::Dialled(outlet, socket) => state.on_dialled(outlet, socket),
+            Report::Accepted(socket) => state.streams.on_accepted(socket),
+        });
     }
 
     fn can_accept(&self) -> bool {

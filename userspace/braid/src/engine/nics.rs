@@ -103,6 +103,10 @@ impl Nics {
         self.0.iter().any(|nic| !nic.broken && nic.link.has_unsent())
     }
 
+    pub fn on_other_bulk(&mut self, now: Instant, bytes: usize) {
+        self.0.iter_mut().for_each(|nic| nic.link.on_other_bulk(now, bytes));
+    }
+
     pub fn ends_in_long_burst(&self) -> bool {
         self.0.iter().any(|nic| !nic.broken && nic.link.ends_in_long_burst())
     }

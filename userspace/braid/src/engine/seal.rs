@@ -4,7 +4,7 @@
 //! The nonce is the packet's number, which the protocol never uses twice, not even for a repeat.
 
 use braid_proto::ConnectionId;
-use braid_proto::wire::{self, HEADER, Outline, TRAILER};
+use braid_proto::wire::{self, CHUNK_BIT, HEADER, Outline, TRAILER};
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 
 const TAG: usize = 16;
@@ -19,7 +19,7 @@ pub(super) enum Seal {
 
 #[derive(Default)]
 pub(super) struct Cipher {
-    /// By connection.
+    /// By connection and lane.
     sending: Vec<Option<Epoch>>,
     receiving: Vec<Option<Epoch>>,
     /// The packet that was last opened. It reaches a region only once its tag is known to be good.
@@ -44,11 +44,12 @@ fn nonce(packet: u64) -> Nonce {
     Nonce::assume_unique_for_key(bytes)
 }
 
-fn entry(epochs: &mut Vec<Option<Epoch>>, id: ConnectionId) -> &mut Option<Epoch> {
-    if epochs.len() <= id.index() {
-        epochs.resize_with(id.index() + 1, || None);
+fn entry(epochs: &mut Vec<Option<Epoch>>, id: ConnectionId, packet: u64) -> &mut Option<Epoch> {
+    let index = 2 * id.index() + usize::from(packet & CHUNK_BIT != 0);
+    if epochs.len() <= index {
+        epochs.resize_with(index + 1, || None);
     }
-    &mut epochs[id.index()]
+    &mut epochs[index]
 }
 
 impl Seal {
@@ -108,7 +109,7 @@ impl Cipher {
         id: ConnectionId,
         key_of: impl FnOnce(u64) -> Option<[u8; 32]>,
     ) -> usize {
-        let (current, epoch) = (entry(&mut self.sending, id), number >> EPOCH_BITS);
+        let (current, epoch) = (entry(&mut self.sending, id, number), number >> EPOCH_BITS);
         current.take_if(|current| current.number != epoch);
         let derive = || Epoch::new(key_of(epoch).expect("a connection that sends is not buried"), epoch);
         let key = &current.get_or_insert_with(derive).key;
@@ -131,7 +132,7 @@ impl Cipher {
         let (header, body) = self.opened.split_at_mut(HEADER);
         let mut open =
             |epoch: &Epoch| Some(epoch.key.open_in_place(nonce(number), Aad::from(&*header), body).ok()?.len());
-        let (current, epoch) = (entry(&mut self.receiving, id), number >> EPOCH_BITS);
+        let (current, epoch) = (entry(&mut self.receiving, id, number), number >> EPOCH_BITS);
         let len = match current {
             Some(current) if current.number == epoch => open(current)?,
             _ => {

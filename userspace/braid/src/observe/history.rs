@@ -99,7 +99,8 @@ impl History {
     }
 
     fn follow(&mut self, now: Duration, index: usize, peer: &PeerStats, sent: u64) {
-        let used = peer.paths.iter().enumerate().filter(|(_, path)| path.bytes_sent > 0);
+        // TCP hides a path's loss, and a chunk's round trip cannot be compared with a datagram's.
+        let used = peer.paths.iter().enumerate().filter(|(_, path)| path.bytes_sent > 0 && !path.is_tcp);
         if sent > 0 && !self.followed.contains_key(&index) && used.clone().next().is_some() && self.make_room(now) {
             // What it sent before this sample belongs to no use.
             let resume = |(at, path): (usize, &PathStats)| {

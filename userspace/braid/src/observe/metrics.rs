@@ -168,6 +168,7 @@ pub(super) fn render(statuses: &[Status]) -> String {
         [
             ("xdp", s.totals.xdp_bytes_sent),
             ("kernel", s.totals.kernel_bytes_sent),
+            ("tcp", s.totals.tcp_bytes_sent),
             ("shm", s.totals.shm_bytes_sent),
             ("rdma", s.totals.rdma_bytes_sent),
         ]
@@ -176,6 +177,7 @@ pub(super) fn render(statuses: &[Status]) -> String {
         [
             ("xdp", s.totals.xdp_bytes_received),
             ("kernel", s.totals.kernel_bytes_received),
+            ("tcp", s.totals.tcp_bytes_received),
             ("shm", s.totals.shm_bytes_received),
             ("rdma", s.totals.rdma_bytes_received),
         ]

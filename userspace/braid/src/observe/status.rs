@@ -64,6 +64,8 @@ pub struct Totals {
     pub kernel_bytes_sent: u64,
     pub xdp_bytes_received: u64,
     pub kernel_bytes_received: u64,
+    pub tcp_bytes_sent: u64,
+    pub tcp_bytes_received: u64,
     pub shm_bytes_sent: u64,
     pub shm_bytes_received: u64,
     pub rdma_bytes_sent: u64,
@@ -84,6 +86,8 @@ impl From<&Stats> for Totals {
             kernel_bytes_sent: stats.kernel_bytes_sent,
             xdp_bytes_received: stats.xdp_bytes_received,
             kernel_bytes_received: stats.kernel_bytes_received,
+            tcp_bytes_sent: stats.tcp_bytes_sent,
+            tcp_bytes_received: stats.tcp_bytes_received,
             shm_bytes_sent: stats.shm_bytes_sent,
             shm_bytes_received: stats.shm_bytes_received,
             rdma_bytes_sent: stats.rdma_bytes_sent,
@@ -204,6 +208,8 @@ pub struct Path {
     /// Which of the endpoint's interfaces it leaves by, from 0.
     pub nic: usize,
     pub port: u16,
+    /// It is a socket of the TCP link.
+    pub tcp: bool,
     pub state: PathState,
     pub rtt_us: Option<u64>,
     pub bytes_sent: u64,
@@ -245,8 +251,8 @@ impl Path {
             crate::PathState::Quarantined => PathState::Quarantined,
             _ => PathState::Untried,
         };
-        let PathStats { nic, port, bytes_sent, bytes_lost, .. } = *path;
-        Self { index, nic, port, state, rtt_us: path.rtt.map(micros), bytes_sent, bytes_lost }
+        let PathStats { nic, port, is_tcp: tcp, bytes_sent, bytes_lost, .. } = *path;
+        Self { index, nic, port, tcp, state, rtt_us: path.rtt.map(micros), bytes_sent, bytes_lost }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The ways that bytes can take: shared memory, several engines, and under encryption.
+//! The ways that bytes can take: shared memory, TCP, several engines, and under encryption.
 
 use braid::{LinkChoice, LinkKind, PeerState};
 
@@ -44,9 +44,46 @@ fn asking_for_udp_at_either_end_keeps_both_off_shared_memory() {
     let left = endpoint_with(|config| (config.shm, config.link) = (None, LinkChoice::Udp));
     let right = endpoint_with(|config| config.shm = None);
     trade(&left, &right);
-    for end in [&left, &right] {
-        assert_eq!((end.stats().shm_bytes_sent, end.peers()[0].link), (0, LinkKind::Udp));
+    assert_eq!([&left, &right].map(|end| end.stats().shm_bytes_sent), [0, 0]);
+    assert_eq!((left.stats().tcp_bytes_sent, left.peers()[0].link), (0, LinkKind::Udp));
+}
+
+#[test]
+fn the_tcp_link_carries_everything_with_or_without_encryption_and_on_any_engine() {
+    for (encrypt, engines) in [(false, 1), (true, 1), (false, 3)] {
+        let with =
+            |config: &mut Config| (config.link, config.encrypt, config.engines) = (LinkChoice::Tcp, encrypt, engines);
+        let (left, right) = (endpoint_with(with), endpoint_with(with));
+        trade(&left, &right);
+        trade(&left, &right);
+        for end in [&left, &right] {
+            let (stats, peer) = (end.stats(), &end.peers()[0]);
+            assert_eq!((stats.kernel_bytes_sent, stats.packets_corrupt, peer.link), (0, 0, LinkKind::Tcp));
+            let in_chunks: u64 = peer.paths.iter().filter(|path| path.is_tcp).map(|path| path.bytes_sent).sum();
+            assert!(stats.tcp_bytes_sent > 2 * LEN as u64 && in_chunks > LEN as u64 / 2, "{stats:?} {peer:?}");
+        }
+        let waiting = channels(&left, &right).0.recv(0, Region::default());
+        right.abort("out of memory");
+        assert!(fails(waiting).to_string().ends_with("gave up: out of memory"));
     }
+}
+
+#[test]
+fn an_end_on_tcp_talks_to_one_on_udp() {
+    let [left, right] = [LinkChoice::Tcp, LinkChoice::Udp].map(|link| endpoint_with(|config| config.link = link));
+    trade(&left, &right);
+    assert_eq!((left.stats().kernel_bytes_sent, right.stats().tcp_bytes_sent), (0, 0));
+}
+
+#[test]
+fn a_caller_at_the_tcp_port_without_the_address_is_not_read() {
+    use std::io::{Read, Write};
+    let end = endpoint();
+    let mut stranger = std::net::TcpStream::connect(("127.0.0.1", end.address().presence_port().unwrap())).unwrap();
+    stranger.set_read_timeout(Some(PATIENCE)).unwrap();
+    stranger.read_exact(&mut [0; 8]).unwrap();
+    stranger.write_all(&[7; 16]).unwrap();
+    assert_eq!(stranger.read(&mut [0]).unwrap(), 0);
 }
 
 #[test]
@@ -60,9 +97,10 @@ fn a_peer_on_this_host_is_told_of_an_abort() {
 
 #[test]
 fn several_engines_carry_one_message_and_talk_to_a_single_one() {
-    let (left, right) = (endpoint_with(|config| config.engines = 3), endpoint_with(|config| config.engines = 2));
-    trade(&left, &right);
-    trade(&left, &endpoint());
+    let with = |engines| endpoint_with(|config| (config.engines, config.link) = (engines, LinkChoice::Udp));
+    let left = with(3);
+    trade(&left, &with(2));
+    trade(&left, &with(1));
     assert!(left.stats().kernel_bytes_received > 2 * LEN as u64);
 }
 

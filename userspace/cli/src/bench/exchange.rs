@@ -47,6 +47,7 @@ pub struct Counters {
     retransmitted: u64,
     by_xdp: u64,
     by_kernel: u64,
+    by_tcp: u64,
     by_shm: u64,
     by_rdma: u64,
     redirected: u64,
@@ -60,6 +61,7 @@ impl Counters {
             retransmitted: stats.bytes_retransmitted,
             by_xdp: stats.xdp_bytes_received,
             by_kernel: stats.kernel_bytes_received,
+            by_tcp: stats.tcp_bytes_received,
             by_shm: stats.shm_bytes_received,
             by_rdma: stats.rdma_bytes_received,
             redirected: stats.xdp_redirected,
@@ -72,6 +74,7 @@ impl Counters {
             retransmitted: self.retransmitted.saturating_sub(before.retransmitted),
             by_xdp: self.by_xdp.saturating_sub(before.by_xdp),
             by_kernel: self.by_kernel.saturating_sub(before.by_kernel),
+            by_tcp: self.by_tcp.saturating_sub(before.by_tcp),
             by_shm: self.by_shm.saturating_sub(before.by_shm),
             by_rdma: self.by_rdma.saturating_sub(before.by_rdma),
             redirected: self.redirected.saturating_sub(before.redirected),
@@ -119,8 +122,8 @@ pub fn combine(
     let share = |part: u64, whole: u64| part as f64 / whole.max(1) as f64;
     let (by_xdp, world, times) = (total(|rank| rank.counters.by_xdp), all.len(), Times::of(&mut times));
     let (by_shm, by_rdma) = (total(|rank| rank.counters.by_shm), total(|rank| rank.counters.by_rdma));
-    let by_kernel = total(|rank| rank.counters.by_kernel);
-    let received = by_xdp + by_shm + by_rdma + by_kernel;
+    let (by_kernel, by_tcp) = (total(|rank| rank.counters.by_kernel), total(|rank| rank.counters.by_tcp));
+    let received = by_xdp + by_shm + by_rdma + by_kernel + by_tcp;
     let is_auto = communicator.group().endpoint().config().link == braid::LinkChoice::Auto;
     let (algbw_gbit, busbw_gbit) = op.bandwidths(case.bytes, world, times.mean_us / 1e6);
     Ok(Row {
@@ -128,6 +131,7 @@ pub fn combine(
         link: match &all[0].link {
             _ if 2 * by_shm > received => "shm".into(),
             _ if 2 * by_rdma > received => "rdma".into(),
+            _ if 2 * by_tcp > received => "tcp".into(),
             link if all.iter().any(|rank| rank.link != *link) => "mixed".into(),
             // The ranks have RDMA, and did without it.
             link if link == "rdma" && received > 0 => if by_xdp > by_kernel { "xdp" } else { "udp" }.into(),
@@ -147,6 +151,7 @@ pub fn combine(
         xdp_redirected: total(|rank| rank.counters.redirected),
         shm_share: share(by_shm, received),
         rdma_share: share(by_rdma, received),
+        tcp_share: share(by_tcp, received),
         device: plan.choices.device.name(),
         collective: algorithm.map(|algorithm| Collective {
             algo: algorithm.name(),
@@ -194,6 +199,7 @@ mod tests {
             retransmitted: most,
             by_xdp: most,
             by_kernel: most,
+            by_tcp: most,
             by_shm: most,
             by_rdma: most,
             redirected: most,

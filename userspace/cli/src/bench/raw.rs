@@ -61,6 +61,7 @@ pub fn run(plan: &Plan, config: &Config, membership: &Membership, mut printer: O
             xdp_redirected: steered_packets,
             shm_share: 0.0,
             rdma_share: 0.0,
+            tcp_share: 0.0,
             device: plan.choices.device.name(),
             collective: None,
         };

@@ -24,6 +24,7 @@ pub struct Row {
     pub xdp_redirected: u64,
     pub shm_share: f64,
     pub rdma_share: f64,
+    pub tcp_share: f64,
     pub device: &'static str,
     #[serde(flatten)]
     pub collective: Option<Collective>,

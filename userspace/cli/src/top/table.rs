@@ -64,7 +64,9 @@ fn peer_row(PeerRow { peer, rates, receive_gbit, .. }: &PeerRow) -> String {
 }
 
 fn path_row(PathRow { path, rates }: &PathRow) -> String {
-    let name = if path.nic == 0 { format!("  port {}", path.port) } else { format!("  nic{}:{}", path.nic, path.port) };
+    let kind = if path.tcp { "tcp" } else { "port" };
+    let name =
+        if path.nic == 0 { format!("  {kind} {}", path.port) } else { format!("  nic{}:{}", path.nic, path.port) };
     let rtt = path.rtt_us.map_or("-".into(), |rtt| time(rtt as f64));
     row([&name, path.state.name(), &rate(rates.send_gbit), "", &rtt, &format!("{:.1}%", rates.loss * 100.0), ""])
 }

@@ -12,4 +12,5 @@ pub(crate) use listener::Listener;
 pub(crate) use paths::Paths;
 pub(crate) use receiver::Receiver;
 pub(crate) use sender::{Sender, Target};
+pub(crate) use socket::address;
 pub use trace::{Echo, Probe, Tracer};

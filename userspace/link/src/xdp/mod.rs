@@ -2,6 +2,7 @@
 
 mod attachment;
 mod bpf;
+mod change;
 mod claim;
 mod frame;
 mod hops;
@@ -18,6 +19,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use self::attachment::Attachment;
 pub use self::attachment::{attach_program, attaching_is_harmless, detach_program};
+use self::change::Change;
 pub(crate) use self::claim::{Claim, Patience, all_claimed, is_claimed};
 use self::hops::Hops;
 pub(crate) use self::program::{Lineage, Program, Steering, program_name};
@@ -48,6 +50,7 @@ pub(crate) struct Xdp {
     hops: Hops,
     /// Only where the program may come and go.
     recess: Option<(Recess, Interface)>,
+    change: Option<Change>,
     polled: Instant,
     logged: Instant,
     kernel_busy_until: Instant,
@@ -81,6 +84,7 @@ impl Xdp {
             steered,
             hops: Hops::new(interface, mac).during("subscribe to routes and neighbours")?,
             recess: None,
+            change: None,
             polled: now,
             logged: now,
             kernel_busy_until: now,
@@ -191,27 +195,51 @@ impl Xdp {
         self.recess.iter_mut().for_each(|(recess, _)| recess.on_bulk_sent());
     }
 
+    pub(crate) fn on_other_bulk(&mut self, now: Instant, bytes: u64) {
+        if let Some(attached) = self.recess.as_mut().and_then(|(recess, _)| recess.on_tcp(now, bytes)) {
+            self.set_attached(attached);
+        }
+    }
+
     /// Meanwhile the steered port's datagrams come through the kernel, as those on another queue do.
     #[cold]
     fn set_attached(&mut self, attached: bool) {
         let Some((_, interface)) = &self.recess else { return };
-        let outcome = match attached {
-            // The interface's index would name another device in another namespace.
-            _ if !sys::can_administer(&self.steered) || !Privileges::of_this_thread().attach => {
-                Err(interface.no_xdp("this thread has lost its privileges, or is in another network namespace"))
-            }
-            true => self.tenancy.steer_again(interface, &self.steered),
-            false => {
-                tracing::debug!("taking the XDP program off {} while bulk arrives", interface.name);
-                return self.tenancy.stop_steering();
-            }
-        };
-        if let Err(error) = outcome {
-            if attached {
-                tracing::warn!("packets on {} keep arriving through the kernel: {error}", interface.name);
-            }
-            self.recess = None;
+        // The interface's index would name another device in another namespace.
+        if !sys::can_administer(&self.steered) || !Privileges::of_this_thread().attach {
+            let error = interface.no_xdp("this thread has lost its privileges, or is in another network namespace");
+            return self.end_recesses(&error);
         }
+        tracing::debug!("the XDP program {} {}", if attached { "returns to" } else { "comes off" }, interface.name);
+        let (interface, leaving) = (interface.clone(), self.tenancy.stop_steering());
+        let make = move || {
+            drop(leaving);
+            attached.then(|| Program::acquire(&interface, Attachment::WhileHeld, Patience::new(false))).transpose()
+        };
+        match Change::start(self.change.take(), make) {
+            Ok(change) => self.change = Some(change),
+            Err(error) => self.end_recesses(&error),
+        }
+    }
+
+    #[cold]
+    fn finish_change(&mut self) {
+        let Some((outcome, (_, interface))) = self.change.as_ref().and_then(Change::outcome).zip(self.recess.as_ref())
+        else {
+            return;
+        };
+        self.change = None;
+        let steer = |program| self.tenancy.steer_again(program, interface, self.steered.port());
+        if let Err(error) = outcome.and_then(|program| program.map_or(Ok(()), steer)) {
+            self.end_recesses(&error);
+        }
+    }
+
+    fn end_recesses(&mut self, cause: &LinkError) {
+        if let Some((_, interface)) = self.recess.take().filter(|_| !self.tenancy.holds_program()) {
+            tracing::warn!("packets on {} keep arriving through the kernel: {cause}", interface.name);
+        }
+        self.change = None;
     }
 
     /// One system call, unless there is something to read.
@@ -232,6 +260,9 @@ impl Xdp {
             self.hops.read_changes().during("read changes of routes and neighbours")?;
         }
         self.hops.catch_up(thorough);
+        if self.change.is_some() {
+            self.finish_change();
+        }
         let mut delivered = 0;
         if on_steered {
             delivered += kernel.receive(&self.steered, each)?;

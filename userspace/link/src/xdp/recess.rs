@@ -36,16 +36,28 @@ impl Recess {
     /// Notes what one look found. If the program should now leave or return, says whether it should be attached.
     #[inline]
     pub(super) fn on_arrival(&mut self, now: Instant, bytes: u64) -> Option<bool> {
-        let changes = if bytes < BULK_BYTES {
-            self.small_arrivals = self.small_arrivals.saturating_add(1);
-            self.is_on && self.small_arrivals >= RETURNING_ARRIVALS
-        } else {
-            if now.saturating_duration_since(self.since) > LEAVING_TIME {
-                (self.since, self.bulk) = (now, 0);
-            }
-            (self.bulk, self.small_arrivals) = (self.bulk + bytes, 0);
-            !self.is_on && self.bulk >= LEAVING_BYTES
-        };
+        if bytes >= BULK_BYTES {
+            return self.on_bulk(now, bytes);
+        }
+        self.small_arrivals = self.small_arrivals.saturating_add(1);
+        self.change_if(now, self.is_on && self.small_arrivals >= RETURNING_ARRIVALS)
+    }
+
+    /// Likewise. A program costs TCP more, since the veth's other end loses its segmentation offload.
+    pub(super) fn on_tcp(&mut self, now: Instant, bytes: u64) -> Option<bool> {
+        self.on_bulk(now, 3 * bytes)
+    }
+
+    fn on_bulk(&mut self, now: Instant, bytes: u64) -> Option<bool> {
+        if now.saturating_duration_since(self.since) > LEAVING_TIME {
+            (self.since, self.bulk) = (now, 0);
+        }
+        (self.bulk, self.small_arrivals) = (self.bulk + bytes, 0);
+        self.change_if(now, !self.is_on && self.bulk >= LEAVING_BYTES)
+    }
+
+    #[inline]
+    fn change_if(&mut self, now: Instant, changes: bool) -> Option<bool> {
         changes.then(|| {
             *self = Self { is_on: !self.is_on, ..Self::new(now) };
             !self.is_on

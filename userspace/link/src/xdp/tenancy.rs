@@ -96,18 +96,17 @@ impl Tenancy {
         matches!(&self.title, Title::Own { steering: Some(steering), .. } if steering.program.link.is_some())
     }
 
-    /// Gives up this link's share of the program, and keeps the queue.
-    pub(super) fn stop_steering(&mut self) {
-        if let (Some(counts), Title::Own { steering, offset, .. }) = (self.counts(), &mut self.title) {
-            (*steering, *offset) = (None, counts);
-        }
+    /// Keeps the queue, and returns this link's share of the program.
+    pub(super) fn stop_steering(&mut self) -> Option<Arc<Program>> {
+        let (Some(counts), Title::Own { steering, offset, .. }) = (self.counts(), &mut self.title) else { return None };
+        *offset = counts;
+        steering.take().map(|steering| steering.program.clone())
     }
 
-    pub(super) fn steer_again(&mut self, interface: &Interface, port: &Listener) -> Result<(), LinkError> {
+    pub(super) fn steer_again(&mut self, program: Program, interface: &Interface, port: u16) -> Result<(), LinkError> {
         if let Title::Own { steering, offset, .. } = &mut self.title {
-            let program = Arc::new(Program::acquire(interface, Attachment::WhileHeld, Patience::new(false))?);
             let before = program.table.counts(self.queue);
-            *steering = Some(program.steer(interface, port.port(), self.queue, self.socket.descriptor())?);
+            *steering = Some(Arc::new(program).steer(interface, port, self.queue, self.socket.descriptor())?);
             *offset = offset.minus(before);
         }
         Ok(())

@@ -1,6 +1,8 @@
 //! What `auto` does with long runs of datagrams.
 
-use std::time::Instant;
+use std::iter::repeat_n;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use braid_link::LinkChoice::{self, Auto, Xdp};
 use braid_link::{Envelope, Link};
@@ -62,7 +64,9 @@ fn the_program_leaves_a_veth_during_bulk_and_returns_for_small_datagrams() {
     let (mut steered, now) = (to.counters().xdp_redirected, Instant::now());
     for _ in 0..2 {
         for (count, ends_steered) in [(RUN, false), (1, true)] {
-            let mut runs = (0..2000).map(|_| carry_run(&mut from, &mut to, now, count));
+            // By the last of these a change has begun, which another thread makes.
+            let pauses = repeat_n(Duration::ZERO, 2000).chain(repeat_n(Duration::from_millis(100), 100));
+            let mut runs = pauses.map(sleep).map(|()| carry_run(&mut from, &mut to, now, count));
             let changed = |run: Vec<bool>| {
                 steered += run.iter().filter(|&&steered| steered).count() as u64;
                 run[0] == ends_steered

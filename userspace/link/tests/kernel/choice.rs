@@ -10,10 +10,10 @@ use crate::lab::*;
 
 #[test]
 fn link_names_parse_in_any_case_and_print_back() {
-    for choice in [Auto, Xdp, Udp, LinkChoice::Rdma] {
+    for choice in [Auto, Xdp, Udp, LinkChoice::Tcp, LinkChoice::Rdma] {
         assert_eq!(choice.to_string().to_uppercase().parse::<LinkChoice>().unwrap(), choice);
     }
-    assert!("tcp".parse::<LinkChoice>().unwrap_err().to_string().contains("auto, xdp, udp or rdma"));
+    assert!("sctp".parse::<LinkChoice>().unwrap_err().to_string().contains("auto, xdp, udp, tcp or rdma"));
 }
 
 #[test]

@@ -76,6 +76,7 @@ impl<P: Policy> Connection<P> {
             context.events.extend(sends.into_iter().chain(held).map(failed));
             self.inbox.abandon(Some(channel), &failure, &mut context.events);
             self.liveness.unstick(|stuck| self.outbox.unacked(stuck).is_none());
+            self.queue_receipts();
             self.queue_control(Control::Reset { channel, spent });
         }
         self.closed_channels.closures.entry(channel).or_insert(Closure { failure, settled: false })

@@ -88,13 +88,23 @@ impl<P: Policy> Connection<P> {
         self.liveness.forgive(gap, now);
     }
 
-    pub fn deadline(&self, timeout: Duration) -> Option<Instant> {
+    pub fn deadline(&self, context: &Context) -> Option<Instant> {
+        let timeout = context.settings.peer_timeout;
         let expiry = earliest([Some(self.liveness.expiry(timeout)), self.liveness.last_call()]);
         match self.state {
             State::Greeting { next_hello, .. } => earliest([Some(next_hello), expiry]),
             State::Open => {
                 let ping = (!self.lane.awaits_ack()).then(|| self.liveness.ping_at(timeout));
-                earliest([self.lane.deadline(), self.paced_until, self.writes.deadline(), ping, expiry])
+                let (sockets, receipts) = (self.sockets_deadline(context), self.receipts.deadline());
+                earliest([
+                    self.lane.deadline(),
+                    self.paced_until,
+                    self.writes.deadline(),
+                    sockets,
+                    receipts,
+                    ping,
+                    expiry,
+                ])
             }
             State::Closing { next_close, .. } => Some(next_close),
             State::Closed { .. } => None,
@@ -125,6 +135,7 @@ impl<P: Policy> Connection<P> {
             }
             State::Open => {
                 self.watch_carrier(now, context);
+                self.watch_sockets(now, context);
                 self.ping_owed |= now >= self.liveness.ping_at(waited) && !self.lane.awaits_ack();
                 let probe = self.lane.on_timeout(now, &mut context.scratch);
                 self.apply_outcomes(now, context);

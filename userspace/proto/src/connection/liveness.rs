@@ -26,6 +26,8 @@ pub(super) struct Liveness {
     last_heard: Instant,
     /// The first packet to ask for an acknowledgement since the last one was answered. A peer can be heard and yet deaf.
     unanswered: Option<(Instant, PacketNumber)>,
+    /// When the last of those to be answered was sent.
+    pub answered: Instant,
     /// A piece that was lost, when nothing as large has been delivered since.
     stuck: Option<(Instant, Piece)>,
     /// Until then, silence does not count towards the time-out.
@@ -36,7 +38,7 @@ pub(super) struct Liveness {
 
 impl Liveness {
     pub fn new(now: Instant) -> Self {
-        Self { last_heard: now, unanswered: None, stuck: None, excused_until: now, last_call: None }
+        Self { last_heard: now, unanswered: None, answered: now, stuck: None, excused_until: now, last_call: None }
     }
 
     pub fn on_heard(&mut self, now: Instant) {
@@ -48,7 +50,9 @@ impl Liveness {
     }
 
     pub fn on_ack(&mut self, largest: PacketNumber) {
-        self.unanswered.take_if(|(_, asked)| *asked <= largest);
+        if let Some((sent, _)) = self.unanswered.take_if(|(_, asked)| *asked <= largest) {
+            self.answered = sent;
+        }
         self.last_call.take_if(|(_, asked)| *asked <= largest);
     }
 

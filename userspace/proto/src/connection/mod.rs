@@ -1,5 +1,6 @@
 //! One connection: its life from handshake to close, and the operations on it.
 
+mod bulk;
 mod carrier;
 mod channels;
 mod ending;
@@ -23,6 +24,7 @@ pub(crate) use outbox::Send;
 pub(crate) use piece::Piece;
 pub(crate) use streak::{Receiving, Sending};
 
+use self::bulk::Bulk;
 use self::carrier::Notes;
 use self::channels::ClosedChannels;
 use self::grants::{Account, Budget};
@@ -36,10 +38,11 @@ use crate::key::Key;
 use crate::lane::paths::Paths;
 use crate::lane::{Lane, Outcome, Scratch};
 use crate::policy::Policy;
+use crate::sockets::{Receipts, Sockets};
 use crate::wire::{Control, Demand, Hello};
 use crate::{
-    Address, Carrier, Class, ConnectionId, Event, Failure, Instant, OpId, PathId, PeerReport, PeerState, Rail,
-    Settings, Stats, Stream, Target,
+    Address, BulkLink, Carrier, Class, ConnectionId, Event, Failure, Instant, OpId, PathId, PeerReport, PeerState,
+    Rail, Settings, Stats, Stream, Target,
 };
 
 /// A hello is repeated at intervals that double between these.
@@ -129,6 +132,10 @@ pub(crate) struct Connection<P> {
     failure: Option<Failure>,
     /// Lane 0, which all of an endpoint's engines and NICs share.
     lane: Lane<P>,
+    pub bulk_link: BulkLink,
+    /// Lane 1, each way.
+    bulk: Option<Box<Bulk>>,
+    receipts: Receipts,
     outbox: Outbox,
     inbox: Inbox,
     closed_channels: ClosedChannels,
@@ -177,6 +184,9 @@ impl<P: Policy> Connection<P> {
             state: State::Greeting { next_hello: now, interval: HELLO_INTERVAL_MIN },
             failure: None,
             lane,
+            bulk_link: settings.bulk_link,
+            bulk: None,
+            receipts: Receipts::default(),
             outbox: Outbox::new(first_sequence),
             inbox: Inbox::new(id, first_sequence, settings.eager_credit.into()),
             closed_channels: ClosedChannels::default(),
@@ -238,11 +248,26 @@ impl<P: Policy> Connection<P> {
 
     /// Whether an acknowledgement waits for a reply, while the peer may be doing the same with this end's.
     pub fn withholds_ack(&self) -> bool {
-        self.lane.acks.awaits_reply() && self.lane.in_flight() > 0
+        (self.lane.acks.awaits_reply() || self.receipts.deadline().is_some()) && self.in_flight() > 0
     }
 
     pub fn release_ack(&mut self, now: Instant) {
         self.lane.acks.make_due(now);
+        self.receipts.release(now);
+    }
+
+    #[inline]
+    fn of_sockets(&self, count: impl FnOnce(&Sockets) -> u64) -> u64 {
+        self.bulk.as_ref().map_or(0, |bulk| count(&bulk.sockets))
+    }
+
+    #[inline]
+    fn in_flight(&self) -> u64 {
+        self.lane.in_flight() + self.of_sockets(Sockets::in_flight)
+    }
+
+    fn sent(&self) -> u64 {
+        self.lane.sent + self.of_sockets(Sockets::sent)
     }
 
     pub fn has_unfinished_sends(&self) -> bool {
@@ -277,12 +302,12 @@ impl<P: Policy> Connection<P> {
 
     /// Whether data is ready for the network or in it.
     pub fn loads_network(&self) -> bool {
-        self.failure.is_none() && !self.lane.is_local() && self.outbox.backlog() + self.lane.in_flight() > 0
+        self.failure.is_none() && !self.lane.is_local() && self.outbox.backlog() + self.in_flight() > 0
     }
 
     /// The peer, and the payload that has gone to it over the network.
     pub fn network_bytes(&self) -> Option<(Address, u64)> {
-        (!self.lane.is_local()).then_some((self.peer, self.lane.sent))
+        (!self.lane.is_local()).then_some((self.peer, self.sent()))
     }
 
     pub fn make_local(&mut self, datagram: usize, window: u64) {
@@ -301,15 +326,17 @@ impl<P: Policy> Connection<P> {
                 State::Open => PeerState::Open,
                 State::Closing { .. } | State::Closed { .. } => PeerState::Ended,
             },
-            bytes_sent: self.lane.sent,
+            bytes_sent: self.sent(),
             bytes_received: self.received,
-            bytes_lost: self.lane.lost,
+            bytes_lost: self.lane.lost + self.of_sockets(Sockets::lost),
             rtt,
             min_rtt,
             datagram: self.lane.datagram(),
-            in_flight: self.lane.in_flight(),
+            in_flight: self.in_flight(),
+            by_sockets: self.sends_by_sockets(),
             backlog: self.outbox.backlog(),
             paths: self.lane.paths.report(),
+            sockets: self.bulk.as_ref().map_or(Vec::new(), |bulk| bulk.sockets.report()),
         }
     }
 
@@ -362,6 +389,9 @@ impl<P: Policy> Connection<P> {
                     *last = next;
                 }
             }
+            (Some(Control::Receipt(last)), Control::Receipt(next)) if last.socket == next.socket => {
+                last.number = last.number.max(next.number);
+            }
             _ => self.controls.push_back(control),
         }
     }
@@ -409,14 +439,20 @@ impl<P: Policy> Connection<P> {
         }
     }
 
+    #[inline]
+    fn on_delivered(&mut self, now: Instant, piece: Piece, events: &mut VecDeque<Event>) {
+        self.time_delivery(now, piece);
+        if let Some((id, op, len)) = self.outbox.on_delivered(piece) {
+            self.on_arrived(Arrived { id, op, len, at: now }, events);
+        }
+    }
+
     /// Acts on what the lane learnt from an acknowledgement or a timer.
     fn apply_outcomes(&mut self, now: Instant, context: &mut Context) {
         for outcome in context.scratch.outcomes.drain(..) {
             match outcome {
                 Outcome::Delivered(piece) => {
-                    if let Some((id, op, len)) = self.outbox.on_delivered(piece) {
-                        self.on_arrived(Arrived { id, op, len, at: now }, &mut context.events);
-                    }
+                    self.on_delivered(now, piece, &mut context.events);
                     self.writes.size.on_delivered(piece.len.into(), self.lane.payload());
                     // Small messages that get through say nothing of a route that drops full packets.
                     self.liveness.unstick(|stuck| {

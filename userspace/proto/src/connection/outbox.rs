@@ -279,6 +279,23 @@ impl Outbox {
         !self.repairs.is_empty() || !self.copies.is_empty() || self.queues.front().is_some()
     }
 
+    /// The length of the message that [`Self::take`] would cut next. A copy does not count.
+    pub fn next_message_len(&mut self) -> Option<u64> {
+        self.has_work().then_some(())?;
+        let handle = self.repairs.front().map(|piece| piece.message).or(self.queues.front())?;
+        self.get(handle).map(|message| message.len)
+    }
+
+    /// How many messages of up to [`EAGER_MAX`] are ready to go.
+    pub fn small_count(&self) -> usize {
+        self.queues.small_count()
+    }
+
+    /// Copies make up for lost datagrams, and a socket has no use for them.
+    pub fn drop_copies(&mut self) {
+        self.copies.clear();
+    }
+
     /// The next chunk, of at most `limit` bytes: repairs, then new data, with copies where they are affordable.
     pub fn take(&mut self, limit: u64) -> Option<(Piece, Purpose)> {
         if let Some(lost) = self.repairs.pop_front() {

@@ -42,6 +42,10 @@ impl Queues {
         !self.small.is_empty() && (self.large.is_empty() || self.small_run < SMALL_RUN_MAX)
     }
 
+    pub fn small_count(&self) -> usize {
+        self.small.len()
+    }
+
     pub fn front(&self) -> Option<Handle> {
         if self.has_small() { self.small.front() } else { self.large.front()?.1.front() }.copied()
     }

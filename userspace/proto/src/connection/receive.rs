@@ -1,11 +1,13 @@
 //! A packet's way through a connection.
 
+use std::ops::Range;
+
 use super::{Connection, Context, Receiving, State};
 use crate::ids::Token;
 use crate::lane::Received;
 use crate::limits::EAGER_MAX;
 use crate::policy::Policy;
-use crate::wire::{self, Control, Frame, Frames, Header};
+use crate::wire::{self, CHUNK_LANE, Control, Data, Frame, Frames, Header};
 use crate::{Arrival, Discard, Event, Failure, Instant};
 
 impl<P: Policy> Connection<P> {
@@ -24,8 +26,10 @@ impl<P: Policy> Connection<P> {
         {
             self.remind(now);
             return Err(Discard::Stray);
-        } else if header.lane != 0 || self.peer_token == Token(0) {
+        } else if header.lane > CHUNK_LANE || self.peer_token == Token(0) {
             return Err(Discard::Stray);
+        } else if header.lane == CHUNK_LANE {
+            return self.on_chunk(now, header, head, len, context).map(|()| None);
         }
         // The common packet is parsed once, and gets code of its own.
         match Frames::new(head, len).only_data() {
@@ -87,16 +91,28 @@ impl<P: Policy> Connection<P> {
             }
             (Frame::Data(data, payload), State::Open) => {
                 self.count_arrivals(1, payload.len() as u64, context);
-                if self.closed_channels.contains(data.id.stream.channel) {
-                    return;
-                }
-                match self.inbox.on_data(&data, payload, placed, &mut context.events) {
-                    Ok(reply) => reply.into_iter().for_each(|control| self.queue_control(control)),
-                    Err(failure) => self.on_violation(now, failure, context),
-                }
+                self.on_data(now, &data, payload, placed, context);
             }
             (Frame::Control(control, tail), State::Open) => self.apply_control(now, control, tail, context),
             (Frame::Grant(granted), State::Open) => self.lane.policy.on_credit(granted),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn on_data(
+        &mut self,
+        now: Instant,
+        data: &Data,
+        payload: Range<usize>,
+        placed: bool,
+        context: &mut Context,
+    ) {
+        if self.closed_channels.contains(data.id.stream.channel) {
+            return;
+        }
+        match self.inbox.on_data(data, payload, placed, &mut context.events) {
+            Ok(reply) => reply.into_iter().for_each(|control| self.queue_control(control)),
+            Err(failure) => self.on_violation(now, failure, context),
         }
     }
 
@@ -116,6 +132,7 @@ impl<P: Policy> Connection<P> {
             Control::Note { version } => self.on_note(version, tail, context),
             Control::Target(id, target) => self.on_target(now, id, target, context),
             Control::Settled(id) => self.inbox.on_settled(id, &mut context.events),
+            Control::Receipt(receipt) => self.on_receipt(now, receipt, context),
             Control::Posted(upto) => self.outbox.on_posted(upto),
             Control::Announce(upto) => {
                 self.inbox.on_announce(upto).into_iter().for_each(|reply| self.queue_control(reply))

@@ -7,10 +7,10 @@ use crate::ids::Token;
 use crate::lane::Cargo;
 use crate::policy::{Permit, Policy};
 use crate::wire::{self, CONTROL_MAX, Control, DATA_HEADER, Demand, Header, Hello, Kind, TRAILER, Writer};
-use crate::{Ecn, Failure, Instant, PathId, Payload, Stats, Transmit};
+use crate::{BulkLink, Ecn, Failure, Instant, PathId, Payload, Stats, Transmit};
 
 /// The most that a policy may put on one path at once.
-const CHUNK_MAX: u64 = 1 << 20;
+const RUN_MAX: u64 = 1 << 20;
 
 /// More controls than this get packets of their own, so that a long queue is not measured for every packet.
 const RIDING_CONTROLS_MAX: usize = 16;
@@ -103,6 +103,7 @@ impl<P: Policy> Connection<P> {
             bulk: false,
             carried: false,
             write: None,
+            socket: None,
         }
     }
 
@@ -129,6 +130,7 @@ impl<P: Policy> Connection<P> {
         self.write_header(out, true);
         self.lane.acks.repeat_everything(now);
         self.write_ack(now, out, context);
+        self.receipts.all().for_each(|receipt| Control::Receipt(receipt).write(out, &[]));
         wire::write_close(out, &cause, abandons);
         let path = self.lane.paths.random();
         Some(self.finish(now, out, path, Cargo::Signal, None))
@@ -152,8 +154,18 @@ impl<P: Policy> Connection<P> {
                 return Some(self.finish(now, out, probe.path, probe.cargo, None));
             }
             (self.lane.send_cost, self.lane.crowded) = (context.send_cost, context.crowded);
-            self.start_chunk(now);
-            self.report_demand();
+            if self.bulk_link == BulkLink::Datagrams || !self.next_is_for_sockets(now, context) {
+                self.start_chunk(now);
+                self.report_demand();
+            } else if self.controls.is_empty() && !self.ping_owed && !self.lane.acks.is_due(now) {
+                self.paced_until = None;
+                if let Some(chunk) = self.write_chunk(now, out, context) {
+                    return Some(chunk);
+                }
+            }
+        }
+        if self.receipts.deadline().is_some_and(|deadline| deadline <= now || self.chunk.is_some()) {
+            self.queue_receipts();
         }
         let has_room = (self.chunk.as_ref()).is_some_and(|chunk| {
             (!chunk.started || chunk.is_trailed) && self.signals_fit_beside(chunk.rest.len.into())
@@ -192,7 +204,7 @@ impl<P: Policy> Connection<P> {
         }
         let packet = self.lane.payload();
         let limit = match self.lane.permit(now, self.outbox.backlog()) {
-            Permit::Send(bytes) => (bytes.min(CHUNK_MAX) / packet).max(1) * packet,
+            Permit::Send(bytes) => (bytes.min(RUN_MAX) / packet).max(1) * packet,
             Permit::At(release) => {
                 return self.paced_until = Some(release.max(Instant::from_nanos(now.as_nanos() + 1)));
             }
@@ -349,6 +361,7 @@ impl<P: Policy> Connection<P> {
             bulk: false,
             carried,
             write: None,
+            socket: None,
         };
         if !matches!(cargo, Cargo::Ack) {
             self.liveness.on_asked(now, self.lane.next_number());

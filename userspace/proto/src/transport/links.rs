@@ -1,9 +1,9 @@
-//! What a driver with more than one UDP link says and asks: further NICs, shared memory and RDMA.
+//! What a driver with more than one UDP link says and asks: further NICs, shared memory, TCP and RDMA.
 
 use super::{DATAGRAM_MAX, Transport};
 use crate::connection::Send;
 use crate::policy::Policy;
-use crate::{Carrier, ConnectionId, Failure, Instant, OpId, Rail, Stream, Target};
+use crate::{BulkLink, Carrier, ConnectionId, Failure, Instant, OpId, Rail, SocketId, Stream, Target};
 
 impl<P: Policy> Transport<P> {
     /// The peer's NICs. The list may grow once, at the handshake.
@@ -15,6 +15,16 @@ impl<P: Policy> Transport<P> {
     /// `window` bytes and a chunk more. Call it when the connection opens.
     pub fn make_local(&mut self, id: ConnectionId, datagram: usize, window: u64) {
         self.with(id, |connection, _| connection.make_local(datagram.min(DATAGRAM_MAX), window));
+    }
+
+    /// Says that the connection's datagrams go by TCP too, so its bulk has nothing to gain from them.
+    pub fn keep_to_sockets(&mut self, id: ConnectionId) {
+        self.with(id, |connection, _| connection.bulk_link = BulkLink::Sockets);
+    }
+
+    /// Says that a socket which was asked for has opened, or that it could not or has broken.
+    pub fn on_socket(&mut self, now: Instant, id: ConnectionId, socket: SocketId, is_open: bool) {
+        self.with(id, |connection, context| connection.on_socket(now, socket, is_open, context));
     }
 
     /// Gets up to 400 bytes to the peer's driver, unless a later note overtakes them.

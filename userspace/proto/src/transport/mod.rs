@@ -169,7 +169,7 @@ impl<P: Policy> Transport<P> {
 
     fn arm(&mut self, id: ConnectionId) {
         let Some(entry) = self.entries.get_mut(id) else { return };
-        let Some(deadline) = entry.connection.deadline(self.context.settings.peer_timeout) else { return };
+        let Some(deadline) = entry.connection.deadline(&self.context) else { return };
         if entry.armed.is_none_or(|armed| deadline < armed) {
             if let Some(armed) = entry.armed.replace(deadline) {
                 self.timers.remove(&(armed, id));

@@ -78,8 +78,10 @@ impl<P: Policy> Table<P> {
             else {
                 return true;
             };
-            let remains =
-                Remains { failure: failure.clone(), report: PeerReport { paths: Vec::new(), ..connection.report() } };
+            let remains = Remains {
+                failure: failure.clone(),
+                report: PeerReport { paths: Vec::new(), sockets: Vec::new(), ..connection.report() },
+            };
             buried.extend(std::mem::replace(slot, Err(Box::new(remains))).map(|entry| (id, entry)));
             false
         });

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Ack, HEADER, Reader, Writer};
+use super::{Ack, HEADER, Reader, Receipt, Writer};
 use crate::Target;
 use crate::ids::{MessageId, Sequence, Stream};
 use crate::limits::{CAUSE_MAX, CUT, EAGER_MAX, MESSAGE_MAX};
@@ -21,6 +21,7 @@ const NOTE: u8 = 10;
 const TARGET: u8 = 11;
 const SETTLED: u8 = 12;
 const ABANDON: u8 = 13;
+const RECEIPT: u8 = 14;
 
 const EAGER: u8 = 1;
 
@@ -74,6 +75,7 @@ pub(crate) enum Control {
     Target(MessageId, Target),
     /// All of the message arrived, and no write of it is still on its way.
     Settled(MessageId),
+    Receipt(Receipt),
 }
 
 #[derive(Debug)]
@@ -160,6 +162,7 @@ impl Control {
                 out.u32(key);
                 out.u16(generation);
             }),
+            Self::Receipt(receipt) => out.frame(RECEIPT, |out| receipt.write(out)),
             Self::Settled(id) => out.frame(SETTLED, |out| write_id(out, id)),
         }
     }
@@ -198,7 +201,12 @@ pub(crate) struct Frames<'a> {
 impl<'a> Frames<'a> {
     /// `head` is the packet, header included; it may stop where the payload starts.
     pub fn new(head: &'a [u8], packet_len: usize) -> Self {
-        Self { input: Reader::new(head.get(HEADER..).unwrap_or_default()), head_len: head.len(), packet_len }
+        Self::at(HEADER, head, packet_len)
+    }
+
+    #[inline]
+    pub(super) fn at(start: usize, head: &'a [u8], packet_len: usize) -> Self {
+        Self { input: Reader::new(head.get(start..).unwrap_or_default()), head_len: head.len(), packet_len }
     }
 
     /// The data frame and its payload, if the packet is well formed and has nothing else, as nearly all have.
@@ -242,6 +250,7 @@ impl<'a> Frames<'a> {
                 control(Control::Target(id, Target { address, capacity, key: body.u32()?, generation: body.u16()? }))
             }
             SETTLED => control(Control::Settled(read_id(body)?)),
+            RECEIPT => control(Control::Receipt(Receipt::parse(body)?)),
             _ => Frame::Unknown,
         })
     }

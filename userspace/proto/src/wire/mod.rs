@@ -1,6 +1,7 @@
 //! The wire format. Every number is little-endian, and every parser takes any bytes without panicking.
 
 mod ack;
+mod chunk;
 mod cursor;
 mod frame;
 mod hello;
@@ -9,6 +10,8 @@ mod template;
 mod tests;
 
 pub(crate) use ack::{Ack, AckFields, AckSample, RANGES_MAX, SAMPLES_MAX, WINDOW};
+pub use chunk::CHUNK_BIT;
+pub(crate) use chunk::{CHUNK_LANE, ChunkHeader, Receipt};
 pub(crate) use cursor::{Reader, Writer};
 pub(crate) use frame::{CONTROL_MAX, Control, DATA_HEADER, Data, Demand, Frame, Frames, write_padding};
 pub(crate) use frame::{printable, shorten, write_close, write_grant};
@@ -47,6 +50,11 @@ pub fn seal_with(buffer: &mut [u8], head: usize, payload: &[u8]) -> usize {
     let crc = braid_crc::copy_and_crc32c(&mut buffer[..len], payload);
     buffer[len..len + TRAILER].copy_from_slice(&crc.to_le_bytes());
     len + TRAILER
+}
+
+/// The trailer of a packet that is sent from where its parts lie.
+pub fn trailer(head: &[u8], payload: &[u8]) -> [u8; TRAILER] {
+    braid_crc::crc32c_of_parts(head, payload).to_le_bytes()
 }
 
 /// The packet in `datagram` without its trailer, if the checksum holds.

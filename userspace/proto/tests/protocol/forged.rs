@@ -78,7 +78,7 @@ fn reserved_features_are_dropped_or_skipped_and_end_nothing() {
     let mut forger = Forger::new();
     let recv = forger.net.recv(B, A, tag(0), 10);
     let message = data(true, 0, 0, 10, 10);
-    assert_eq!(forger.send_with([2, 0, 0, 1], &message), Err(Discard::Stray), "another lane");
+    assert_eq!(forger.send_with([2, 0, 0, 2], &message), Err(Discard::Stray), "another lane");
     assert_eq!(forger.send_with([2, 0, 2, 0], &message), Err(Discard::Malformed), "an AEAD trailer");
     assert_eq!(forger.send_with([2, 2, 0, 0], &message), Err(Discard::Malformed), "another kind");
     assert_eq!(forger.net.outcome(recv), None);

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use braid_proto::limits::{CUT, EAGER_MAX};
 use braid_proto::policy::Builtin;
-use braid_proto::{Address, ConnectionId, Event, Failure, Instant, OpId, Placement, StashId, Transport};
+use braid_proto::{Address, ConnectionId, Event, Failure, Instant, OpId, Placement, SocketId, StashId, Transport};
 
 pub struct Operation {
     /// Empty if the network carries no payloads.
@@ -24,6 +24,8 @@ pub struct Host {
     pub peers: Vec<(Address, bool)>,
     pub ended: Vec<(Instant, Failure)>,
     pub overdue_since: Option<Instant>,
+    pub dials: Vec<(ConnectionId, SocketId)>,
+    pub hang_ups: Vec<SocketId>,
     pub notes: Vec<Vec<u8>>,
     /// The generation of carrier whose packets its NIC takes.
     pub nic: Option<u16>,
@@ -41,6 +43,8 @@ impl Host {
             peers: Vec::new(),
             ended: Vec::new(),
             overdue_since: None,
+            dials: Vec::new(),
+            hang_ups: Vec::new(),
             notes: Vec::new(),
             nic: None,
             stopped: false,
@@ -72,6 +76,8 @@ impl Host {
                 }
                 Event::Overdue { since, .. } => self.overdue_since = Some(since),
                 Event::DropCarrier { .. } => self.nic = None,
+                Event::Dial { connection, socket } => self.dials.push((connection, socket)),
+                Event::HangUp { socket, .. } => self.hang_ups.push(socket),
                 Event::Told { note, .. } => self.notes.push(note),
                 Event::Placed { op, range } => {
                     let operation = self.unfinished(op);

@@ -15,3 +15,4 @@ mod net;
 mod reopening;
 mod routes;
 mod sharing;
+mod sockets;

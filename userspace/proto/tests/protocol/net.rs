@@ -1,6 +1,6 @@
 //! A few hosts, a virtual clock and a seeded network.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
@@ -8,7 +8,8 @@ use braid_proto::limits::CUT;
 use braid_proto::policy::{Balancing, Builtin, Congestion};
 use braid_proto::wire::{self, Outline, TRAILER};
 use braid_proto::{
-    Arrival, ConnectionId, Discard, Failure, Instant, OpId, PathId, Payload, Settings, Stream, Transport,
+    Arrival, ConnectionId, Discard, Failure, Instant, OpId, PathId, Payload, Settings, SocketId, Stream, Transmit,
+    Transport,
 };
 
 use crate::host::{Host, Operation};
@@ -58,12 +59,21 @@ pub struct Packet {
     pub carrier: Option<u16>,
     /// Where the NIC writes its payload: an offset, and as the key, a receive's id.
     pub write: Option<(u64, u32)>,
+    /// The socket that it goes by, and how many had been opened before that.
+    pub socket: Option<(SocketId, u64)>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Op {
     pub host: usize,
     pub id: OpId,
+}
+
+struct Socket {
+    connection: ConnectionId,
+    serial: u64,
+    busy_until: Instant,
+    is_dead: bool,
 }
 
 pub struct Net {
@@ -86,6 +96,11 @@ pub struct Net {
     pub rng: fastrand::Rng,
     /// A carrier's path delivers in order, so nothing on it arrives before this.
     pub path_busy_until: BTreeMap<(usize, PathId), Instant>,
+    /// Sockets cannot be opened.
+    pub blocks_tcp: bool,
+    pub sockets_opened: u64,
+    /// By sender. A socket keeps its chunks in order, so one that is dropped stops all after it.
+    sockets: HashMap<(usize, SocketId), Socket>,
     drops: Box<dyn FnMut(&Packet) -> bool>,
     on_the_way: BTreeMap<(Instant, u64), Packet>,
     serial: u64,
@@ -130,6 +145,9 @@ impl Net {
             log: Vec::new(),
             rng,
             path_busy_until: BTreeMap::new(),
+            blocks_tcp: false,
+            sockets_opened: 0,
+            sockets: HashMap::new(),
             drops: Box::new(|_| false),
             on_the_way: BTreeMap::new(),
             serial: 0,
@@ -264,6 +282,17 @@ impl Net {
 
     /// Hands a packet to its receiver at once. `None` if the receiver is stopped or the checksum fails.
     pub fn deliver(&mut self, packet: &Packet) -> Option<Result<(), Discard>> {
+        let outcome = self.hand_over(packet);
+        if let Some((id, serial)) = packet.socket.filter(|_| outcome != Some(Ok(())))
+            && self.sockets.get(&(packet.from, id)).is_some_and(|socket| socket.serial == serial)
+        {
+            let socket = self.sockets.remove(&(packet.from, id)).unwrap();
+            self.hosts[packet.from].transport.on_socket(self.now, socket.connection, id, false);
+        }
+        outcome
+    }
+
+    fn hand_over(&mut self, packet: &Packet) -> Option<Result<(), Discard>> {
         let head = if packet.bytes.len() < packet.len { &packet.bytes[..] } else { wire::verify(&packet.bytes)? };
         let host = Some(&mut self.hosts[packet.to]).filter(|host| !host.stopped)?;
         if packet.carrier.is_some_and(|generation| host.nic != Some(generation)) {
@@ -290,9 +319,30 @@ impl Net {
         Some(outcome)
     }
 
+    /// Sockets open at once. What was sent on one that is closed may still arrive.
+    fn tend_sockets(&mut self, from: usize) {
+        let host = &mut self.hosts[from];
+        host.handle_events(self.now, &[]);
+        host.hang_ups.drain(..).for_each(|id| _ = self.sockets.remove(&(from, id)));
+        for (connection, id) in host.dials.drain(..) {
+            host.transport.on_socket(self.now, connection, id, !self.blocks_tcp);
+            let socket = Socket { connection, serial: self.sockets_opened, busy_until: self.now, is_dead: false };
+            self.sockets.insert((from, id), socket);
+            self.sockets_opened += 1;
+        }
+    }
+
+    fn next_transmit(&mut self, from: usize) -> Option<Transmit> {
+        // Asking for a socket is no packet, but its opening may allow one.
+        (0..2).find_map(|_| {
+            self.tend_sockets(from);
+            self.hosts[from].transport.poll_transmit(self.now, &mut self.buffer)
+        })
+    }
+
     fn transmit(&mut self, from: usize) {
         while !self.hosts[from].stopped
-            && let Some(transmit) = self.hosts[from].transport.poll_transmit(self.now, &mut self.buffer)
+            && let Some(transmit) = self.next_transmit(from)
         {
             let host = &mut self.hosts[from];
             host.handle_events(self.now, &[]);
@@ -315,7 +365,9 @@ impl Net {
                 (transmit.carried.then(|| host.nic.expect("it sends on a dropped carrier")), transmit.write);
             let Some(to) = self.hosts.iter().position(|host| host.transport.address() == peer) else { continue };
             let len = transmit.body_len() + TRAILER;
-            self.carry(Packet { from, to, path: transmit.path, payload: transmit.payload, len, bytes, carrier, write });
+            let socket = transmit.socket.map(|id| (id, self.sockets[&(from, id)].serial));
+            let path = socket.map_or(transmit.path, |(_, serial)| PathId(serial as u8));
+            self.carry(Packet { from, to, path, payload: transmit.payload, len, bytes, carrier, write, socket });
         }
     }
 
@@ -328,7 +380,12 @@ impl Net {
             due = due.max(*free_at) + Duration::from_nanos(packet.len as u64 * *nanos_per_byte);
             *free_at = due;
         }
-        let lost = (self.drops)(&packet) || self.rng.f64() < self.faults.loss;
+        let mut socket = packet.socket.map(|(id, _)| self.sockets.get_mut(&(packet.from, id)).unwrap());
+        let mut lost = (self.drops)(&packet) || self.rng.f64() < self.faults.loss;
+        if let Some(socket) = &mut socket {
+            socket.is_dead |= lost;
+            lost = socket.is_dead;
+        }
         let copies = if lost {
             0
         } else {
@@ -345,6 +402,10 @@ impl Net {
                 let last = self.path_busy_until.entry((packet.from, packet.path)).or_default();
                 due = due.max(*last);
                 *last = due;
+            }
+            if let Some(socket) = &mut socket {
+                due = due.max(socket.busy_until);
+                socket.busy_until = due;
             }
             if let Some(interval) = self.reads_every {
                 due = Instant::from_nanos(due.as_nanos().next_multiple_of(interval.as_nanos() as u64));

@@ -2,8 +2,10 @@
 //!
 //! Every endpoint listens on a stream socket, and writes its public name to whoever connects. A stopped process's kernel
 //! accepts the connection and no name comes. A dead one's kernel closes the connections that it had, and refuses new
-//! ones. One thread an endpoint does both sides, and sleeps while every peer answers.
+//! ones. One thread an endpoint does both sides, and sleeps while every peer answers. It also opens the TCP link's sockets,
+//! which come to the same port.
 
+mod dialler;
 mod probe;
 mod responder;
 mod socket;
@@ -15,10 +17,11 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use braid_link::LinkInfo;
-use braid_proto::{Address, ConnectionId, Rail, public_name};
+use braid_link::{Descriptor, LinkInfo, Outlet};
+use braid_proto::{Address, ConnectionId, Rail};
 use mio::{Events, Poll, Token, Waker};
 
+use self::dialler::Dialler;
 use self::probe::Probe;
 use self::responder::Responder;
 pub(super) use self::socket::Listener;
@@ -28,9 +31,13 @@ use crate::Presence;
 /// A datagram for the peer's kernel to answer, which an endpoint ignores.
 pub(super) const KNOCK: &[u8] = b"braid?";
 
+/// What a caller says to have its connection held.
+const HOLD: u8 = 0;
+
 /// Tokens below these are connections' numbers.
 const WAKER: Token = Token(usize::MAX);
 const RESPONDER: usize = usize::MAX / 2;
+const DIALLER: usize = usize::MAX / 4;
 
 /// What the engine tells the monitor.
 pub(super) enum Notice {
@@ -39,7 +46,20 @@ pub(super) enum Notice {
     Overdue(ConnectionId, Vec<Rail>),
     StillOverdue(ConnectionId),
     Ended(ConnectionId),
+    /// Open this socket to the peer that has these NICs.
+    Dial(Outlet, Address, Vec<Rail>),
+    /// It has ended, and needs no socket to say so.
+    Finished(ConnectionId),
     Stop,
+}
+
+/// What the monitor tells the engine.
+pub(crate) enum Report {
+    /// Of a peer that is overdue, or of any that is gone.
+    Presence(ConnectionId, Presence),
+    /// With the socket, unless it could not be opened.
+    Dialled(Outlet, Option<Descriptor>),
+    Accepted(Descriptor),
 }
 
 #[derive(Clone)]
@@ -63,12 +83,11 @@ impl Monitor {
     pub fn new(own: &Address, nics: Vec<LinkInfo>, listener: Listener) -> io::Result<(Self, Notices)> {
         let (poll, (sender, notices)) = (Poll::new()?, mpsc::channel());
         let waker = Waker::new(poll.registry(), WAKER)?;
-        let responder = Responder::new(public_name(own), listener, poll.registry())?;
+        let responder = Responder::new(own, listener, poll.registry())?;
         Ok((Self { poll, notices, responder, nics }, Notices(sender, Arc::new(waker))))
     }
 
-    /// `report` gets what is learnt of a peer that is overdue, and of any that is gone.
-    pub fn start(self, report: impl FnMut(ConnectionId, Presence) + Send + 'static) -> io::Result<JoinHandle<()>> {
+    pub fn start(self, report: impl FnMut(Report) + Send + 'static) -> io::Result<JoinHandle<()>> {
         thread::Builder::new().name("braid-presence".into()).spawn(move || {
             if let Err(cause) = self.run(report) {
                 tracing::warn!("a dead or stopped peer will look like a silent host from now on: {cause}");
@@ -76,11 +95,12 @@ impl Monitor {
         })
     }
 
-    fn run(mut self, mut report: impl FnMut(ConnectionId, Presence)) -> io::Result<()> {
+    fn run(mut self, mut report: impl FnMut(Report)) -> io::Result<()> {
         let sockets = Sockets { registry: self.poll.registry().try_clone()?, nics: self.nics, open: Rc::default() };
         let (mut events, mut probes) = (Events::with_capacity(64), HashMap::<ConnectionId, Probe>::new());
+        let mut dialler = Dialler::default();
         loop {
-            let deadline = probes.values().filter_map(Probe::deadline).min();
+            let deadline = probes.values().filter_map(Probe::deadline).chain(dialler.deadline()).min();
             match self.poll.poll(&mut events, deadline.map(|at| at.saturating_duration_since(Instant::now()))) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 outcome => outcome?,
@@ -89,6 +109,8 @@ impl Monitor {
             for token in events.iter().map(|event| event.token()).filter(|&token| token != WAKER) {
                 if token.0 >= RESPONDER {
                     self.responder.on_ready(token, &sockets.registry);
+                } else if token.0 >= DIALLER {
+                    dialler.on_ready(token, &sockets);
                 } else if let Some(probe) = probes.get_mut(&ConnectionId(token.0 as u32)) {
                     probe.on_ready(now, &sockets);
                 }
@@ -105,13 +127,18 @@ impl Monitor {
                     }
                     Notice::StillOverdue(id) => probes.get_mut(&id).into_iter().for_each(|it| it.ask(now, &sockets)),
                     Notice::Ended(id) => _ = probes.remove(&id),
+                    Notice::Dial(outlet, peer, rails) => dialler.dial(now, outlet, peer, &rails, &sockets),
+                    Notice::Finished(id) => dialler.forget(id.0),
                     Notice::Stop => return Ok(()),
                 }
             }
             for (&id, probe) in &mut probes {
                 probe.on_timeout(now);
-                probe.take_news().into_iter().for_each(|presence| report(id, presence));
+                probe.take_news().into_iter().for_each(|presence| report(Report::Presence(id, presence)));
             }
+            dialler.on_timeout(now);
+            dialler.ended.drain(..).for_each(|(outlet, socket)| report(Report::Dialled(outlet, socket)));
+            self.responder.admitted.drain(..).map(Report::Accepted).for_each(&mut report);
         }
     }
 }

@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 use braid_proto::{Address, Rail, public_name};
 use mio::Token;
 use nix::errno::Errno;
-use nix::sys::socket::{MsgFlags, SockType, SockaddrStorage, getpeername, recv, send};
+use nix::sys::socket::{MsgFlags, SockType, recv, send};
 
-use super::KNOCK;
 use super::socket::{self, Counted, Sockets};
+use super::{HOLD, KNOCK};
 use crate::Presence;
 
 /// How long the first connection of a silence gets to bring a name. Each further one gets that much more.
@@ -27,6 +27,9 @@ const ANSWER_LIFE: Duration = Duration::from_secs(1);
 
 /// A dying process may accept a connection or two more, so one that closes is replaced at once, but not for ever.
 const REDIALS: u8 = 3;
+
+/// A peer that holds too many connections has closed a further one by then.
+const HELD_AFTER: Duration = Duration::from_millis(200);
 
 /// A kernel refuses by its own routes, which may be dead where the named interface is not. So silence this soon after a
 /// hang-up counts as a refusal.
@@ -146,7 +149,7 @@ impl Probe {
     }
 
     fn connect(&self, kind: SockType, port: u16, sockets: &Sockets) -> io::Result<Counted> {
-        sockets.connect(kind, self.rail, SocketAddr::new(self.rails[self.rail].ip, port), self.token)
+        sockets.connect(kind, None, self.rail, SocketAddr::new(self.rails[self.rail].ip, port), self.token)
     }
 
     fn on_no_answer(&mut self) {
@@ -164,13 +167,15 @@ impl Probe {
                 Err(Errno::EAGAIN) => return,
                 Ok(8) if !call.is_answered && u64::from_le_bytes(name) == self.name => {
                     call.stream.keep_alive_often(false);
+                    // If this fails, so does the next read.
+                    let _ = send(call.stream.socket.as_raw_fd(), &[HOLD], MsgFlags::MSG_NOSIGNAL);
                     (call.is_answered, self.has_answered, self.knocking) = (true, true, None);
                     (self.news, self.hung_up) = (Some(Presence::Running), None);
                     self.call.take_if(|_| sockets.count() > socket::budget());
                 }
                 // Another process has its port.
                 Ok(1..) | Err(Errno::ECONNREFUSED) => self.on_refused(now, sockets),
-                Ok(0) if call.is_answered && now - call.since >= ANSWER_TIME => {
+                Ok(0) if call.is_answered && now - call.since >= HELD_AFTER => {
                     self.hung_up = Some(now);
                     self.on_closed(now, sockets);
                 }
@@ -225,7 +230,7 @@ impl Probe {
     }
 
     fn is_accepted(&self) -> bool {
-        self.call.as_ref().is_some_and(|call| getpeername::<SockaddrStorage>(call.stream.socket.as_raw_fd()).is_ok())
+        self.call.as_ref().is_some_and(|call| call.stream.is_accepted())
     }
 
     pub fn deadline(&self) -> Option<Instant> {

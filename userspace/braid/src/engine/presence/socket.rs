@@ -124,6 +124,10 @@ impl Counted {
     pub fn keep_alive_often(&self, often: bool) {
         let _ = setsockopt(&self.socket, sockopt::TcpKeepIdle, &if often { 1 } else { KEEP_ALIVE_IDLE_SECONDS });
     }
+
+    pub fn is_accepted(&self) -> bool {
+        socket::getpeername::<SockaddrStorage>(self.socket.as_raw_fd()).is_ok()
+    }
 }
 
 impl Sockets {
@@ -135,11 +139,20 @@ impl Sockets {
         self.start(open(AddressFamily::Unix, SockType::Stream)?, &local_address(name)?, token)
     }
 
-    pub fn connect(&self, kind: SockType, nic: usize, to: SocketAddr, token: Token) -> io::Result<Counted> {
+    /// `segment` limits the size of TCP's.
+    pub fn connect(
+        &self,
+        kind: SockType,
+        segment: Option<u32>,
+        nic: usize,
+        to: SocketAddr,
+        token: Token,
+    ) -> io::Result<Counted> {
         let nic = &self.nics[nic];
         let socket = open_at(nic, kind)?;
         // Otherwise each connection would take a port of the host's to itself.
         setsockopt(&socket, sockopt::IpBindAddressNoPort, &true)?;
+        segment.map_or(Ok(()), |segment| setsockopt(&socket, sockopt::TcpMaxSeg, &segment))?;
         nic.tie(&socket, to.ip())?;
         bind(&socket, nic, 0)?;
         self.start(socket, &SockaddrStorage::from(to), token)

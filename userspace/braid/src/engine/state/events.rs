@@ -6,6 +6,7 @@ use braid_proto::policy::Policy;
 use braid_proto::{ConnectionId, Event, OpId};
 
 use super::State;
+use super::sockets::{Request, outlet};
 use crate::Result;
 use crate::engine::presence::Notice;
 
@@ -52,14 +53,22 @@ impl<P: Policy> State<P> {
                 if !self.local.on_opened(connection, peer, &mut self.transport) {
                     self.errands.push_back(Errand::AddPeer(connection));
                 }
+                self.streams.on_opened(connection);
             }
             Event::Ended { connection, failure } => {
                 self.has_outcome = true;
                 self.peers.on_ended(connection, failure);
                 self.monitor.send(Notice::Ended(connection));
+                self.ending.push(connection);
                 self.errands.push_back(Errand::RemovePeer(connection));
             }
             Event::Overdue { connection, since } => self.on_overdue(connection, since),
+            Event::Dial { connection, socket } => {
+                self.socket_requests.push_back(Request::Dial(outlet(connection, socket)))
+            }
+            Event::HangUp { connection, socket } => {
+                self.socket_requests.push_back(Request::HangUp(outlet(connection, socket)))
+            }
             Event::Told { connection, note } => self.errands.push_back(Errand::Note(connection, note)),
             Event::DropCarrier { connection, why } => self.errands.push_back(Errand::Restart(connection, why)),
         }

@@ -5,6 +5,7 @@ mod packets;
 mod report;
 mod sharing;
 mod silence;
+mod sockets;
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -25,6 +26,7 @@ use super::offload::Offload;
 use super::peers::Peers;
 use super::presence::Notices;
 use super::seal::Seal;
+use super::streams::Streams;
 use super::{Action, Submission};
 use crate::direct::DeviceMemory;
 use crate::endpoint::UNNAMED_PEER;
@@ -79,6 +81,10 @@ pub(super) struct State<P> {
     /// Lent out while a packet that it holds is applied.
     seal: Option<Box<Seal>>,
     local: Local,
+    pub streams: Streams,
+    socket_requests: VecDeque<sockets::Request>,
+    /// Connections that have ended, and may still be telling their peers.
+    ending: Vec<ConnectionId>,
     clock: Clock,
     /// The latest time that an engine has brought. Each reads the clock before it gets the lock.
     now: braid_proto::Instant,
@@ -94,6 +100,7 @@ impl<P: Policy> State<P> {
         transport: Transport<P>,
         seal: Seal,
         local: Local,
+        streams: Streams,
         offload: Offload,
         monitor: Notices,
         config: &Config,
@@ -110,6 +117,9 @@ impl<P: Policy> State<P> {
             memory: Memory::default(),
             seal: Some(Box::new(seal)),
             local,
+            streams,
+            socket_requests: VecDeque::new(),
+            ending: Vec::new(),
             now: clock.now(),
             clock,
             head: vec![0; HEAD_MAX].into(),
@@ -176,7 +186,8 @@ impl<P: Policy> State<P> {
         self.advance(now);
         self.transport.on_timeout(self.now);
         self.offload.rdma.iter_mut().for_each(|rdma| rdma.on_timeout(now));
-        self.apply_events(&[]);
+        self.tend_sockets();
+        self.release_sockets();
         self.local.release_finished(&self.transport);
     }
 

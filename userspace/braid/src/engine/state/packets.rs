@@ -9,36 +9,45 @@ use braid_rdma::{Outgoing, RdmaMode};
 use super::State;
 use crate::engine::nics::Nics;
 use crate::engine::presence::KNOCK;
+use crate::engine::seal::Seal;
 
 impl<P: Policy> State<P> {
-    /// Verify first, then place: nothing of a bad datagram reaches the protocol or a region.
-    pub fn on_datagram(&mut self, datagram: &[u8], arrival: Arrival) {
-        let Some(mut seal) = self.seal.take() else { return };
+    /// Verify first, then place: nothing of a bad datagram reaches the protocol or a region. Returns whether the protocol
+    /// took it.
+    pub fn on_datagram(&mut self, datagram: &[u8], arrival: Arrival) -> bool {
+        let Some(mut seal) = self.seal.take() else { return false };
         let key_of = |id, epoch| self.transport.packet_key(id, false, epoch);
-        match seal.open(datagram, |token| self.transport.connection_of(token), key_of) {
+        let is_taken = match seal.open(datagram, |token| self.transport.connection_of(token), key_of) {
             Some(packet) => self.on_packet(packet, packet.len(), arrival),
-            None => self.corrupt += u64::from(datagram != KNOCK),
-        }
+            None => {
+                self.corrupt += u64::from(datagram != KNOCK);
+                false
+            }
+        };
         self.seal = Some(seal);
+        is_taken
     }
 
-    fn on_packet(&mut self, head: &[u8], len: usize, arrival: Arrival) {
+    fn on_packet(&mut self, head: &[u8], len: usize, arrival: Arrival) -> bool {
         if let Some(Placement { op, offset, packet }) = self.transport.receive_expected(self.now, head, len, arrival) {
             self.memory.place(op, offset, &head[packet]);
         } else if self.transport.receive(self.now, head, len, arrival).is_ok() {
             self.apply_events(head);
+        } else {
+            return false;
         }
+        true
     }
 
-    /// Reads shared memory and RDMA, which all engines share. Returns whether they had anything.
+    /// Reads shared memory, TCP and RDMA, which all engines share. Returns whether they had anything.
     pub fn read_shared_links(&mut self, now: Instant, thorough: bool) -> bool {
         self.advance(now);
-        self.read_rings(now, thorough) | self.read_rdma(now, thorough)
+        self.read_rings(now, thorough) | self.read_sockets(now, thorough) | self.read_rdma(now, thorough)
     }
 
     fn read_rings(&mut self, now: Instant, thorough: bool) -> bool {
         let Some(mut rings) = self.local.rings.take() else { return false };
-        let count = rings.receive(now, thorough, |packet| self.on_packet(packet, packet.len(), Arrival::default()));
+        let count = rings.receive(now, thorough, |packet| _ = self.on_packet(packet, packet.len(), Arrival::default()));
         self.local.rings = Some(rings);
         self.local.connect_newcomers(&mut self.transport);
         count > 0
@@ -48,10 +57,12 @@ impl<P: Policy> State<P> {
     fn read_rdma(&mut self, now: Instant, thorough: bool) -> bool {
         let Some(mut rdma) = self.offload.rdma.take() else { return false };
         let encrypts = self.seal.as_ref().is_some_and(|seal| seal.encrypts());
-        let worked = rdma.receive(now, thorough, |head, placed| match placed {
-            _ if encrypts => self.on_datagram(head, Arrival::default()),
-            Some(len) => self.on_packet(head, head.len() + len, Arrival { placed: true, ..Arrival::default() }),
-            None => self.on_packet(head, head.len(), Arrival::default()),
+        let worked = rdma.receive(now, thorough, |head, placed| {
+            _ = match placed {
+                _ if encrypts => self.on_datagram(head, Arrival::default()),
+                Some(len) => self.on_packet(head, head.len() + len, Arrival { placed: true, ..Arrival::default() }),
+                None => self.on_packet(head, head.len(), Arrival::default()),
+            }
         });
         self.offload.rdma = Some(rdma);
         self.apply_events(&[]);
@@ -67,9 +78,11 @@ impl<P: Policy> State<P> {
     pub fn flush_shared_links(&mut self) {
         self.local.rings.iter_mut().for_each(|rings| rings.flush());
         self.offload.rdma.iter_mut().for_each(|rdma| rdma.flush());
+        self.streams.tcp.iter_mut().for_each(|tcp| tcp.flush());
+        self.tend_sockets();
     }
 
-    /// Writes the next packet into its link's own buffer. Returns its length and whether it is for the network, unless
+    /// Writes the next packet into its link's own buffer. Returns its length and whether it is a datagram for the network, unless
     /// there is none or no room.
     pub fn send_one(&mut self, now: Instant, nics: &mut Nics) -> Option<(usize, bool)> {
         if !nics.has_room(now) || self.offload.rdma.as_mut().is_some_and(|rdma| !rdma.has_room(now)) {
@@ -77,6 +90,14 @@ impl<P: Policy> State<P> {
         }
         let transmit = self.transport.poll_transmit(self.now, &mut self.head)?;
         let Transmit { connection, path, ecn, class, bulk, ref payload, .. } = transmit;
+        let tos = self.dscp.unwrap_or(class.dscp()) << 2;
+        if let Some(socket) = transmit.socket {
+            // Signals must not wait for the chunk's system call. A link that has failed says so again at the batch's end.
+            if nics.has_unsent() {
+                let _ = nics.flush();
+            }
+            return self.send_chunk(&transmit, socket, tos).map(|()| (transmit.body_len(), false));
+        }
         let (head, len, seal) = (&self.head[..transmit.head], transmit.body_len(), self.seal.as_mut()?);
         let write_head = |slot: &mut [u8]| {
             slot[..head.len()].copy_from_slice(head);
@@ -100,9 +121,11 @@ impl<P: Policy> State<P> {
         if self.local.send(connection, len, write_packet) {
             return Some((len, false));
         }
-        if !transmit.carried {
-            let tos = self.dscp.unwrap_or(class.dscp()) << 2 | ecn as u8;
-            nics.send(connection, self.transport.rails(connection), path, tos, bulk, write_sealed);
+        if !transmit.carried && self.streams.is_tunnelled(connection) {
+            self.streams.send_datagram(connection, path, tos, len + Seal::GROWTH + wire::TRAILER, write_sealed);
+            return Some((len, true));
+        } else if !transmit.carried {
+            nics.send(connection, self.transport.rails(connection), path, tos | ecn as u8, bulk, write_sealed);
             return Some((len, true));
         }
         let nic_reads = transmit.write.is_some() || (!encrypts && self.offload.mode(connection) == Some(RdmaMode::Ud));

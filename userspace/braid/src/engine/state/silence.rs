@@ -15,6 +15,11 @@ const WARNING_AFTER: Duration = Duration::from_secs(5);
 /// A peer that has answered over TCP for this long, and never over UDP, will not do so later.
 const BLOCKED_AFTER: Duration = Duration::from_secs(8);
 
+/// Under `auto`, TCP takes over after this long of that. An open connection waits longer, since its peer's engine may only
+/// be held up.
+const TUNNEL_AFTER: Duration = Duration::from_millis(500);
+const OPEN_TUNNEL_AFTER: Duration = Duration::from_secs(3);
+
 /// One spell in which a peer owes an answer.
 pub(in crate::engine) struct Silence {
     /// When the peer was last known to owe it. The spell's start would not do to name it: a pause of this host moves that.
@@ -45,12 +50,14 @@ impl<P: Policy> State<P> {
         if waited >= WARNING_AFTER && !std::mem::replace(&mut silence.has_warned, true) {
             self.warn(id, presence, waited);
         }
+        let is_greeting = self.transport.report(id).state == PeerState::Connecting;
+        if presence == Presence::Running && steady >= if is_greeting { TUNNEL_AFTER } else { OPEN_TUNNEL_AFTER } {
+            self.go_by_tcp(id, "it does not answer over UDP; allow UDP to BRAID_PORTS");
+        }
         match presence {
             _ if self.peer_timeout.is_some() => {}
             Presence::Stopped => self.transport.excuse_silence(now, id),
-            Presence::Running
-                if steady >= BLOCKED_AFTER && self.transport.report(id).state == PeerState::Connecting =>
-            {
+            Presence::Running if steady >= BLOCKED_AFTER && is_greeting => {
                 self.transport.abandon(id, Failure::Unreachable { waited });
             }
             _ => {}

@@ -8,6 +8,7 @@ mod verdict;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use braid::policy::Builtin;
 use braid::{Config, Group, Membership, Rank};
 
 use self::control::Order;
@@ -33,7 +34,9 @@ pub fn run(args: &Args, membership: &Membership, config: &Config) -> Result<Stat
     config.shm = Some(false);
     config.peer_timeout = config.short_timeout();
     let mut by_nic = gather::facts(&config);
-    let group = match Group::join(membership, &config) {
+    // With a policy given, `auto` keeps to datagrams, and does not hide a firewall by going round it.
+    let (cc, lb) = (config.cc, config.lb);
+    let group = match Group::join_with(membership, &config, move || Builtin::new(cc, lb)) {
         Ok(group) => group,
         Err(error) => {
             // This host's own findings may be the reason.

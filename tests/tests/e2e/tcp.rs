@@ -1,0 +1,52 @@
+//! What only the TCP link, and `auto`'s choice of it, must do.
+
+use braid_tests::Testbed;
+use xtask::lab::{Fault, Firewall, HostSettings, Nic, Ports, Settings};
+
+use crate::MIB;
+
+fn cable(nic: Nic) -> Option<Testbed> {
+    Testbed::with(Settings { hosts: HostSettings { nic, mtu: 1500, ..HostSettings::default() }, ..Settings::pair() })
+}
+
+#[test]
+fn chunks_are_exact_with_every_offload_and_encrypted() {
+    for (nic, encrypt) in [(Nic::Csum, 0), (Nic::Tso, 0), (Nic::Uso, 1), (Nic::Pod, 1)] {
+        let Some(testbed) = cable(nic) else { return };
+        let rows =
+            testbed.job("allreduce", "tcp").set("BRAID_ENCRYPT", encrypt).set("--sizes", "64,20000,4M").run_exact();
+        assert!(rows.iter().all(|row| row.link == "tcp"), "{rows:?}");
+    }
+}
+
+#[test]
+fn chunks_are_exact_under_loss() {
+    let Some(testbed) = Testbed::fabric() else { return };
+    testbed.lab().inject(Fault::Loss { per_10000: 300 }).unwrap();
+    testbed.job("alltoall", "tcp").run_exact();
+    assert!(testbed.lab().packets_struck().unwrap() > 0);
+}
+
+#[test]
+fn auto_goes_by_tcp_where_udp_is_blocked_from_the_start_or_later() {
+    let Some(testbed) = Testbed::fabric() else { return };
+    let job = testbed.job("allreduce", "auto").long();
+    let mut ranks = job.start();
+    ranks.await_traffic(&testbed, 8 * MIB);
+    testbed.lab().inject(Fault::BlockUdp).unwrap();
+    job.assert_exact(ranks);
+    let rows = testbed.job("allreduce", "auto").run_exact();
+    assert!(rows.iter().all(|row| row.link == "tcp"), "{rows:?}");
+}
+
+/// The fabric is fast enough for `auto` to try TCP early on.
+#[test]
+fn auto_keeps_to_datagrams_where_tcp_is_blocked() {
+    let mut settings = Settings::fabric();
+    settings.fabric.iter_mut().for_each(|fabric| fabric.mbit = 100_000);
+    let Some(testbed) = Testbed::with(settings) else { return };
+    let ports = Ports { first: 7000, last: 7099 };
+    testbed.lab().inject(Fault::Firewall(Firewall { ports, tcp: testbed.master().port(), udp_only: true })).unwrap();
+    let job = testbed.job("stream", "auto").set("--world", 2).set("BRAID_PORTS", ports).set("--sizes", "32M");
+    assert_ne!(job.run_exact()[0].link, "tcp");
+}

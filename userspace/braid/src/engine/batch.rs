@@ -1,0 +1,60 @@
+//! Which posts wait for the next, so that a stream of small messages shares system calls.
+//!
+//! One that waits goes with the next pass: at its caller's next wait or poll, or within the background thread's tick.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use braid_proto::limits::BULK_MIN;
+
+/// A post that begins this many nanoseconds after the last one ended belongs to its run.
+const GAP: u64 = 2000;
+
+/// The first of a run go at once, so a few messages in a row keep their latency.
+const PROMPT: u64 = 8;
+
+/// Of the rest, each batch has this many: at most 512 KiB.
+const BATCH: u64 = 32;
+
+/// Threads that race here only change how posts are batched.
+#[derive(Default)]
+pub(super) struct Batch {
+    last_ended: AtomicU64,
+    run: AtomicU64,
+}
+
+impl Batch {
+    /// Whether a post of `len` bytes that begins `now`, in nanoseconds, should wait.
+    pub fn holds(&self, now: u64, len: usize) -> bool {
+        let follows = (len as u64) < BULK_MIN && now.saturating_sub(self.last_ended.load(Relaxed)) <= GAP;
+        let run = if follows { self.run.load(Relaxed) + 1 } else { 0 };
+        self.run.store(run, Relaxed);
+        run >= PROMPT && !run.is_multiple_of(BATCH)
+    }
+
+    pub fn on_posted(&self, now: u64) {
+        self.last_ended.store(now, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of 100 posts are sent at once, when each takes 5 µs and the next comes `gap` later.
+    fn sent_at_once(len: usize, gap: u64) -> usize {
+        let batch = Batch::default();
+        let post = |&index: &u64| {
+            let now = index * (5000 + gap);
+            let holds = batch.holds(now, len);
+            batch.on_posted(now + 5000);
+            !holds
+        };
+        (1..=100).filter(post).count()
+    }
+
+    #[test]
+    fn only_a_long_run_of_small_posts_is_batched() {
+        assert_eq!([sent_at_once(4096, 100), sent_at_once(4096, 3000), sent_at_once(1 << 20, 100)], [11, 100, 100]);
+    }
+}
