@@ -58,6 +58,8 @@ pub(super) struct Probe {
     answer_time: Duration,
     knocking: Option<Knocking>,
     news: Option<Presence>,
+    /// The last news of this silence. To repeat it would wake the engine for nothing.
+    told: Option<Presence>,
 }
 
 struct Call {
@@ -88,6 +90,7 @@ impl Probe {
             answer_time: ANSWER_TIME,
             knocking: None,
             news: None,
+            told: None,
         };
         if sockets.count() < socket::budget() {
             probe.dial(now, sockets);
@@ -96,13 +99,13 @@ impl Probe {
     }
 
     pub fn take_news(&mut self) -> Option<Presence> {
-        self.news.take()
+        self.news.take().filter(|&news| self.told.replace(news) != Some(news) || news == Presence::Gone)
     }
 
     pub fn on_overdue(&mut self, now: Instant, mut rails: Vec<Rail>, sockets: &Sockets) {
         rails.truncate(sockets.nics.len());
         (self.rail, self.rails) = (self.rail % rails.len(), rails);
-        (self.redials, self.answer_time) = (REDIALS, ANSWER_TIME);
+        (self.redials, self.answer_time, self.told) = (REDIALS, ANSWER_TIME, None);
         self.call.take_if(|call| call.is_answered);
         self.knock(now, KNOCKING_TIME, sockets);
         self.ask(now, sockets);

@@ -50,7 +50,7 @@ impl<P: Policy> State<P> {
         if waited >= WARNING_AFTER && !std::mem::replace(&mut silence.has_warned, true) {
             self.warn(id, presence, waited);
         }
-        let is_greeting = self.transport.report(id).state == PeerState::Connecting;
+        let is_greeting = presence == Presence::Running && self.transport.report(id).state == PeerState::Connecting;
         if presence == Presence::Running && steady >= if is_greeting { TUNNEL_AFTER } else { OPEN_TUNNEL_AFTER } {
             self.go_by_tcp(id, "it does not answer over UDP; allow UDP to BRAID_PORTS");
         }
@@ -81,7 +81,8 @@ impl<P: Policy> State<P> {
 
     pub fn on_presence(&mut self, id: ConnectionId, presence: Presence) {
         self.advance(std::time::Instant::now());
-        let silence = self.peers.silence(id).get_or_insert(Silence::new(self.now));
+        // One that begins here gives way to the first that the protocol reports.
+        let silence = self.peers.silence(id).get_or_insert(Silence::new(Instant::default()));
         if std::mem::replace(&mut silence.presence, presence) != presence {
             silence.presence_since = self.now;
         }
