@@ -71,6 +71,10 @@ impl<P: Policy> Connection<P> {
         self.liveness.excuse(now);
     }
 
+    pub fn set_stopped(&mut self, now: Instant, is_stopped: bool) {
+        self.liveness.set_stopped(now, is_stopped);
+    }
+
     pub fn begin_last_call(&mut self, now: Instant) {
         self.liveness.begin_last_call(now, self.rtt(), self.lane.next_number());
         self.ping_owed = true;
@@ -97,7 +101,7 @@ impl<P: Policy> Connection<P> {
                 let ping = (!self.lane.awaits_ack()).then(|| self.liveness.ping_at(timeout));
                 let (sockets, receipts) = (self.sockets_deadline(context), self.receipts.deadline());
                 earliest([
-                    self.lane.deadline(),
+                    self.lane.deadline().map(|due| self.liveness.probe_at(due)),
                     self.paced_until,
                     self.writes.deadline(),
                     sockets,
@@ -134,6 +138,7 @@ impl<P: Policy> Connection<P> {
                 self.close(now, Failure::Stalled { datagram }, &cause, context);
             }
             State::Open => {
+                self.liveness.on_timeout(now);
                 self.watch_carrier(now, context);
                 self.watch_sockets(now, context);
                 self.ping_owed |= now >= self.liveness.ping_at(waited) && !self.lane.awaits_ack();

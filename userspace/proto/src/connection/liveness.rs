@@ -14,6 +14,9 @@ const PING_INTERVAL_MAX: Duration = Duration::from_secs(1);
 /// An answer this late, beyond the round trips, is more than loss or a descheduled peer commonly costs.
 const OVERDUE: Duration = Duration::from_millis(200);
 
+/// A stopped process answers what waits for it when it resumes, so more probes would only cost CPU.
+const STOPPED_INTERVAL: Duration = Duration::from_millis(500);
+
 /// Time for the last packets of a process that is said to be gone, or for it to show that it is not.
 const LAST_CALL: Duration = Duration::from_millis(20);
 
@@ -30,6 +33,8 @@ pub(super) struct Liveness {
     pub answered: Instant,
     /// A piece that was lost, when nothing as large has been delivered since.
     stuck: Option<(Instant, Piece)>,
+    /// While the peer's process is known to be stopped: when it was last asked.
+    stopped: Option<Instant>,
     /// Until then, silence does not count towards the time-out.
     excused_until: Instant,
     /// The peer is said to be gone. Unless it acknowledges this packet or a later one, it is given up at this time.
@@ -38,11 +43,32 @@ pub(super) struct Liveness {
 
 impl Liveness {
     pub fn new(now: Instant) -> Self {
-        Self { last_heard: now, unanswered: None, answered: now, stuck: None, excused_until: now, last_call: None }
+        Self {
+            last_heard: now,
+            unanswered: None,
+            answered: now,
+            stuck: None,
+            stopped: None,
+            excused_until: now,
+            last_call: None,
+        }
     }
 
     pub fn on_heard(&mut self, now: Instant) {
-        self.last_heard = now;
+        (self.last_heard, self.stopped) = (now, None);
+    }
+
+    pub fn set_stopped(&mut self, now: Instant, is_stopped: bool) {
+        self.stopped = is_stopped.then_some(now);
+    }
+
+    pub fn on_timeout(&mut self, now: Instant) {
+        self.stopped = self.stopped.map(|_| now);
+    }
+
+    /// When a probe that is `due` should go.
+    pub fn probe_at(&self, due: Instant) -> Instant {
+        self.stopped.map_or(due, |asked| due.max(asked + STOPPED_INTERVAL))
     }
 
     pub fn on_asked(&mut self, now: Instant, number: PacketNumber) {

@@ -220,6 +220,11 @@ impl<P: Policy> Transport<P> {
         self.with(id, |connection, _| connection.excuse_silence(now));
     }
 
+    /// Says whether the peer's process is stopped. It is then probed rarely, until it is heard.
+    pub fn set_stopped(&mut self, now: Instant, id: ConnectionId, is_stopped: bool) {
+        self.with(id, |connection, _| connection.set_stopped(now, is_stopped));
+    }
+
     /// Says that the peer's host knows of no such process. The connection ends in a moment, unless the peer answers.
     pub fn on_refusal(&mut self, now: Instant, id: ConnectionId) {
         self.with(id, |connection, _| connection.begin_last_call(now));

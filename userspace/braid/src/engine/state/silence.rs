@@ -86,6 +86,7 @@ impl<P: Policy> State<P> {
         if std::mem::replace(&mut silence.presence, presence) != presence {
             silence.presence_since = self.now;
         }
+        self.transport.set_stopped(self.now, id, presence == Presence::Stopped);
         if presence == Presence::Gone {
             self.transport.on_refusal(self.now, id);
         }
