@@ -48,7 +48,7 @@ impl<P: Policy> Connection<P> {
         }
         let route = self.route(context);
         let Bulk { sockets, choice, .. } = &mut **self.bulk.get_or_insert_default();
-        choice.on_sent(now);
+        choice.on_sent(now, next.unwrap_or(0));
         let wants_trial = self.bulk_link == BulkLink::Measured && choice.wants_trial();
         if wants_trial && (choice.uses_sockets() || sockets.has_usable()) {
             choice.begin_trial();

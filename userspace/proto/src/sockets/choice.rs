@@ -21,9 +21,14 @@ const MARGIN: f64 = 1.1;
 const FAST: f64 = 125e6;
 const SLOW_GAP: u32 = 1024;
 
-/// Rounds between trials, which grow fourfold while the answer stays the same.
+/// Rounds between trials, which grow fourfold while the answer stays the same. New sockets are slow, so their first loss
+/// counts for little.
+const GAP_FIRST: u32 = 8;
 const GAP_MIN: u32 = 128;
 const GAP_MAX: u32 = 8192;
+
+/// Sockets gain with a message's length, so where they have lost, one this many times as long gets them another trial.
+const LONGER: u64 = 4;
 
 #[derive(Debug, Default)]
 pub(crate) struct Choice {
@@ -38,6 +43,8 @@ pub(crate) struct Choice {
     /// The other way's when it was last used, or 0.
     other_rate: f64,
     gap: u32,
+    /// Of the message that last brought a trial forward.
+    message_len: u64,
 }
 
 impl Choice {
@@ -65,7 +72,10 @@ impl Choice {
         (self.other_rate, self.rates, self.rounds, self.round) = (self.rate(), [0.0; ROUNDS], 0, Default::default());
     }
 
-    pub fn on_sent(&mut self, now: Instant) {
+    pub fn on_sent(&mut self, now: Instant, message_len: u64) {
+        if message_len >= LONGER * self.message_len && !self.prefers_sockets && !self.is_on_trial {
+            (self.message_len, self.rounds, self.gap) = (message_len.max(1), 0, 0);
+        }
         self.busy_since.get_or_insert(now);
     }
 
@@ -84,7 +94,7 @@ impl Choice {
             if self.rate() > MARGIN * self.other_rate {
                 (self.prefers_sockets, self.gap) = (!self.prefers_sockets, GAP_MIN);
             } else {
-                self.gap = (4 * self.gap).clamp(GAP_MIN, GAP_MAX);
+                self.gap = (4 * self.gap).clamp(GAP_FIRST, GAP_MAX);
                 self.swap();
             }
         }
@@ -97,12 +107,16 @@ mod tests {
 
     /// Sends so many MiB where datagrams and sockets do these Gb/s. Returns the share that went by sockets.
     fn share(choice: &mut Choice, now: &mut Instant, mib: u32, gbit: [f64; 2]) -> f64 {
+        share_of(1 << 20, choice, now, mib, gbit)
+    }
+
+    fn share_of(message_len: u64, choice: &mut Choice, now: &mut Instant, mib: u32, gbit: [f64; 2]) -> f64 {
         let mut by_sockets = 0;
         for _ in 0..mib {
             if choice.wants_trial() {
                 choice.begin_trial();
             }
-            choice.on_sent(*now);
+            choice.on_sent(*now, message_len);
             by_sockets += u32::from(choice.uses_sockets());
             *now += Duration::from_secs_f64(f64::from(8 << 20) / gbit[usize::from(choice.uses_sockets())] / 1e9);
             choice.on_delivered(*now, 1 << 20, false);
@@ -121,6 +135,13 @@ mod tests {
         assert!(share(choice, now, 20_000, [10.0, 10.5]) < 0.01);
         share(choice, now, 20_000, [10.0, 20.0]);
         assert!(share(choice, now, 1000, [10.0, 20.0]) > 0.9);
+    }
+
+    #[test]
+    fn longer_messages_get_a_trial_of_their_own() {
+        let (choice, now) = (&mut Choice::default(), &mut Instant::default());
+        assert!(share_of(32 << 10, choice, now, 1000, [8.0, 7.0]) < 0.05);
+        assert!(share_of(256 << 10, choice, now, 100, [8.0, 16.0]) > 0.9);
     }
 
     #[test]
