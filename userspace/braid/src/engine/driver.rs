@@ -14,8 +14,6 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
-use braid_proto::limits::EAGER_MAX;
-
 use super::affinity::Placement;
 use super::batch::Batch;
 use super::sleeper::{self, Alarm, Sleeper};
@@ -142,8 +140,7 @@ impl Driver {
         } else {
             self.send_submitted()
         }
-        // A small message that is not held has left already.
-        if (is_held || len as u64 > EAGER_MAX) && self.standby.must_wake() {
+        if self.standby.must_wake_for(len, is_held) {
             self.background.get().into_iter().for_each(Thread::unpark);
         }
         self.batch.on_posted(self.nanos());

@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread;
 use std::time::Duration;
 
+use braid_proto::limits::EAGER_MAX;
+
 /// This bounds the pause when an application turns from waiting to computing.
 const TICK: Duration = Duration::from_millis(1);
 
@@ -26,10 +28,12 @@ impl Standby {
         self.attended.store(true, Relaxed);
     }
 
-    /// Follows a post that has not left, and that its caller may walk away from.
-    pub fn must_wake(&self) -> bool {
-        self.attended.store(false, SeqCst);
-        self.rests_long.swap(false, SeqCst)
+    /// Follows a post of `len` bytes that its caller may walk away from. A small one has left already, unless it `is_held`.
+    pub fn must_wake_for(&self, len: usize, is_held: bool) -> bool {
+        (is_held || len as u64 > EAGER_MAX) && {
+            self.attended.store(false, SeqCst);
+            self.rests_long.swap(false, SeqCst)
+        }
     }
 
     pub fn rest(&self) {
@@ -52,14 +56,18 @@ impl Standby {
 mod tests {
     use super::*;
 
+    const LARGE: usize = 1 << 20;
+
     #[test]
-    fn a_rest_is_long_only_after_attended_posts_and_an_unattended_one_ends_it_once() {
+    fn a_rest_is_long_only_after_attended_posts_and_a_large_or_held_post_ends_it_once() {
         let standby = Standby::default();
-        assert_eq!((standby.begin_rest(), standby.must_wake()), (TICK, false));
+        assert_eq!((standby.begin_rest(), standby.must_wake_for(LARGE, false)), (TICK, false));
         standby.on_attended_post();
         assert_eq!(standby.begin_rest(), ATTENDED_TICK);
-        assert_eq!([standby.must_wake(), standby.must_wake()], [true, false]);
+        assert_eq!([64, LARGE, LARGE].map(|len| standby.must_wake_for(len, false)), [false, true, false]);
         standby.on_attended_post();
-        assert_eq!((standby.must_wake(), standby.begin_rest()), (false, TICK));
+        assert_eq!((standby.must_wake_for(LARGE, false), standby.begin_rest()), (false, TICK));
+        standby.on_attended_post();
+        assert_eq!((standby.begin_rest(), standby.must_wake_for(64, true)), (ATTENDED_TICK, true));
     }
 }

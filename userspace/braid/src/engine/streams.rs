@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use braid_link::{Descriptor, Outlet, Tcp};
 use braid_proto::limits::{CHUNK_MAX, SOCKETS_MAX};
 use braid_proto::{BulkLink, ConnectionId, PathId};
-use nix::sys::resource::{Resource, getrlimit};
+
+use super::presence;
 
 /// A chunk with its headers and tag.
 pub(super) const PACKET_MAX: usize = CHUNK_MAX as usize + 256;
@@ -49,7 +50,7 @@ impl Streams {
             tcp: Some(Box::new(Tcp::new(PACKET_MAX)?)),
             link,
             outlets: HashSet::new(),
-            budget: (getrlimit(Resource::RLIMIT_NOFILE)?.0 / 16) as usize,
+            budget: presence::budget(),
             tunnels: HashMap::new(),
             to_dial: Vec::new(),
             scratch: Vec::new(),

@@ -24,8 +24,8 @@ use mio::{Events, Poll, Token, Waker};
 use self::dialler::Dialler;
 use self::probe::Probe;
 use self::responder::Responder;
-pub(super) use self::socket::Listener;
 use self::socket::Sockets;
+pub(super) use self::socket::{Listener, budget};
 use crate::Presence;
 
 /// A datagram for the peer's kernel to answer, which an endpoint ignores.

@@ -26,7 +26,7 @@ const KEEP_ALIVE_COUNT: u32 = 5;
 const ATTEMPTS: usize = 8;
 
 /// How many connections are held in each direction. The rest of the descriptors are the application's.
-pub(super) fn budget() -> usize {
+pub(in crate::engine) fn budget() -> usize {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(limit, _)| (limit / 16) as usize)
 }
 
