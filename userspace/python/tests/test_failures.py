@@ -1,5 +1,6 @@
 """Every failure is an error on every rank, which says who and what; nothing hangs."""
 
+import inspect
 import os
 import re
 import signal
@@ -180,7 +181,8 @@ def test_abort_from_another_thread_ends_the_wait_everywhere_and_a_new_group_work
         if rank == 0:
             (timer := threading.Timer(0.5, dist.distributed_c10d._abort_process_group, [group])).start()
         if rank < 2:
-            message = failure_of(dist.all_reduce, ones(1), group=group)
+            # torch's wrapper looks the group up to log an error, and fails if the abort has removed it by then.
+            message = failure_of(inspect.unwrap(dist.all_reduce), ones(1), group=group)
         if rank == 0:
             timer.join()
         check_usable(dist.new_group())
