@@ -162,6 +162,7 @@ impl Driver {
             match event {
                 Event::Opened { .. } => self.connections += 1,
                 Event::Ended { .. } | Event::Overdue { .. } | Event::Told { .. } => {}
+                Event::Bonded { .. } | Event::Divided { .. } => panic!("there is one shard"),
                 Event::Dial { .. } | Event::HangUp { .. } => panic!("bulk goes in datagrams"),
                 Event::Placed { .. } | Event::DropCarrier { .. } => panic!("no receive was exposed to writes"),
                 Event::Place { op, offset, packet } => {

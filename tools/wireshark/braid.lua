@@ -10,7 +10,7 @@ local KIND_HELLO, FLAG_SEALED = 1, 0x02
 local PADDING, DATA = 0, 1
 local FRAME_NAMES = {
     [0] = "PADDING", "DATA", "ACK", "POSTED", "ANNOUNCE", "CANCEL", "DEMAND", "GRANT", "CLOSE", "RESET",
-    "NOTE", "TARGET", "SETTLED", "ABANDON", "RECEIPT",
+    "NOTE", "TARGET", "SETTLED", "ABANDON", "RECEIPT", "DIVIDE", "ACCEPT",
 }
 
 local fields = {}
@@ -23,9 +23,10 @@ define("uint8", "kind", "Kind", base.DEC, { [0] = "Frames", "Hello" })
 define("bool", "ack_now", "Acknowledge now", 8, nil, 0x01)
 define("bool", "sealed", "Sealed", 8, nil, FLAG_SEALED)
 define("uint8", "class", "Traffic class", base.DEC, { [0] = "Normal", "Background", "Low", "High" }, 0xe0)
-define("uint8", "lane", "Lane")
+define("uint8", "lane", "Lane", base.DEC, nil, 0x01)
+define("uint8", "shard", "Shard", base.DEC, nil, 0xfe)
 define("uint64", "token", "Receiver's token or endpoint id", base.HEX)
-define("uint64", "number", "Packet number")
+define("uint64", "number", "Packet number or bond")
 define("uint32", "crc", "CRC32C", base.HEX)
 define("bytes", "ciphertext", "Encrypted frames")
 define("bytes", "aead_tag", "AEAD tag")
@@ -41,7 +42,7 @@ define("uint32", "hello.serial", "Serial number")
 define("uint64", "hello.token", "Sender's token", base.HEX)
 define("uint64", "hello.echo", "Echoed token", base.HEX)
 define("bool", "hello.confirmed", "Confirmed", 8, nil, 0x01)
-define("uint8", "hello.lanes", "Lanes")
+define("uint8", "hello.shards", "Shards")
 define("uint16", "hello.datagram", "Largest datagram")
 define("uint32", "hello.credit", "Initial eager credit")
 define("uint32", "hello.buffer", "Receive buffer")
@@ -87,6 +88,9 @@ define("uint64", "target.capacity", "Capacity of the receive")
 define("uint32", "target.key", "Remote key", base.HEX)
 define("uint8", "receipt.socket", "Socket")
 define("uint64", "receipt.number", "Last chunk")
+define("uint64", "divide.length", "Length of the whole message")
+define("uint32", "divide.shards", "Shards", base.HEX)
+define("uint32", "divide.ticket", "Ticket")
 braid.fields = fields
 
 local bad_crc = ProtoExpert.new("braid.bad_crc", "Bad CRC32C", expert.group.CHECKSUM, expert.severity.ERROR)
@@ -194,6 +198,11 @@ local sized_frames = {
         return add_run(tree, bytes, at, "generation", 2), id
     end },
     SETTLED = { MESSAGE_ID, add_control },
+    DIVIDE = { MESSAGE_ID + 14, function(tree, bytes, at)
+        local id = add_message_id(tree, bytes, at)
+        return add_run(tree, bytes, at + MESSAGE_ID, "divide.length", 6, "divide.shards", 4, "divide.ticket", 4), id
+    end },
+    ACCEPT = { MESSAGE_ID, add_control },
     RECEIPT = { 7, function(tree, bytes, at)
         return add_run(tree, bytes, at, "receipt.socket", 1, "receipt.number", 6)
     end },
@@ -264,7 +273,7 @@ local function add_hello(tree, bytes, body_end)
     end
     local at = add_run(tree, bytes, add_nic(tree, bytes, HEADER),
         "hello.endpoint", 8, "hello.key_check", 2, "hello.presence_port", 2, "hello.serial", 4, "hello.token", 8,
-        "hello.echo", 8, "hello.confirmed", 1, "hello.lanes", 1, "hello.datagram", 2, "hello.credit", 4,
+        "hello.echo", 8, "hello.confirmed", 1, "hello.shards", 1, "hello.datagram", 2, "hello.credit", 4,
         "hello.buffer", 4)
     tree:add(fields["hello.secret"], bytes(at, SECRET))
     at = at + SECRET
@@ -305,7 +314,8 @@ local function add_packet(root, bytes, length)
     end
     add_run(tree, bytes, 1, "kind", 1, "ack_now", 1)
     add_run(tree, bytes, 2, "sealed", 1)
-    add_run(tree, bytes, 2, "class", 1, "lane", 1, "token", 8, "number", 8)
+    add_run(tree, bytes, 2, "class", 1, "shard", 1)
+    add_run(tree, bytes, 3, "lane", 1, "token", 8, "number", 8)
     local number = "#" .. tostring(bytes(12, 8):le_uint64()) .. " "
     if is_sealed(bytes) then
         if is_whole then

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use braid_proto::{ConnectionId, Stream};
 
-use crate::engine::{Action, Combine, Driver, Lease, Operation, Sharing, Submission};
+use crate::engine::{Action, Combine, Driver, Lease, Operation, Owner, Submission, Task};
 use crate::{Address, Class, Region, Transfer};
 
 /// The connection between two endpoints. Clones are the same connection.
@@ -33,7 +33,7 @@ impl Connection {
     /// Sets the class of what this end sends on the connection from now on, in transfers under way too. All its channels
     /// share it; to send to one peer in two classes at once, open a second endpoint.
     pub fn set_class(&self, class: Class) {
-        self.driver.share(Sharing::ConnectionClass(self.id, class));
+        self.driver.perform(self.id, Task::SetClass(class));
     }
 
     /// The channel with this number, which the peer must use too. It needs no set-up.
@@ -90,7 +90,7 @@ impl Channel {
     /// Like [`recv`](Self::recv), but calls `combine(destination, arrived)` in place of the copy: to add, for example.
     ///
     /// It sees each verified byte exactly once, in pieces that come in any order and start at multiples of 128 bytes.
-    /// `arrived` is not aligned. It runs inside the engine, so it must be quick; if it panics, the endpoint fails.
+    /// `arrived` is not aligned. It runs inside the engines, for several pieces at once, so it must be quick; if it panics, the endpoint fails.
     pub fn recv_with(&self, tag: u32, region: Region, combine: fn(&mut [u8], &[u8])) -> Transfer {
         self.post(tag, region, Action::Combine(Combine::Plain(combine)), None)
     }
@@ -112,8 +112,7 @@ impl Channel {
     /// fail with `cause`, of which it gets 400 bytes, though it can still receive small messages that it holds in full.
     /// A send of the peer's may fail although it arrived, if this call follows at once.
     pub fn close(&self, cause: &str) {
-        // An engine that has stopped has failed everything already.
-        let _ = self.connection.driver.with_engine(|engine| engine.close_channel(self.connection.id, self.id, cause));
+        self.connection.driver.perform(self.connection.id, Task::CloseChannel(self.id, cause.into()));
     }
 
     pub(crate) fn driver(&self) -> &Driver {
@@ -127,7 +126,7 @@ impl Channel {
     pub(crate) fn post(&self, tag: u32, region: Region, action: Action, lease: Option<Box<Lease>>) -> Transfer {
         let Connection { driver, id, .. } = &self.connection;
         let slot = driver.spare_slots.take();
-        let operation = Operation { region, action, lease, slot: slot.clone() };
+        let operation = Operation { lease, ..Operation::new(region, action, Owner::Transfer(slot.clone())) };
         driver.submit(Submission { connection: *id, stream: Stream { channel: self.id, tag }, operation });
         Transfer::new(slot, driver.clone())
     }

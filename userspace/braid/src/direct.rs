@@ -55,7 +55,7 @@ pub fn share_keys(one: &Channel, other: &Channel) -> bool {
 
 /// Whether the NIC places large messages on this channel at present, so that a direct transfer would be fast.
 pub fn is_placing(channel: &Channel) -> bool {
-    channel.driver().inspect(|engine| engine.is_placing(channel.connection_id())).unwrap_or(false)
+    channel.driver().with_engine(|engine| engine.is_placing(channel.connection_id())).unwrap_or(false)
 }
 
 impl Registered {

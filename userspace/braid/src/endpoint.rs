@@ -7,16 +7,10 @@ use std::time::{Duration, Instant};
 use braid_proto::BulkLink;
 use braid_proto::policy::{Builtin, Policy};
 
-use crate::engine::{Crew, Driver, Sharing};
+use crate::engine::{Crew, Driver};
 use crate::observe::{Observer, Recorder};
 use crate::sched::Client;
 use crate::{Address, Class, Config, Connection, Error, LinkChoice, LinkKind, PeerStats, Result, Stats, Traffic};
-
-/// How long a dropped endpoint lets unfinished sends go on.
-const FLUSH_LIMIT: Duration = Duration::from_secs(2);
-
-/// The protocol gives up on a close well within this.
-const CLOSE_LIMIT: Duration = Duration::from_secs(2);
 
 pub(crate) const UNNAMED_PEER: &str = "the peer";
 
@@ -42,7 +36,7 @@ impl Endpoint {
         Self::start(config, (cc, lb) == Default::default(), move || Builtin::new(cc, lb))
     }
 
-    /// Like [`listen`](Self::listen), with `make_policy` called for each peer in place of `config.cc` and `config.lb`.
+    /// Like [`listen`](Self::listen), with `make_policy` called for each peer and engine in place of `config.cc` and `config.lb`.
     pub fn listen_with<P: Policy>(config: &Config, make_policy: impl FnMut() -> P + Send + 'static) -> Result<Self> {
         Self::start(config, false, make_policy)
     }
@@ -95,7 +89,7 @@ impl Endpoint {
     /// Marks packets from now on with this differentiated-services code point, of which the low six bits count,
     /// in place of their class's.
     pub fn set_dscp(&self, dscp: u8) {
-        self.driver.share(Sharing::Dscp(dscp & 0x3f));
+        self.crew.set_dscp(dscp & 0x3f);
     }
 
     /// The class that it was opened with, or was last given.
@@ -151,10 +145,10 @@ impl Endpoint {
     pub fn accept(&self, timeout: Duration) -> Result<Connection> {
         let deadline = Instant::now().checked_add(timeout);
         loop {
-            if let Some((id, peer)) = self.driver.with_engine(|engine| engine.accept())?? {
+            if let Some((id, peer)) = self.driver.with_engine(|engine| engine.state.peers.accept())?? {
                 return Ok(Connection::new(self.driver.clone(), id, peer));
             }
-            let ready = || self.driver.inspect(|engine| engine.can_accept()).unwrap_or(true);
+            let ready = || self.driver.inspect(|engine| engine.state.peers.can_accept()).unwrap_or(true);
             if !self.driver.wait(&ready, deadline) {
                 return Err(Error::AcceptTimedOut(timeout));
             }
@@ -188,8 +182,7 @@ impl Endpoint {
     /// Fails every transfer here, now and later, and tells each connected peer `cause`, which its errors repeat.
     pub fn abort(&self, cause: &str) {
         let cause = if cause.is_empty() { "the endpoint was aborted" } else { cause };
-        // An engine that has stopped has failed everything already.
-        let _ = self.driver.with_engine(|engine| engine.close(Error::Aborted(cause.into())));
+        self.crew.abort(&Error::Aborted(cause.into()));
         self.recorder().on_failure(cause);
     }
 
@@ -215,13 +208,7 @@ impl Drop for Endpoint {
             return std::mem::forget((self.observer.take(), self.scheduler.take(), self.crew.clone()));
         }
         (self.observer, self.scheduler) = (None, None);
-        let driver = &self.driver;
-        let flushed = || driver.inspect(|engine| !engine.has_unfinished_sends()).unwrap_or(true);
-        driver.wait(&flushed, Some(Instant::now() + FLUSH_LIMIT));
-        let _ = driver.with_engine(|engine| engine.close(Error::Closed));
-        let closed = || driver.inspect(|engine| engine.is_closed()).unwrap_or(true);
-        driver.wait(&closed, Some(Instant::now() + CLOSE_LIMIT));
-        self.crew.stop();
+        self.crew.shut_down();
     }
 }
 

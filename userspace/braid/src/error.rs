@@ -163,6 +163,10 @@ impl fmt::Display for Explained<'_> {
 }
 
 impl Error {
+    pub(crate) fn cannot_start(cause: std::io::Error) -> Self {
+        Self::Engine(format!("cannot start the engine: {cause}; check `ulimit -n` and `ulimit -u`"))
+    }
+
     pub(crate) fn from_failure(failure: Failure, name: &str, address: Address, presence: Presence) -> Self {
         let peer = |failure| Self::Peer { name: name.into(), address, failure, presence };
         let incompatible = |reason| peer(PeerFailure::Incompatible(reason));

@@ -105,7 +105,9 @@ impl Group {
             return Err(Error::Refused(format!("rank {} is in the group twice; list each rank once", twice.job_rank)));
         }
         // An engine that has stopped fails the first connection.
-        let _ = endpoint.driver().with_engine(|engine| engine.move_on(&mut peers.iter().map(|peer| &peer.address)));
+        let _ = endpoint
+            .driver()
+            .with_engine(|engine| peers.iter().for_each(|peer| engine.state.peers.move_on(&peer.address)));
         match peers.iter().position(|peer| peer.address == endpoint.address()) {
             Some(rank) => Ok(Self { rank: Rank(rank), peers, endpoint }),
             None => Err(Error::Refused("this rank is not in the group; only its members may make it".into())),

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use braid_proto::PathReport;
+
 use crate::{Address, LinkKind, PathState, PeerFailure, PeerState};
 
 /// Totals since the endpoint opened.
@@ -96,6 +98,33 @@ pub struct PeerStats {
     pub paths: Vec<PathStats>,
 }
 
+impl PeerStats {
+    /// Says that it is reached by a link whose paths have no ports.
+    pub(crate) fn set_portless(&mut self, link: LinkKind) {
+        self.link = link;
+        self.paths
+            .iter_mut()
+            .filter(|path| !path.is_tcp)
+            .zip(0..)
+            .for_each(|(path, at)| (path.nic, path.port) = (0, at));
+    }
+
+    /// Adds what a further shard has done. Shards have the same source ports, and sockets of their own.
+    pub(crate) fn add_shard(&mut self, shard: &Self) {
+        self.bytes_sent += shard.bytes_sent;
+        self.bytes_received += shard.bytes_received;
+        self.bytes_lost += shard.bytes_lost;
+        self.in_flight += shard.in_flight;
+        self.backlog += shard.backlog;
+        for (at, path) in shard.paths.iter().enumerate() {
+            match self.paths.get_mut(at).filter(|own| !own.is_tcp && !path.is_tcp) {
+                Some(own) => own.add_shard(path),
+                None => self.paths.push(*path),
+            }
+        }
+    }
+}
+
 /// One path to a peer.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -114,4 +143,16 @@ pub struct PathStats {
     pub bytes_sent: u64,
     /// Sent on it, and given up for lost.
     pub bytes_lost: u64,
+}
+
+impl PathStats {
+    pub(crate) fn of(&PathReport { state, rtt, bytes_sent, bytes_lost }: &PathReport) -> Self {
+        Self { nic: 0, port: 0, is_tcp: false, state, rtt, bytes_sent, bytes_lost }
+    }
+
+    /// The shard that has used it more knows it better.
+    fn add_shard(&mut self, shard: &Self) {
+        let (bytes_sent, bytes_lost) = (self.bytes_sent + shard.bytes_sent, self.bytes_lost + shard.bytes_lost);
+        *self = Self { bytes_sent, bytes_lost, ..if shard.bytes_sent > self.bytes_sent { *shard } else { *self } };
+    }
 }

@@ -58,7 +58,7 @@ pub struct Settings {
     /// The most source ports to spray over, 1 to 256 [default: 256]
     #[arg(long, env = "BRAID_PATHS", value_name = "N", help_heading = "Transport")]
     paths: Option<String>,
-    /// Threads that move packets, each with a queue of each NIC [default: 1]
+    /// Threads that move packets, each with a queue of each NIC [default: auto, by the NIC's speed and the cores]
     #[arg(long, env = "BRAID_ENGINES", value_name = "N", help_heading = "Transport")]
     engines: Option<String>,
     /// Whether ranks on one host use shared memory [default: 1, unless the link is udp, tcp or rdma]

@@ -2,7 +2,8 @@
 //!
 //! This crate owns sockets, the XDP program, routes and neighbours. It knows nothing of braid's protocol. A link starts
 //! no thread, and neither allocates, locks nor logs for a packet. Both links put the same datagrams on the wire.
-//! [`Tcp`] moves longer packets on sockets that its caller has connected. [`Agent`] is the service that lends AF_XDP sockets to links without privileges.
+//! [`Tcp`] moves longer packets on sockets that its caller has connected. [`Agent`] is the service that lends
+//! AF_XDP sockets to links without privileges.
 
 mod agent;
 mod config;
@@ -29,7 +30,7 @@ pub use fork::Descriptor;
 pub use inspect::{AgentStatus, AttachedProgram, Channels, Driver, Inspection, ProgramOwner, XdpFeatures, inspect};
 pub use link::Link;
 pub use tcp::{Outlet, Tcp};
-pub use udp::{Echo, Probe, Tracer};
+pub use udp::{Echo, Probe, Selector, Tracer, label_flow};
 pub use xdp::{attach_program, attaching_is_harmless, detach_program};
 
 /// What a [`Link`] turned out to be.
@@ -41,6 +42,10 @@ pub struct LinkInfo {
     pub interface: String,
     /// The receive queue that the AF_XDP socket is bound to.
     pub queue: Option<u32>,
+    /// The NIC's receive queues.
+    pub queues: u32,
+    /// In Mb/s, if the NIC says.
+    pub speed: Option<u32>,
     /// The NIC's NUMA node, if it has one.
     pub numa_node: Option<u32>,
     pub ip: IpAddr,

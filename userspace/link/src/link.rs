@@ -10,7 +10,7 @@ use std::time::Instant;
 use crate::error::During;
 use crate::interface::Interface;
 use crate::netlink::Netlink;
-use crate::udp::{Listener, Paths, Receiver, Sender, Target};
+use crate::udp::{Listener, Paths, Receiver, Selector, Sender, Target};
 use crate::xdp::Xdp;
 use crate::{
     Arrival, Counters, Envelope, LinkChoice, LinkConfig, LinkError, LinkInfo, LinkKind, LinkState, Route, egress, sys,
@@ -57,10 +57,11 @@ impl Link {
     }
 
     /// Another link for another thread, with this one's address, ports and source ports, and routes and counters of its
-    /// own. On XDP it takes one more queue, and fails if none is free. A datagram may arrive at any of the siblings.
-    pub fn sibling(&mut self) -> Result<Self, LinkError> {
-        let xdp = self.xdp.as_ref().map(|xdp| xdp.sibling(&self.interface, &self.config)).transpose()?;
-        let plain = self.plain.sibling()?;
+    /// own. On XDP it takes one more queue, and fails if none is free. The kernel gives a datagram to the sibling that
+    /// `selector` finds in it, counting from this one as 0. By AF_XDP, or merged with others, it may arrive at any.
+    pub fn sibling(&mut self, selector: Selector) -> Result<Self, LinkError> {
+        let xdp = self.xdp.as_ref().map(|xdp| xdp.sibling(&self.interface, &self.config, selector)).transpose()?;
+        let plain = self.plain.sibling(selector)?;
         let paths = self.sender.paths().sibling(self.interface.ip, &listeners(&plain, &xdp))?;
         let how = xdp.as_ref().map_or("kernel UDP".into(), |xdp| describe(xdp, &self.config)) + ", as a sibling";
         Self::new(self.config.clone(), self.interface.clone(), plain, xdp, paths, &how)
@@ -89,6 +90,8 @@ impl Link {
             reason,
             interface: interface.name.clone(),
             queue: xdp.as_ref().map(Xdp::queue),
+            queues: interface.device.queues,
+            speed: interface.device.speed(),
             numa_node: interface.device.numa_node(),
             ip: interface.ip,
             steered_port: xdp.as_ref().map_or(&plain, Xdp::listener).port(),
@@ -125,9 +128,9 @@ impl Link {
         self.sender.paths().port(path)
     }
 
-    /// Finds the routes of this link's source ports.
-    pub fn tracer(&self) -> crate::Tracer {
-        crate::Tracer::new(&self.info, self.sender.paths())
+    /// Finds the routes of this link's source ports, as a link of this `kind` uses them.
+    pub fn tracer(&self, kind: LinkKind) -> crate::Tracer {
+        crate::Tracer::new(&self.info, kind, self.sender.paths())
     }
 
     pub fn info(&self) -> &LinkInfo {

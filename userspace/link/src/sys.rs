@@ -21,6 +21,15 @@ pub(crate) fn set_option(socket: &impl AsRawFd, level: c_int, name: c_int, value
     check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), len) }).map(drop)
 }
 
+/// Lets `program` say which of the sockets that share this one's port gets a datagram. A number past the last is ignored.
+pub(crate) fn select_by(socket: &impl AsRawFd, program: &[libc::sock_filter]) -> io::Result<()> {
+    let value = libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
+    let (name, len) = (libc::SO_ATTACH_REUSEPORT_CBPF, size_of_val(&value) as libc::socklen_t);
+    // SAFETY: the kernel reads `value` and the instructions that it points to, and keeps a copy.
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, name, (&raw const value).cast(), len) })
+        .map(drop)
+}
+
 pub(crate) fn option(socket: &impl AsRawFd, level: c_int, name: c_int) -> io::Result<c_int> {
     let mut value: c_int = 0;
     read_option(socket, level, name, &mut value).map(|_| value)

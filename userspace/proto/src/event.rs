@@ -3,13 +3,17 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::{Address, Class, ConnectionId, Instant, OpId, PathId, SocketId, StashId};
+use crate::{Address, Bond, Class, ConnectionId, Division, Instant, OpId, PathId, SocketId, StashId, Stream};
 
 /// Work for the driver, to be done in order. Ranges named `packet` index the packet that was last received.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
     /// A connection exists, made by `connect` or by the peer. It precedes the connection's first packet.
     Opened { connection: ConnectionId, peer: Address, accepted: bool },
+    /// The handshake is over, between ends with several shards. On the first shard, `shards` is how many both have.
+    Bonded { connection: ConnectionId, bond: Bond, shards: u8 },
+    /// Both ends have the message's operation. Post its further ranges on their shards; `op` is now only the first range.
+    Divided { op: OpId, connection: ConnectionId, stream: Stream, division: Division },
     /// The connection ended; each of its operations gets its own `Failed`.
     Ended { connection: ConnectionId, failure: Failure },
     /// The peer has owed an answer `since` then, and has sent nothing. This is repeated while that lasts.

@@ -10,6 +10,7 @@
 mod address;
 mod class;
 mod connection;
+mod division;
 mod event;
 mod ids;
 mod key;
@@ -26,6 +27,7 @@ pub mod wire;
 
 pub use address::{Address, AddressError, Rail, public_name, socket_pass};
 pub use class::Class;
+pub use division::{Bond, Division};
 pub use event::{Arrival, Carrier, Discard, Ecn, Event, Failure, Payload, Placement, Stats, Target, Transmit};
 pub use ids::{ConnectionId, OpId, PathId, SocketId, StashId, Stream};
 pub use key::Key;

@@ -31,6 +31,9 @@ pub const CAUSE_MAX: usize = 400;
 /// NICs of one endpoint.
 pub const RAILS_MAX: usize = 8;
 
+/// Shards of one endpoint: the most queues that a cloud NIC has.
+pub const SHARDS_MAX: usize = 32;
+
 /// Sockets by which a connection sends chunks. So many miss one of four spines 4 times in 1,000.
 pub const SOCKETS_MAX: usize = 24;
 

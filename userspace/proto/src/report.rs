@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::Bond;
+
 /// How far a connection has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -43,6 +45,7 @@ pub struct PeerReport {
     /// Its large messages go by TCP sockets.
     pub by_sockets: bool,
     pub backlog: u64,
+    pub bond: Option<Bond>,
     /// By path number.
     pub paths: Vec<PathReport>,
     /// By socket id, each with those that it replaced.

@@ -30,6 +30,9 @@ pub struct Settings {
     /// Whether this endpoint's packets go to its peers' steered ports.
     pub sends_steered: bool,
     pub bulk_link: BulkLink,
+    /// Which of the endpoint's shards this is, and how many it has. Their other settings are the same.
+    pub shard: u8,
+    pub shards: u8,
     /// The source of the endpoint's id and secret, its tokens and its path choices. Real hosts fill it from the kernel.
     pub seed: [u8; 32],
     /// The largest UDP payload that the link sends and receives.
@@ -62,6 +65,8 @@ impl Settings {
             further_rails: Vec::new(),
             sends_steered: false,
             bulk_link: BulkLink::Datagrams,
+            shard: 0,
+            shards: 1,
             seed,
             max_datagram: 1472,
             receive_buffer: 4 << 20,

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use braid_link::LinkChoice;
 use braid_proto::Class;
-use braid_proto::limits::{PATHS_MAX, RAILS_MAX};
+use braid_proto::limits::{PATHS_MAX, RAILS_MAX, SHARDS_MAX};
 use braid_proto::policy::{Balancing, Congestion};
 use braid_rdma::{Rdma, RdmaError, RdmaMode, Wanted};
 pub use key_file::random_key;
@@ -25,7 +25,7 @@ pub use vars::ConfigError;
 pub(crate) use vars::{Vars, environment};
 
 use self::vars::{EXPECTED_ENGINES, EXPECTED_PATHS, EXPECTED_PORTS, EXPECTED_SECONDS};
-use self::vars::{parse_advertised, parse_listener, parse_ports, parse_seconds, parse_switch};
+use self::vars::{parse_advertised, parse_engines, parse_listener, parse_ports, parse_seconds, parse_switch};
 
 /// Outlasts a switch's restart or a VM's move. The odd nanosecond tells it from two minutes that the user chose.
 const DEFAULT_PEER_TIMEOUT: Duration = Duration::new(120, 1);
@@ -35,8 +35,8 @@ const DEFAULT_JOIN_TIMEOUT: Duration = Duration::from_secs(60);
 const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(30 * 24 * 3600);
 /// `IFNAMSIZ`, less the terminator.
 const MAX_IFNAME: usize = 15;
-/// The most queues that a cloud NIC has.
-const MAX_ENGINES: usize = 32;
+/// Where torchrun, Open MPI and Slurm say how many ranks a host has.
+const LOCAL_WORLD: [&str; 3] = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"];
 
 /// How an endpoint runs. Start from [`Config::default`] or [`Config::from_env`], then set fields.
 #[derive(Clone)]
@@ -94,8 +94,12 @@ pub struct Config {
     /// The address that peers should use, behind NAT. A port other than 0 is where the first of `ports` is published
     /// (`BRAID_ADVERTISE`).
     pub advertise: Option<SocketAddr>,
-    /// Threads that move packets, each with a queue of each NIC, from 1 to 32 (`BRAID_ENGINES`).
+    /// Shards that move packets, each with a thread and a queue of each NIC, up to 32. With 0 their number follows the
+    /// NICs' speed and the cores allowed (`BRAID_ENGINES`).
     pub engines: usize,
+    /// The ranks that share this host's NICs and cores, if their launcher says.
+    #[doc(hidden)]
+    pub ranks_on_host: Option<u16>,
     /// Whether peers on this host are reached through shared memory; by default, unless `link` is UDP, TCP or RDMA
     /// (`BRAID_SHM`).
     pub shm: Option<bool>,
@@ -142,7 +146,8 @@ impl Default for Config {
             encrypt_files: true,
             encrypt: false,
             advertise: None,
-            engines: 1,
+            engines: 0,
+            ranks_on_host: None,
             shm: None,
             rdma_device: None,
             rdma_gid: None,
@@ -195,9 +200,8 @@ impl Config {
             encrypt_files: vars.parse("BRAID_ENCRYPT", parse_switch)?.unwrap_or(default.encrypt_files),
             encrypt: vars.parse("BRAID_ENCRYPT", parse_switch)?.unwrap_or(default.encrypt),
             advertise: vars.parse("BRAID_ADVERTISE", parse_advertised)?,
-            engines: vars
-                .parse("BRAID_ENGINES", |text| text.parse().or(Err(EXPECTED_ENGINES)))?
-                .unwrap_or(default.engines),
+            engines: vars.parse("BRAID_ENGINES", parse_engines)?.unwrap_or(default.engines),
+            ranks_on_host: LOCAL_WORLD.iter().find_map(|name| vars.get(name)?.trim().parse().ok()),
             shm: vars.parse("BRAID_SHM", parse_switch)?,
             rdma_device: vars.get("BRAID_RDMA_DEVICE"),
             rdma_gid: vars.parse("BRAID_RDMA_GID", |text| text.parse().or(Err("expected an index from 0 to 255")))?,
@@ -242,7 +246,7 @@ impl Config {
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         self.validate_ifnames()?;
         scheduling::validate(self)?;
-        if !(1..=MAX_ENGINES).contains(&self.engines) {
+        if self.engines > SHARDS_MAX {
             return Err(ConfigError::invalid("BRAID_ENGINES", self.engines, EXPECTED_ENGINES));
         }
         if !(1..=PATHS_MAX).contains(&self.paths) {

@@ -61,7 +61,7 @@ impl Vars<'_> {
 }
 
 pub(super) const EXPECTED_PATHS: &str = "expected a number from 1 to 256";
-pub(super) const EXPECTED_ENGINES: &str = "expected a number from 1 to 32";
+pub(super) const EXPECTED_ENGINES: &str = "expected auto, or a number from 1 to 32";
 pub(super) const EXPECTED_PORTS: &str = "expected FIRST-LAST within 1-65535, such as 7000-7099";
 pub(super) const EXPECTED_SECONDS: &str = "expected seconds, from 0.1 to 2592000";
 
@@ -92,4 +92,8 @@ pub(super) fn parse_advertised(text: &str) -> Result<SocketAddr, &'static str> {
 
 pub(super) fn parse_listener(text: &str) -> Result<SocketAddr, &'static str> {
     text.parse().or(Err("expected IP:PORT, such as 127.0.0.1:9464"))
+}
+
+pub(super) fn parse_engines(text: &str) -> Result<usize, &'static str> {
+    if text.eq_ignore_ascii_case("auto") { Ok(0) } else { text.parse().ok().filter(|&n| n > 0).ok_or(EXPECTED_ENGINES) }
 }

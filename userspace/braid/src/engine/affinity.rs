@@ -2,17 +2,24 @@
 
 use std::fs;
 
+use braid_link::LinkInfo;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
 #[derive(Clone, Copy)]
 pub(super) struct Placement {
-    pub numa_node: Option<u32>,
+    numa_node: Option<u32>,
     /// For one of several engines, a number that differs between them, and as far as possible between processes.
-    pub seat: Option<usize>,
+    seat: Option<usize>,
 }
 
 impl Placement {
+    /// For the `shard`th of `count`, whose first NIC is `nic`.
+    pub fn of(nic: &LinkInfo, shard: usize, count: usize) -> Self {
+        let seat = nic.queue.map_or(std::process::id() as usize * count + shard, |queue| queue as usize);
+        Self { numa_node: nic.numa_node, seat: (count > 1).then_some(seat) }
+    }
+
     /// Moves the calling thread.
     pub fn apply(self) {
         // The main thread's set, since OpenMP narrows that of its workers.

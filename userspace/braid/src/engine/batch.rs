@@ -24,16 +24,18 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    /// Whether a post of `len` bytes that begins `now`, in nanoseconds, should wait.
-    pub fn holds(&self, now: u64, len: usize) -> bool {
-        let follows = (len as u64) < BULK_MIN && now.saturating_sub(self.last_ended.load(Relaxed)) <= GAP;
+    /// Tells `send` whether a post of `len` bytes should wait, and returns the same. `now` gives nanoseconds.
+    pub fn post(&self, len: usize, now: impl Fn() -> u64, send: impl FnOnce(bool)) -> bool {
+        let is_small = (len as u64) < BULK_MIN;
+        let follows = is_small && now().saturating_sub(self.last_ended.load(Relaxed)) <= GAP;
         let run = if follows { self.run.load(Relaxed) + 1 } else { 0 };
         self.run.store(run, Relaxed);
-        run >= PROMPT && !run.is_multiple_of(BATCH)
-    }
-
-    pub fn on_posted(&self, now: u64) {
-        self.last_ended.store(now, Relaxed);
+        let is_held = run >= PROMPT && !run.is_multiple_of(BATCH);
+        send(is_held);
+        if is_small {
+            self.last_ended.store(now(), Relaxed);
+        }
+        is_held
     }
 }
 
@@ -45,10 +47,8 @@ mod tests {
     fn sent_at_once(len: usize, gap: u64) -> usize {
         let batch = Batch::default();
         let post = |&index: &u64| {
-            let now = index * (5000 + gap);
-            let holds = batch.holds(now, len);
-            batch.on_posted(now + 5000);
-            !holds
+            let now = std::cell::Cell::new(index * (5000 + gap));
+            !batch.post(len, || now.get(), |_| now.set(now.get() + 5000))
         };
         (1..=100).filter(post).count()
     }

@@ -1,25 +1,31 @@
-//! An endpoint's engines: opening their links, starting their threads, and adding up what they did.
+//! An endpoint's shards together: starting and stopping them, changing them all, and adding up what they did.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
-use braid_link::{Link, LinkChoice, LinkConfig, LinkInfo, LinkKind, Tracer};
+use braid_link::{LinkInfo, LinkKind, Tracer};
 use braid_proto::policy::Policy;
-use braid_proto::{Address, BulkLink, Class, Key, Rail, Settings, Traffic, Transport};
+use braid_proto::{Address, Bond, BulkLink, Class, Key, Rail, Settings, Traffic, Transport};
 
 use super::affinity::Placement;
-use super::local::Local;
-use super::nics::Nics;
-use super::offload::Offload;
+use super::links::Host;
 use super::presence::{Listener, Monitor, Notice, Notices};
 use super::seal::Seal;
-use super::state::{Shared, State};
-use super::streams::Streams;
-use super::{Driver, Engine, News, Sharing};
+use super::shards::Shard;
+use super::state::State;
+use super::{Driver, Engine, Task};
 use crate::{Config, Error, PeerStats, Result, Stats};
 
+/// How long a dropped endpoint lets unfinished sends go on.
+const FLUSH_LIMIT: Duration = Duration::from_secs(2);
+
+/// The protocol gives up on a close well within this.
+const CLOSE_LIMIT: Duration = Duration::from_secs(2);
+
 pub(crate) struct Crew {
-    /// Callers post to the first and wait on it. The others have only their threads.
+    /// By shard.
     drivers: Vec<Arc<Driver>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
     monitor: Notices,
@@ -27,7 +33,6 @@ pub(crate) struct Crew {
     pub link: LinkKind,
     /// The NICs' names, with commas between.
     pub interface: String,
-    /// Absent where a source port does not name a route: on RDMA and TCP, and with several NICs.
     pub tracer: Option<Tracer>,
 }
 
@@ -37,110 +42,130 @@ impl Crew {
         bulk_link: BulkLink,
         make_policy: impl FnMut() -> P + Send + 'static,
     ) -> Result<Self> {
-        let links = open_links(config)?;
-        let nics: Vec<LinkInfo> = links[0].iter().map(|link| link.info().clone()).collect();
+        let mut host = Host::open(config)?;
+        let (nics, link, tracer, count) = (host.nics.clone(), host.kind, host.tracer.take(), host.queues.len());
         let unheard = |cause: &_| tracing::warn!("peers cannot tell if this process is stopped: no TCP port: {cause}");
         let listener = Listener::bind(&nics, config.ports.as_ref()).inspect_err(unheard).unwrap_or_default();
-        let settings = Settings { bulk_link, ..settings(config, &nics, listener.port)? };
-        let mut transport = Transport::new(settings, make_policy);
-        transport.set_class(config.class, false);
-        let address = transport.address();
-        let (monitor, notices) = Monitor::new(&address, nics.clone(), listener).map_err(cannot_start)?;
-        let seal = if config.encrypt { Seal::cipher() } else { Seal::Checksum };
-        let local = open_local(config, &address)?;
-        let offload = Offload::open(config, nics[0].ip)?;
-        let note = if leaves_xdp(config) { "; the background class leaves AF_XDP to others" } else { "" };
-        let kind = |nic: &LinkInfo| if config.link == LinkChoice::Tcp { LinkKind::Tcp } else { nic.kind };
-        nics.iter().for_each(|nic| tracing::info!("link {}: {}{note}", kind(nic), nic.reason));
-        let link = if offload.is_open { LinkKind::Rdma } else { kind(&nics[0]) };
-        let streams = Streams::new(bulk_link).map_err(cannot_start)?;
-        let mut of_shared_links = Vec::from_iter(local.descriptor());
-        of_shared_links.extend(streams.tcp.as_ref().map(|tcp| tcp.descriptor()));
-        of_shared_links.extend(offload.rdma.as_ref().map(|rdma| rdma.descriptor()));
-        let shared =
-            Arc::new(Shared::new(State::new(transport, seal, local, streams, offload, notices.clone(), config)));
-
+        let settings = Settings { bulk_link, shards: count as u8, ..settings(config, &nics, listener.port)? };
+        let make_policy = Arc::new(Mutex::new(make_policy));
+        let transport = |shard: usize| {
+            let make = make_policy.clone();
+            let make = move || Box::new(make.lock().unwrap_or_else(PoisonError::into_inner)()) as Box<dyn Policy>;
+            Transport::new(Settings { shard: shard as u8, ..settings.clone() }, make)
+        };
+        let address = transport(0).address();
         let interface = nics.iter().map(|nic| nic.interface.as_str()).collect::<Vec<_>>().join(",");
-        let tracer = (nics.len() == 1 && !matches!(link, LinkKind::Rdma | LinkKind::Tcp)).then(|| links[0][0].tracer());
-        let mut crew =
-            Self { drivers: Vec::new(), threads: Mutex::default(), monitor: notices, address, link, interface, tracer };
-        let has_siblings = config.engines > 1;
-        for (index, links) in links.into_iter().enumerate() {
-            let first = links[0].info();
-            let seat = first.queue.map_or(std::process::id() as usize + index, |queue| queue as usize);
-            let placement = Placement { numa_node: first.numa_node, seat: has_siblings.then_some(seat) };
-            let nics = Nics::new(links);
-            let reads_shared = !of_shared_links.is_empty();
-            let descriptors = [nics.descriptors(), std::mem::take(&mut of_shared_links)].concat();
-            let news = News::default();
-            let engine = Engine {
-                nics,
-                shared: shared.clone(),
-                reads_shared,
-                news,
-                moved: 0,
-                is_idle: true,
-                watched_until: None,
-            };
-            let (driver, thread) = Driver::start(Box::new(engine), &descriptors, placement)
-                .map_err(cannot_start)
-                .inspect_err(|_| crew.stop())?;
-            crew.drivers.push(driver);
+        let (monitor, notices) =
+            Monitor::new(&address, nics, listener, config.ports.clone()).map_err(Error::cannot_start)?;
+        let placements: Vec<_> =
+            host.queues.iter().zip(0..).map(|(it, at)| Placement::of(it[0].info(), at, count)).collect();
+        let shards = Shard::all(count).map_err(Error::cannot_start)?;
+        let links = host.into_links(config, &address, bulk_link)?;
+
+        let (drivers, threads) = Default::default();
+        let mut crew = Self { drivers, threads, monitor: notices.clone(), address, link, interface, tracer };
+        // The first comes last, since it is given the others.
+        for ((shard, sleepers), links) in shards.into_iter().zip(links).rev() {
+            let index = shard.index;
+            let engine = Engine::new(links, State::new(transport(index), shard, notices.clone(), config));
+            let further = if index == 0 { crew.drivers.clone() } else { Vec::new() };
+            let started = Driver::start(engine, sleepers, further, placements[index]);
+            let (driver, thread) = started.map_err(Error::cannot_start).inspect_err(|_| crew.stop())?;
+            crew.drivers.insert(0, driver);
             crew.threads.get_mut().unwrap_or_else(PoisonError::into_inner).push(thread);
         }
-        if has_siblings {
-            crew.drivers.iter().for_each(|driver| driver.introduce(&crew.drivers));
-        }
-        let driver = crew.driver().clone();
-        let report = move |report| _ = driver.with_engine(|engine| engine.on_report(report));
-        let thread = monitor.start(report).map_err(cannot_start).inspect_err(|_| crew.stop())?;
+        let drivers = crew.drivers.clone();
+        let report = move |shard: usize, report| {
+            drivers.get(shard).map(|driver| driver.with_engine(|engine| engine.state.on_report(report)));
+        };
+        let thread = monitor.start(report).map_err(Error::cannot_start).inspect_err(|_| crew.stop())?;
         crew.threads.get_mut().unwrap_or_else(PoisonError::into_inner).push(thread);
         Ok(crew)
     }
 
+    /// The first shard's, which callers post to and wait on.
     pub fn driver(&self) -> &Arc<Driver> {
         &self.drivers[0]
     }
 
+    /// A shard that has stopped has failed everything already, and needs no change.
+    fn change_all(&self, change: impl Fn(&mut State)) {
+        self.drivers.iter().for_each(|driver| _ = driver.with_engine(|engine| change(&mut engine.state)));
+    }
+
     pub fn stats(&self) -> Stats {
         let mut stats = Stats::default();
-        for driver in &self.drivers {
-            driver.inspect(|engine| engine.count(&mut stats));
-        }
+        self.drivers.iter().for_each(|driver| _ = driver.inspect(|engine| engine.count(&mut stats)));
         stats
     }
 
     pub fn peers(&self) -> Vec<PeerStats> {
-        let mut peers = Vec::new();
-        while let Some(more) = self.driver().inspect(|engine| engine.peers(peers.len())).filter(|more| !more.is_empty())
-        {
-            peers.extend(more);
+        let mut peers = peers_of(self.driver());
+        let places: HashMap<_, _> = peers.iter().zip(0..).filter_map(|((bond, _), at)| bond.zip(Some(at))).collect();
+        for (bond, shard) in self.drivers[1..].iter().flat_map(|driver| peers_of(driver)) {
+            bond.and_then(|bond| places.get(&bond)).into_iter().for_each(|&at: &usize| peers[at].1.add_shard(&shard));
         }
-        peers
+        peers.into_iter().map(|(_, peer)| peer).collect()
     }
 
     pub fn class(&self) -> Class {
-        self.driver().inspect(|engine| engine.class()).unwrap_or_default()
+        self.driver().inspect(|engine| engine.state.transport.class()).unwrap_or_default()
     }
 
     /// Sets the class of every connection, present and future.
     pub fn set_class(&self, class: Class) {
-        self.driver().share(Sharing::Class { class, scheduled: false });
+        self.change_all(|state| state.transport.set_class(class, false));
     }
 
     /// Like [`set_class`](Self::set_class), for a job that a scheduler has ranked: the normal class then gives way too.
     pub fn set_scheduled_class(&self, class: Class) {
-        self.driver().share(Sharing::Class { class, scheduled: true });
+        self.change_all(|state| state.transport.set_class(class, true));
+    }
+
+    pub fn set_dscp(&self, dscp: u8) {
+        self.change_all(|state| state.dscp = Some(dscp));
     }
 
     /// Sprays to `peer` only from these source ports, while any of them is healthy; with `None`, from all. False if there
     /// is no connection to it yet.
     pub fn restrict_paths(&self, peer: &Address, ports: Option<&[u16]>) -> bool {
-        self.driver().share(Sharing::Ports(peer, ports))
+        let id = self.driver().inspect(|engine| engine.state.transport.connection_to(peer, None)).flatten();
+        id.inspect(|&id| self.driver().perform(id, Task::Restrict(ports.map(Arc::from)))).is_some()
     }
 
+    /// Shards work at the same time, so the busiest stands for all.
     pub fn traffic(&self) -> Traffic {
-        self.driver().inspect(|engine| engine.traffic()).unwrap_or_default()
+        let mut shards = self.drivers.iter().filter_map(|driver| driver.inspect(|engine| engine.state.traffic()));
+        let mut total = shards.next().unwrap_or_default();
+        let places: HashMap<_, _> = total.sent.iter().zip(0..).map(|(&(peer, _), at)| (peer, at)).collect();
+        for Traffic { busy, sent, .. } in shards {
+            total.busy = total.busy.max(busy);
+            for (peer, bytes) in sent {
+                places.get(&peer).into_iter().for_each(|&at: &usize| total.sent[at].1 += bytes);
+            }
+        }
+        total
+    }
+
+    fn close(&self, drivers: &[Arc<Driver>], error: &Error) {
+        let cause = self.driver().inspect(|engine| engine.state.peers.cause_to_tell(error)).unwrap_or_default();
+        drivers.iter().rev().for_each(|it| _ = it.with_engine(|engine| engine.state.close(error.clone(), &cause)));
+    }
+
+    /// Fails every transfer, and tells the peers why.
+    pub fn abort(&self, error: &Error) {
+        self.close(&self.drivers, error);
+    }
+
+    /// Lets sends finish, tells the peers, and stops.
+    pub fn shut_down(&self) {
+        await_all(&self.drivers, FLUSH_LIMIT, |state| !state.transport.has_unfinished_sends());
+        // A peer fails its ranges when the first shard closes, so before that it must learn of all that arrived.
+        for drivers in [&self.drivers[1..], &self.drivers[..1]] {
+            self.close(drivers, &Error::Closed);
+            await_all(drivers, CLOSE_LIMIT, |state| state.transport.is_closed());
+        }
+        self.stop();
     }
 
     /// Closes the links and ends the threads.
@@ -154,57 +179,19 @@ impl Crew {
     }
 }
 
-impl Driver {
-    /// False if the change could not be made, as when the engine has stopped.
-    pub fn share(&self, change: Sharing) -> bool {
-        self.with_engine(|engine| engine.share(change)).unwrap_or(false)
+fn await_all(drivers: &[Arc<Driver>], limit: Duration, holds: impl Fn(&State) -> bool) {
+    let deadline = Instant::now() + limit;
+    for driver in drivers {
+        driver.wait(&|| driver.inspect(|engine| holds(&engine.state)).unwrap_or(true), Some(deadline));
     }
 }
 
-fn cannot_start(cause: std::io::Error) -> Error {
-    Error::Engine(format!("cannot start the engine: {cause}; check `ulimit -n` and `ulimit -u`"))
-}
-
-/// A NIC's queue serves one process, and a job that starts later needs it more than a background copy does.
-fn leaves_xdp(config: &Config) -> bool {
-    config.link == LinkChoice::Auto && config.class == Class::Background
-}
-
-/// By engine, then by NIC.
-fn open_links(config: &Config) -> Result<Vec<Vec<Link>>> {
-    let names = config.ifnames();
-    let count = names.len().max(1);
-    let open = |nic: usize| {
-        Link::open(&LinkConfig {
-            choice: if leaves_xdp(config) { LinkChoice::Udp } else { config.link },
-            ifname: names.get(nic).map(|&name| name.into()),
-            ifname_patterns: config.ifname_patterns.clone(),
-            route_to: config.route_to,
-            ports: config.ports.clone(),
-            paths: config.paths.div_ceil(count),
-            zero_copy: config.zero_copy,
-            attach: config.attach,
-            agent: config.agent.clone(),
-        })
-    };
-    let mut links = vec![(0..count).map(open).collect::<std::result::Result<Vec<Link>, _>>()?];
-    for _ in 1..config.engines {
-        let siblings = links[0].iter_mut().map(Link::sibling).collect::<std::result::Result<_, _>>()?;
-        links.push(siblings);
+fn peers_of(driver: &Driver) -> Vec<(Option<Bond>, PeerStats)> {
+    let mut peers = Vec::new();
+    while let Some(more) = driver.inspect(|engine| engine.peers(peers.len())).filter(|more| !more.is_empty()) {
+        peers.extend(more);
     }
-    Ok(links)
-}
-
-fn open_local(config: &Config, address: &Address) -> Result<Local> {
-    match config.uses_shm().then(|| Local::listen(address)) {
-        Some(Ok(local)) => return Ok(local),
-        Some(Err(cause)) if config.shm == Some(true) => {
-            return Err(Error::Engine(format!("cannot use shared memory: {cause}; set BRAID_SHM=0")));
-        }
-        Some(Err(cause)) => tracing::warn!("peers on this host will be reached by UDP, not shared memory: {cause}"),
-        None => {}
-    }
-    Ok(Local::default())
+    peers
 }
 
 fn settings(config: &Config, nics: &[LinkInfo], presence_port: u16) -> Result<Settings> {

@@ -1,26 +1,24 @@
-//! Which thread runs the engine.
-//!
-//! A caller that waits runs it itself, which saves two hand-offs a message; it is the *lead*. Other waiters sleep until
-//! the lead has news or leaves. A background thread runs it when nobody waits, so that transfers and keep-alives go on
-//! while the application computes. Nobody sleeps holding the engine, and whoever changes it rings the others' alarms.
+//! Running a shard's engine: on a caller's thread or its own, spinning and then sleeping. Nobody sleeps holding it.
 
 use std::cell::Cell;
 use std::io;
-use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
-use std::thread::{self, JoinHandle, Thread};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+
+use braid_proto::ConnectionId;
 
 use super::affinity::Placement;
 use super::batch::Batch;
-use super::sleeper::{self, Alarm, Sleeper};
+use super::handover::{Duty, Role};
+use super::shards::{Order, Shard};
+use super::sleeper::Sleeper;
 use super::spin::Spin;
 use super::standby::Standby;
-use super::submissions::Submissions;
-use super::{Drive, News, Submission};
+use super::{Engine, Submission, Task};
 use crate::transfer::SpareSlots;
 use crate::{Error, Result};
 
@@ -32,44 +30,26 @@ thread_local! {
     static GATHERING: Cell<*const Driver> = const { Cell::new(std::ptr::null()) };
 }
 
-/// The engine, or why it is gone.
-type Core = std::result::Result<Box<dyn Drive>, Error>;
-
 /// What a thread needs in order to run the engine for a while.
 struct Runner {
+    role: Role,
     sleeper: Sleeper,
     spin: Spin,
 }
 
 pub(crate) struct Driver {
-    core: Mutex<Core>,
-    submissions: Submissions,
-    batch: Batch,
-    pub spare_slots: SpareSlots,
-    /// Threads queueing for `core`. A spinning thread gives way to them, since the lock is not fair.
+    /// `None` once it has stopped.
+    engine: Mutex<Option<Engine>>,
+    /// Threads queueing for it. A spinning thread gives way to them, since the lock is not fair.
     contenders: AtomicUsize,
-
+    shard: Shard,
+    /// On the first shard, which callers post to and wait on: the drivers of the others.
+    pub(super) further: Vec<Arc<Driver>>,
     lead: Mutex<Runner>,
-    lead_alarm: Alarm,
-    has_lead: AtomicBool,
-    /// When the last lead left, in nanoseconds since `started`.
-    lead_left: AtomicU64,
-    started: Instant,
-
-    followers: AtomicUsize,
-    /// Counts what followers should look at: progress, and leads leaving.
-    news: Mutex<u64>,
-    news_arrived: Condvar,
-
-    background: OnceLock<Thread>,
-    background_alarm: Alarm,
+    batch: Batch,
     standby: Standby,
-    /// The background thread has stopped ticking, and the lead must wake it on leaving.
-    background_dozes: AtomicBool,
-    stopped: AtomicBool,
-
-    /// If the endpoint has several engines, the drivers of them all. Callers wait on the first.
-    crew: OnceLock<Vec<Weak<Driver>>>,
+    pub spare_slots: SpareSlots,
+    started: Instant,
 }
 
 /// The engine's panics are caught inside its lock, so poison means nothing here.
@@ -78,72 +58,48 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Driver {
+    /// `sleepers` are by role.
     pub(super) fn start(
-        engine: Box<dyn Drive>,
-        descriptors: &[RawFd],
+        engine: Engine,
+        [lead, background]: [Sleeper; 2],
+        further: Vec<Arc<Driver>>,
         placement: Placement,
     ) -> io::Result<(Arc<Self>, JoinHandle<()>)> {
-        let (lead_sleeper, lead_alarm) = sleeper::pair(descriptors)?;
-        let (sleeper, background_alarm) = sleeper::pair(descriptors)?;
+        let runner =
+            |role, sleeper: Sleeper| Runner { role, sleeper: sleeper.on(engine.descriptors()), spin: Spin::new() };
+        let (lead, background) = (runner(Role::Lead, lead), runner(Role::Background, background));
         let driver = Arc::new(Self {
-            core: Mutex::new(Ok(engine)),
-            submissions: Submissions::default(),
-            batch: Batch::default(),
-            spare_slots: SpareSlots::new(),
+            shard: engine.state.shard.clone(),
+            engine: Mutex::new(Some(engine)),
             contenders: AtomicUsize::new(0),
-            lead: Mutex::new(Runner { sleeper: lead_sleeper, spin: Spin::new() }),
-            lead_alarm,
-            has_lead: AtomicBool::new(false),
-            lead_left: AtomicU64::new(0),
-            started: Instant::now(),
-            followers: AtomicUsize::new(0),
-            news: Mutex::new(0),
-            news_arrived: Condvar::new(),
-            background: OnceLock::new(),
-            background_alarm,
+            further,
+            lead: Mutex::new(lead),
+            batch: Batch::default(),
             standby: Standby::default(),
-            background_dozes: AtomicBool::new(false),
-            stopped: AtomicBool::new(false),
-            crew: OnceLock::new(),
+            spare_slots: SpareSlots::new(),
+            started: Instant::now(),
         });
         let shared = driver.clone();
         let run = move || {
             placement.apply();
-            shared.run_in_background(Runner { sleeper, spin: Spin::new() });
+            shared.run_in_background(background);
         };
         let handle = thread::Builder::new().name("braid-engine".into()).spawn(run)?;
-        driver.background.get_or_init(|| handle.thread().clone());
+        driver.shard.handover().background.get_or_init(|| handle.thread().clone());
         Ok((driver, handle))
-    }
-
-    pub(super) fn introduce(&self, crew: &[Arc<Self>]) {
-        self.crew.get_or_init(|| crew.iter().map(Arc::downgrade).collect());
-    }
-
-    /// Wakes the callers for an outcome, and every engine for a backlog.
-    fn tell_crew(&self, news: News) {
-        let concerned = if news.backlog { usize::MAX } else { news.outcome.into() };
-        let crew = self.crew.get().into_iter().flatten().take(concerned).filter_map(Weak::upgrade);
-        crew.filter(|other| !std::ptr::eq(&**other, self)).for_each(|other| other.wake());
     }
 
     /// Posts an operation, and sends what it can at once unless another thread has the engine, or more are likely to follow.
     pub fn submit(&self, submission: Submission) {
         let len = submission.operation.len();
-        self.submissions.push(submission);
+        self.shard.queue(Order::Post(submission));
         if GATHERING.get() == self {
             return self.standby.on_attended_post();
         }
-        let is_held = self.batch.holds(self.nanos(), len) && !self.stopped.load(SeqCst);
-        if is_held {
-            self.announce(None)
-        } else {
-            self.send_submitted()
+        let send = |is_held| if is_held { self.wake() } else { self.send_submitted() };
+        if self.standby.must_wake_for(len, self.batch.post(len, || self.nanos(), send)) {
+            self.shard.handover().unpark_background();
         }
-        if self.standby.must_wake_for(len, is_held) {
-            self.background.get().into_iter().for_each(Thread::unpark);
-        }
-        self.batch.on_posted(self.nanos());
     }
 
     fn nanos(&self) -> u64 {
@@ -157,7 +113,7 @@ impl Driver {
         impl Drop for Gathering<'_> {
             fn drop(&mut self) {
                 GATHERING.set(self.1);
-                if !self.0.submissions.is_empty() {
+                if self.0.shard.has_orders() {
                     self.0.send_submitted();
                 }
             }
@@ -167,225 +123,168 @@ impl Driver {
     }
 
     fn send_submitted(&self) {
-        if self.stopped.load(SeqCst) {
-            let _ = self.with_engine(|_| ());
-        } else {
-            if let Ok(mut core) = self.core.try_lock() {
-                let _ = self.act(&mut core, |engine| engine.transmit());
-            }
-            self.announce(None);
+        if let Ok(mut engine) = self.engine.try_lock() {
+            let _ = self.act(&mut engine, Engine::transmit);
         }
+        self.wake();
     }
 
     /// Changes the engine, waiting for at most the pass in progress.
-    pub fn with_engine<T>(&self, change: impl FnOnce(&mut dyn Drive) -> T) -> Result<T> {
+    pub fn with_engine<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
         let outcome = self.act(&mut self.contend(), |engine| {
             let outcome = change(engine);
+            engine.settle();
             engine.transmit();
             outcome
         });
-        self.announce(None);
+        self.wake();
         outcome
     }
 
+    /// Returns once every shard has done `task` for the connection. One that has stopped has failed everything already.
+    pub fn perform(&self, connection: ConnectionId, task: Task) {
+        let _ = self.with_engine(|engine| engine.state.perform(connection, task));
+        self.further.iter().for_each(|driver| _ = driver.with_engine(|_| ()));
+    }
+
     /// Reads the engine, unless it has stopped.
-    pub fn inspect<T>(&self, read: impl FnOnce(&dyn Drive) -> T) -> Option<T> {
-        let mut core = self.contend();
-        let admitted = !self.submissions.is_empty();
-        let outcome = self.act(&mut core, |engine| read(engine)).ok();
-        drop(core);
+    pub fn inspect<T>(&self, read: impl FnOnce(&Engine) -> T) -> Option<T> {
+        let mut engine = self.contend();
+        let admitted = self.shard.has_orders();
+        let outcome = self.act(&mut engine, |engine| read(engine)).ok();
+        drop(engine);
         if admitted {
-            self.announce(None);
+            self.wake();
         }
         outcome
     }
 
-    /// Drops the engine and its link, and ends the background thread.
+    /// Drops the engine and its links, and ends the background thread.
     pub fn stop(&self) {
         self.halt(&mut self.contend(), Error::Closed);
     }
 
-    fn contend(&self) -> MutexGuard<'_, Core> {
+    fn contend(&self) -> MutexGuard<'_, Option<Engine>> {
         self.contenders.fetch_add(1, Relaxed);
-        let core = lock(&self.core);
+        let engine = lock(&self.engine);
         self.contenders.fetch_sub(1, Relaxed);
-        core
+        engine
     }
 
-    /// Admits what was submitted, then acts. A panic, which a user's policy or `combine` may cause, fails the endpoint.
-    fn act<T>(&self, core: &mut Core, action: impl FnOnce(&mut dyn Drive) -> T) -> Result<T> {
-        let attempt = core.as_mut().map_err(|error| error.clone()).and_then(|engine| {
-            let run = AssertUnwindSafe(|| {
-                while let Some(submission) = self.submissions.pop() {
-                    engine.submit(submission);
+    /// Admits what was ordered, then acts. A panic, which a user's policy or `combine` may cause, fails the endpoint.
+    fn act<T>(&self, engine: &mut Option<Engine>, action: impl FnOnce(&mut Engine) -> T) -> Result<T> {
+        let attempt = match (engine.as_mut(), self.shard.fatal()) {
+            (Some(engine), None) => catch_unwind(AssertUnwindSafe(|| {
+                while let Some(order) = self.shard.next_order() {
+                    engine.obey(order);
                 }
-                let outcome = action(&mut **engine);
-                if self.crew.get().is_some() {
-                    self.tell_crew(engine.take_news());
-                }
-                outcome
-            });
-            catch_unwind(run).map_err(|panic| {
+                action(engine)
+            }))
+            .map_err(|panic| {
                 let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
                 Error::Engine(format!("the engine stopped on a panic: {}", text.unwrap_or("no message")))
-            })
-        });
-        attempt.inspect_err(|error| self.halt(core, error.clone()))
+            }),
+            (_, fatal) => Err(fatal.cloned().unwrap_or(Error::Closed)),
+        };
+        attempt.inspect_err(|error| self.halt(engine, error.clone()))
     }
 
-    fn halt(&self, core: &mut Core, error: Error) {
-        if let Ok(engine) = core {
-            engine.fail_all(&error);
-            *core = Err(error.clone());
-        }
-        self.stopped.store(true, SeqCst);
-        while let Some(submission) = self.submissions.pop() {
-            submission.operation.finish(Err(error.clone()));
-        }
-        self.announce(None);
-        self.tell_crew(News { outcome: true, backlog: false });
-        self.background.get().into_iter().for_each(Thread::unpark);
-    }
-
-    /// Tells every other thread that waits that something changed.
-    fn announce(&self, own: Option<&Alarm>) {
-        fence(SeqCst);
-        for alarm in [&self.lead_alarm, &self.background_alarm] {
-            if !own.is_some_and(|own| std::ptr::eq(own, alarm)) {
-                alarm.ring();
-            }
-        }
-        self.tell_followers();
-    }
-
-    fn tell_followers(&self) {
-        if self.followers.load(SeqCst) > 0 {
-            *lock(&self.news) += 1;
-            self.news_arrived.notify_all();
+    fn halt(&self, engine: &mut Option<Engine>, error: Error) {
+        if let Some(engine) = engine.take() {
+            engine.fail_all(self.shard.stop(error));
+            self.shard.wake_all();
         }
     }
 
     /// Waits until `done`, which is true once the engine has stopped. False if `deadline` comes first.
     pub fn wait(&self, done: &dyn Fn() -> bool, deadline: Option<Instant>) -> bool {
-        while !done() {
-            if self.has_lead.swap(true, SeqCst) {
-                self.follow(done, deadline);
-            } else {
-                self.run(&mut lock(&self.lead), &self.lead_alarm, done, deadline);
-                self.leave_lead();
-            }
-            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                return done();
-            }
-        }
-        true
+        self.shard.handover().wait(done, deadline, || {
+            self.run(&mut lock(&self.lead), done, deadline);
+            self.nanos()
+        })
     }
 
     /// Runs one pass, unless a waiter is running them. The background thread stands back while this is called often.
     pub fn poll(&self) {
-        if !self.has_lead.swap(true, SeqCst) {
-            self.pass(false, &self.lead_alarm);
-            self.leave_lead();
-        }
+        self.shard.handover().lead(|| {
+            self.pass(false, Role::Lead);
+            self.nanos()
+        });
     }
 
     /// Makes every waiter look at its condition again.
     pub fn wake(&self) {
-        self.announce(None);
-    }
-
-    fn leave_lead(&self) {
-        self.lead_left.store(self.nanos(), Relaxed);
-        self.has_lead.store(false, SeqCst);
-        self.tell_followers();
-        if self.background_dozes.load(SeqCst) && self.background_dozes.swap(false, SeqCst) {
-            self.background.get().into_iter().for_each(Thread::unpark);
-        }
-    }
-
-    fn follow(&self, done: &dyn Fn() -> bool, deadline: Option<Instant>) {
-        self.followers.fetch_add(1, SeqCst);
-        fence(SeqCst);
-        let seen = *lock(&self.news);
-        if !done() && self.has_lead.load(SeqCst) {
-            let limit = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
-            drop(self.news_arrived.wait_timeout_while(lock(&self.news), limit, |news| *news == seen));
-        }
-        self.followers.fetch_sub(1, SeqCst);
+        self.shard.handover().announce(None);
     }
 
     /// Runs passes until `done` or `deadline`: spinning at first, then sleeping between them.
-    fn run(&self, runner: &mut Runner, alarm: &Alarm, done: &dyn Fn() -> bool, deadline: Option<Instant>) {
+    fn run(&self, runner: &mut Runner, done: &dyn Fn() -> bool, deadline: Option<Instant>) {
         runner.spin.restart();
         let mut woken = false;
         loop {
-            let (now, moved) = self.pass(std::mem::take(&mut woken), alarm);
-            let worked = moved.is_some();
+            let (now, moved) = self.pass(std::mem::take(&mut woken), runner.role);
             if let Some(bytes) = moved {
                 runner.spin.on_work(now, bytes);
                 runner.sleeper.on_busy_pass();
             }
             if done() || deadline.is_some_and(|deadline| now >= deadline) {
                 return;
-            } else if worked {
+            } else if moved.is_some() {
                 continue;
             } else if runner.spin.goes_on(now) {
                 runner.spin.pause(now);
             } else {
                 woken = true;
-                self.sleep(&mut runner.sleeper, alarm, done, deadline);
+                self.shard.handover().sleep(runner.role, || self.sleep(runner, done, deadline));
             }
         }
     }
 
     /// Returns when the pass began, and if it found anything to do, the bytes that have moved.
-    fn pass(&self, thorough: bool, own: &Alarm) -> (Instant, Option<usize>) {
+    fn pass(&self, thorough: bool, role: Role) -> (Instant, Option<usize>) {
         while self.contenders.load(Relaxed) > 0 {
             thread::yield_now();
         }
-        let mut core = lock(&self.core);
-        let (now, submitted) = (Instant::now(), !self.submissions.is_empty());
-        let pass = |engine: &mut dyn Drive| {
-            let worked = engine.receive(now, thorough) | engine.transmit() | submitted;
-            (worked || engine.on_idle(now)).then(|| engine.take_moved())
+        let mut engine = lock(&self.engine);
+        let (now, ordered) = (Instant::now(), self.shard.has_orders());
+        let pass = |engine: &mut Engine| {
+            let worked = engine.receive(now, thorough) | engine.transmit() | ordered;
+            (worked || engine.on_idle(now)).then(|| std::mem::take(&mut engine.state.moved))
         };
-        let moved = self.act(&mut core, pass).unwrap_or(submitted.then_some(0));
-        drop(core);
+        let moved = self.act(&mut engine, pass).unwrap_or(None);
+        drop(engine);
         if moved.is_some() {
-            self.announce(Some(own));
+            self.shard.handover().announce(Some(role));
         }
         (now, moved)
     }
 
-    fn sleep(&self, sleeper: &mut Sleeper, alarm: &Alarm, done: &dyn Fn() -> bool, deadline: Option<Instant>) {
-        alarm.listen(true);
-        fence(SeqCst);
-        if self.pass(true, alarm).1.is_none() && !done() {
-            let due = lock(&self.core).as_mut().ok().map(|engine| sleeper.watch().map(|()| engine.prepare_to_sleep()));
-            if let Some(Err(cause)) = due.map(|due| sleeper.sleep(due?.into_iter().chain(deadline).min())) {
-                self.halt(&mut self.contend(), Error::Engine(format!("the engine cannot wait for packets: {cause}")));
-            }
+    fn sleep(&self, Runner { role, sleeper, .. }: &mut Runner, done: &dyn Fn() -> bool, deadline: Option<Instant>) {
+        if self.pass(true, *role).1.is_some() || done() {
+            return;
         }
-        alarm.listen(false);
+        let due = match lock(&self.engine).as_mut() {
+            Some(engine) => sleeper.watch().map(|()| engine.prepare_to_sleep()),
+            None => Ok(None),
+        };
+        if let Err(cause) = due.and_then(|due| sleeper.sleep(due.into_iter().chain(deadline).min())) {
+            self.halt(&mut self.contend(), Error::Engine(format!("the engine cannot wait for packets: {cause}")));
+        }
     }
 
     fn run_in_background(&self, mut runner: Runner) {
-        let mut last_left = None;
-        while !self.stopped.load(SeqCst) {
-            let (has_lead, left) = (self.has_lead.load(SeqCst), self.lead_left.load(Relaxed));
-            if has_lead && last_left.replace(left) == Some(left) {
-                // One wait has lasted a whole tick, and may last hours.
-                self.background_dozes.store(true, SeqCst);
-                if self.has_lead.load(SeqCst) {
-                    thread::park();
+        let (handover, mut last_seen) = (self.shard.handover(), None);
+        while self.shard.fatal().is_none() {
+            match handover.duty(&mut last_seen) {
+                Some(Duty::Run(left)) if self.started.elapsed() >= Duration::from_nanos(left) + BETWEEN_WAITS => {
+                    self.run(&mut runner, &|| handover.is_relieved(left) || self.shard.fatal().is_some(), None);
+                    runner.sleeper.unwatch();
                 }
-            } else if has_lead || self.started.elapsed() < Duration::from_nanos(left) + BETWEEN_WAITS {
-                self.standby.rest();
-            } else {
-                let relieved = || self.has_lead.load(SeqCst) || self.lead_left.load(Relaxed) != left;
-                self.run(&mut runner, &self.background_alarm, &|| relieved() || self.stopped.load(SeqCst), None);
-                runner.sleeper.unwatch();
+                Some(_) => self.standby.rest(),
+                None => {}
             }
         }
+        // It may be another shard that has stopped.
+        self.stop();
     }
 }

@@ -9,6 +9,7 @@ use slab::Slab;
 
 use super::lease::{Lease, Leased};
 use super::prefetch::prefetch;
+use super::shards::{Assembly, Claim};
 use crate::direct::DeviceMemory;
 use crate::transfer::Slot;
 use crate::{Error, Region, Result};
@@ -42,12 +43,28 @@ pub(crate) struct Operation {
     pub region: Region,
     pub action: Action,
     pub lease: Option<Box<Lease>>,
-    pub slot: Arc<Slot>,
+    pub claim: Option<Box<Claim>>,
+    pub owner: Owner,
+}
+
+/// Who gets an operation's region and outcome.
+pub(crate) enum Owner {
+    Transfer(Arc<Slot>),
+    Range(Arc<Assembly>),
 }
 
 impl Operation {
+    pub fn new(region: Region, action: Action, owner: Owner) -> Self {
+        Self { region, action, lease: None, claim: None, owner }
+    }
+
     pub fn finish(self, result: Result<usize>) {
-        self.slot.finish(self.region, result);
+        // Its caller's next send must not find the shard still loaded.
+        drop(self.claim);
+        match self.owner {
+            Owner::Transfer(slot) => slot.finish(self.region, result),
+            Owner::Range(assembly) => assembly.finish(self.region, result),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -94,6 +111,10 @@ pub(super) struct Memory {
 impl Memory {
     pub fn admit(&mut self, operation: Operation) -> OpId {
         OpId(self.operations.insert(operation) as u64)
+    }
+
+    pub fn operation(&mut self, op: OpId) -> &mut Operation {
+        &mut self.operations[op.0 as usize]
     }
 
     pub fn lease(&self, op: OpId) -> Option<&Lease> {

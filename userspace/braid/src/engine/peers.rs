@@ -1,25 +1,35 @@
 //! What the engine knows of each connection beyond the protocol: its address, its name and why it ended.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 
 use braid_proto::{Address, ConnectionId, Failure};
 
+use super::shards::Bonding;
 use super::state::Silence;
 use crate::endpoint::UNNAMED_PEER;
-use crate::{Error, PeerFailure, Presence};
+use crate::{Error, PeerFailure, Presence, Result};
 
-struct Peer {
+pub(crate) struct Peer {
     address: Address,
     name: Option<String>,
     failure: Option<PeerFailure>,
     /// The latest.
-    silence: Option<Silence>,
+    pub(super) silence: Option<Silence>,
+    /// Why UDP does not reach it, if that is so.
+    pub blocked: Option<&'static str>,
+    /// The source ports that a scheduler chose for it.
+    pub ports: Option<Arc<[u16]>>,
+    pub bonding: Option<Arc<Bonding>>,
+    /// The further shards have been told to connect, or it is too late for that.
+    pub is_joined: bool,
 }
 
 #[derive(Default)]
-pub(super) struct Peers {
+pub(crate) struct Peers {
     peers: Vec<Peer>,
-    pub incoming: VecDeque<(ConnectionId, Address)>,
+    incoming: VecDeque<(ConnectionId, Address)>,
     /// Connections that have ended, and on which no transfer has failed yet.
     unnoticed: HashMap<Address, ConnectionId>,
     /// The first death that this endpoint saw or was told of, and the peer by which it learnt of it.
@@ -28,9 +38,36 @@ pub(super) struct Peers {
     pub closed: Option<Error>,
 }
 
+impl Index<ConnectionId> for Peers {
+    type Output = Peer;
+
+    fn index(&self, id: ConnectionId) -> &Peer {
+        &self.peers[id.index()]
+    }
+}
+
+impl IndexMut<ConnectionId> for Peers {
+    fn index_mut(&mut self, id: ConnectionId) -> &mut Peer {
+        &mut self.peers[id.index()]
+    }
+}
+
 impl Peers {
+    pub fn ensure_open(&self) -> Result<()> {
+        self.closed.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn can_accept(&self) -> bool {
+        !self.incoming.is_empty() || self.closed.is_some()
+    }
+
+    pub fn accept(&mut self) -> Result<Option<(ConnectionId, Address)>> {
+        self.ensure_open().map(|()| self.incoming.pop_front())
+    }
+
     pub fn on_opened(&mut self, id: ConnectionId, address: Address, accepted: bool) {
-        self.peers.push(Peer { address, name: None, failure: None, silence: None });
+        let (name, failure, silence, blocked, ports, bonding, is_joined) = Default::default();
+        self.peers.push(Peer { address, name, failure, silence, blocked, ports, bonding, is_joined });
         self.root_cause.take_if(|(peer, _)| *peer == address);
         if accepted {
             self.incoming.push_back((id, address));
@@ -38,10 +75,11 @@ impl Peers {
     }
 
     pub fn on_ended(&mut self, id: ConnectionId, failure: Failure) {
+        self[id].is_joined = true;
         self.unnoticed.entry(*self.address(id)).or_insert(id);
         let error = self.error(id, failure);
         if let Error::Peer { failure, .. } = &error {
-            self.peers[id.index()].failure = Some(failure.clone());
+            self[id].failure = Some(failure.clone());
         }
         let cause = match error {
             Error::Peer { failure: PeerFailure::Closed, .. } => return,
@@ -50,7 +88,7 @@ impl Peers {
             _ => return,
         };
         tracing::debug!("a connection ended: {cause}");
-        self.root_cause.get_or_insert((self.peers[id.index()].address, cause));
+        self.root_cause.get_or_insert((self[id].address, cause));
     }
 
     pub fn on_failed(&mut self, id: ConnectionId) {
@@ -69,12 +107,12 @@ impl Peers {
         self.unnoticed.remove(peer);
     }
 
-    pub fn silence(&mut self, id: ConnectionId) -> &mut Option<Silence> {
-        &mut self.peers[id.index()].silence
+    pub fn presence(&self, id: ConnectionId) -> Presence {
+        self[id].silence.as_ref().map_or(Presence::Unknown, |silence| silence.presence)
     }
 
     pub fn name(&mut self, id: ConnectionId, name: &str) {
-        self.peers[id.index()].name = Some(name.into());
+        self[id].name = Some(name.into());
     }
 
     pub fn len(&self) -> usize {
@@ -82,24 +120,21 @@ impl Peers {
     }
 
     pub fn address(&self, id: ConnectionId) -> &Address {
-        &self.peers[id.index()].address
+        &self[id].address
     }
 
     pub fn name_of(&self, id: ConnectionId) -> &str {
-        self.peers[id.index()].name.as_deref().unwrap_or(UNNAMED_PEER)
+        self[id].name.as_deref().unwrap_or(UNNAMED_PEER)
     }
 
     pub fn failure(&self, id: ConnectionId) -> Option<PeerFailure> {
-        self.peers[id.index()].failure.clone()
+        self[id].failure.clone()
     }
 
     pub fn error(&self, id: ConnectionId, failure: Failure) -> Error {
         match (failure, &self.closed) {
             (Failure::Closed { .. }, Some(error)) => error.clone(),
-            (failure, _) => {
-                let presence = self.peers[id.index()].silence.as_ref().map_or(Presence::Unknown, |it| it.presence);
-                Error::from_failure(failure, self.name_of(id), *self.address(id), presence)
-            }
+            (failure, _) => Error::from_failure(failure, self.name_of(id), *self.address(id), self.presence(id)),
         }
     }
 

@@ -22,8 +22,6 @@ pub(super) struct Cipher {
     /// By connection and lane.
     sending: Vec<Option<Epoch>>,
     receiving: Vec<Option<Epoch>>,
-    /// The packet that was last opened. It reaches a region only once its tag is known to be good.
-    opened: Vec<u8>,
 }
 
 struct Epoch {
@@ -82,11 +80,13 @@ impl Seal {
         wire::seal(slot, len)
     }
 
-    /// The packet in `datagram`, if it is whole and, under encryption, from the peer whose token it bears.
+    /// The packet in `datagram`, if it is whole and, under encryption, from the peer whose token it bears. It is decrypted
+    /// in `opened`, so it reaches a region only once its tag is known to be good.
     #[inline]
     pub fn open<'a>(
-        &'a mut self,
+        &mut self,
         datagram: &'a [u8],
+        opened: &'a mut Vec<u8>,
         connection_of: impl FnOnce(u64) -> Option<ConnectionId>,
         key_of: impl FnOnce(ConnectionId, u64) -> Option<[u8; 32]>,
     ) -> Option<&'a [u8]> {
@@ -94,7 +94,7 @@ impl Seal {
             && let Outline::Frames { token, number } = wire::outline(datagram)?
         {
             let id = connection_of(token)?;
-            return cipher.decrypt(datagram, number, id, |epoch| key_of(id, epoch));
+            return cipher.decrypt(datagram, opened, number, id, |epoch| key_of(id, epoch));
         }
         wire::verify(datagram)
     }
@@ -120,16 +120,17 @@ impl Cipher {
         len + TAG
     }
 
-    fn decrypt(
+    fn decrypt<'a>(
         &mut self,
         datagram: &[u8],
+        opened: &'a mut Vec<u8>,
         number: u64,
         id: ConnectionId,
         key_of: impl FnOnce(u64) -> Option<[u8; 32]>,
-    ) -> Option<&[u8]> {
-        self.opened.clear();
-        self.opened.extend_from_slice(datagram);
-        let (header, body) = self.opened.split_at_mut(HEADER);
+    ) -> Option<&'a [u8]> {
+        opened.clear();
+        opened.extend_from_slice(datagram);
+        let (header, body) = opened.split_at_mut(HEADER);
         let mut open =
             |epoch: &Epoch| Some(epoch.key.open_in_place(nonce(number), Aad::from(&*header), body).ok()?.len());
         let (current, epoch) = (entry(&mut self.receiving, id, number), number >> EPOCH_BITS);
@@ -144,8 +145,8 @@ impl Cipher {
                 len
             }
         };
-        wire::mark_sealed(&mut self.opened, false);
-        Some(&self.opened[..HEADER + len])
+        wire::mark_sealed(opened, false);
+        Some(&opened[..HEADER + len])
     }
 }
 
@@ -167,7 +168,8 @@ mod tests {
     }
 
     fn open(at: &mut Seal, key: u8, datagram: &[u8]) -> Option<Vec<u8>> {
-        at.open(datagram, |_| Some(ID), |_, epoch| Some([key.wrapping_add(epoch as u8); 32])).map(<[u8]>::to_vec)
+        at.open(datagram, &mut Vec::new(), |_| Some(ID), |_, epoch| Some([key.wrapping_add(epoch as u8); 32]))
+            .map(<[u8]>::to_vec)
     }
 
     #[test]

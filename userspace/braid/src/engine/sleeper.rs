@@ -2,7 +2,6 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
@@ -16,7 +15,6 @@ const ANYTHING: Token = Token(0);
 /// or not anyone sleeps. Registering again costs about as much as this many of those calls.
 const BUSY_PASSES: u32 = 32;
 
-/// The side that the sleeping thread holds.
 pub(super) struct Sleeper {
     poll: Poll,
     events: Events,
@@ -28,22 +26,20 @@ pub(super) struct Sleeper {
     busy_passes: u32,
 }
 
-/// The side that other threads ring.
-pub(super) struct Alarm {
-    waker: Waker,
-    listening: AtomicBool,
-}
-
-pub(super) fn pair(sockets: &[RawFd]) -> io::Result<(Sleeper, Alarm)> {
+pub(super) fn pair() -> io::Result<(Sleeper, Waker)> {
     let poll = Poll::new()?;
     let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC)?;
     poll.registry().register(&mut SourceFd(&timer.as_fd().as_raw_fd()), ANYTHING, Interest::READABLE)?;
-    let alarm = Alarm { waker: Waker::new(poll.registry(), ANYTHING)?, listening: AtomicBool::new(false) };
-    let (events, sockets) = (Events::with_capacity(16), sockets.to_vec());
-    Ok((Sleeper { poll, events, timer, armed: None, sockets, watching: false, busy_passes: 0 }, alarm))
+    let waker = Waker::new(poll.registry(), ANYTHING)?;
+    let (events, sockets) = (Events::with_capacity(16), Vec::new());
+    Ok((Sleeper { poll, events, timer, armed: None, sockets, watching: false, busy_passes: 0 }, waker))
 }
 
 impl Sleeper {
+    pub fn on(self, sockets: Vec<RawFd>) -> Self {
+        Self { sockets, ..self }
+    }
+
     /// Call this while the sockets are certain to be open. What is readable already ends the next sleep at once.
     pub fn watch(&mut self) -> io::Result<()> {
         self.busy_passes = 0;
@@ -93,16 +89,9 @@ impl Sleeper {
     }
 }
 
-impl Alarm {
-    /// Set this before the last look for work, so that whatever comes after that look rings.
-    pub fn listen(&self, listening: bool) {
-        self.listening.store(listening, Ordering::SeqCst);
-    }
-
-    pub fn ring(&self) {
-        if self.listening.load(Ordering::SeqCst) && self.listening.swap(false, Ordering::SeqCst) {
-            // mio resets an eventfd that is full, and nothing else can make this write fail.
-            let _ = self.waker.wake();
-        }
+impl super::handover::Waker for Waker {
+    fn wake(&self) {
+        // mio resets an eventfd that is full, and nothing else can make this write fail.
+        let _ = Waker::wake(self);
     }
 }

@@ -86,9 +86,10 @@ impl Probing {
 
     fn send(&mut self, tracer: &Tracer, traced: &Traced, question: Question) -> Option<Probe> {
         let (to, plain_port) = (traced.address.socket_addr(), traced.address.plain_port());
+        let tcp_port = traced.address.presence_port().unwrap_or(0);
         let sent = match question.source {
             None => tracer.sound(to.ip(), question.ttl),
-            Some(source) => tracer.trace(traced.survey.port(source), to, plain_port, question.ttl),
+            Some(source) => tracer.trace(traced.survey.port(source), to, [plain_port, tcp_port], question.ttl),
         };
         if let Err(cause) = &sent
             && !std::mem::replace(&mut self.has_warned, true)

@@ -3,6 +3,7 @@
 mod classes;
 mod groups;
 mod reconnecting;
+mod shards;
 mod ways;
 
 use std::net::UdpSocket;

@@ -1,19 +1,19 @@
-//! The ways that bytes can take: shared memory, TCP, several engines, and under encryption.
+//! The ways that bytes can take: shared memory, TCP, and under encryption.
 
 use braid::{LinkChoice, LinkKind, PeerState};
 
 use super::*;
 
-const LEN: usize = (6 << 20) + 5;
+pub const LEN: usize = (6 << 20) + 5;
 
-fn endpoint_with(adjust: impl Fn(&mut Config)) -> Endpoint {
+pub fn endpoint_with(adjust: impl Fn(&mut Config)) -> Endpoint {
     let mut config = config();
     adjust(&mut config);
     Endpoint::listen(&config).unwrap()
 }
 
 /// Sends small and large messages both ways at once, and checks them.
-fn trade(left: &Endpoint, right: &Endpoint) {
+pub fn trade(left: &Endpoint, right: &Endpoint) {
     let (out, back) = channels(left, right);
     for len in [0, 1, 65_536, LEN] {
         let sends = [out.send(0, pattern(len, 1)), back.send(0, pattern(len, 2))];
@@ -93,15 +93,6 @@ fn a_peer_on_this_host_is_told_of_an_abort() {
     right.abort("out of memory");
     drop(right);
     assert!(fails(waiting).to_string().ends_with("gave up: out of memory"));
-}
-
-#[test]
-fn several_engines_carry_one_message_and_talk_to_a_single_one() {
-    let with = |engines| endpoint_with(|config| (config.engines, config.link) = (engines, LinkChoice::Udp));
-    let left = with(3);
-    trade(&left, &with(2));
-    trade(&left, &with(1));
-    assert!(left.stats().kernel_bytes_received > 2 * LEN as u64);
 }
 
 #[test]

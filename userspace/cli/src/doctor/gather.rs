@@ -16,8 +16,6 @@ const NVIDIA: &str = "0x10de";
 const DISPLAY_CLASS: &str = "0x03";
 /// From linux/capability.h.
 const CAP_IPC_LOCK: u32 = 14;
-/// Where torchrun, Open MPI and Slurm say how many ranks a host has.
-const LOCAL_WORLD: [&str; 3] = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"];
 
 /// The host as seen through each NIC that braid would use, of which there is at least one.
 pub fn facts(config: &Config) -> Vec<Facts> {
@@ -39,8 +37,12 @@ fn facts_through(ifname: Option<&str>, config: &Config) -> Facts {
     let nic = inspection.as_ref().map(|found| nic(found, sys)).map_err(ToString::to_string);
     let gpus = gpus(sys);
     // Without a launcher to say, a host runs a rank for each GPU.
-    let ranks = LOCAL_WORLD.iter().find_map(|name| std::env::var(name).ok()?.parse::<u16>().ok());
-    let ranks = ranks.map(u64::from).or(gpus.usable.as_ref().ok().map(|names| names.len() as u64)).unwrap_or(1).max(1);
+    let ranks = config
+        .ranks_on_host
+        .map(u64::from)
+        .or(gpus.usable.as_ref().ok().map(|names| names.len() as u64))
+        .unwrap_or(1)
+        .max(1);
     let tracked = read("/proc/sys/net/netfilter/nf_conntrack_count").parse().ok();
     Facts {
         hostname: read("/proc/sys/kernel/hostname"),
@@ -51,7 +53,7 @@ fn facts_through(ifname: Option<&str>, config: &Config) -> Facts {
             link: config.link,
             zero_copy: config.zero_copy,
             attach: config.attach,
-            engines: ranks * config.engines as u64,
+            engines: ranks * config.engines.max(1) as u64,
             paths: config.paths as u64,
             ports: config.ports.as_ref().map(|ports| ports.len() as u64),
         },

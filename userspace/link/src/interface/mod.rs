@@ -137,6 +137,11 @@ impl Device {
         Some(queues.filter(|queue| queue.file_name().as_encoded_bytes().starts_with(b"rx-")).count() as u32)
     }
 
+    /// A driver that does not know says -1, and a container's veth says 10 Gb/s whatever is behind it.
+    pub(crate) fn speed(&self) -> Option<u32> {
+        fs::read_to_string(self.sysfs()?.join("speed")).ok()?.trim().parse().ok().filter(|_| self.driver != "veth")
+    }
+
     pub(crate) fn numa_node(&self) -> Option<u32> {
         let directory = self.sysfs()?;
         // A virtio device hangs from the PCI device that has the node. No node is -1.

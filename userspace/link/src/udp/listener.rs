@@ -12,7 +12,7 @@ use super::socket;
 use crate::LinkError;
 use crate::error::During;
 use crate::fork::Descriptor;
-use crate::sys::{option, set_option};
+use crate::sys::{option, select_by, set_option};
 
 /// The kernel doubles this. Full of datagrams, it then holds about as much as the AF_XDP receive ring.
 const RECEIVE_BUFFER: c_int = 8 << 20;
@@ -20,6 +20,22 @@ const RECEIVE_BUFFER: c_int = 8 << 20;
 const ALLOCATION_OVERHEAD: usize = 512;
 /// `sk_buff` itself, about 256 bytes by configuration, rounded up.
 const SK_BUFF: usize = 320;
+
+/// Where a datagram says which of a port's sockets it is for: in the payload's byte at `offset`, shifted right.
+#[derive(Clone, Copy, Debug)]
+pub struct Selector {
+    pub offset: u32,
+    pub shift: u32,
+}
+
+impl Selector {
+    /// In classic BPF, which needs no privileges.
+    fn program(self) -> [libc::sock_filter; 3] {
+        use libc::{BPF_A, BPF_ABS, BPF_ALU, BPF_B, BPF_K, BPF_LD, BPF_RET, BPF_RSH};
+        [(BPF_LD | BPF_B | BPF_ABS, self.offset), (BPF_ALU | BPF_RSH | BPF_K, self.shift), (BPF_RET | BPF_A, 0)]
+            .map(|(code, k)| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k })
+    }
+}
 
 pub(crate) struct Listener {
     /// Also a path's, where ports are scarce.
@@ -37,14 +53,15 @@ impl Listener {
         })
     }
 
-    /// Another socket on this port; the kernel gives each source port's datagrams to one of them.
+    /// Another socket on this port. The kernel numbers them in the order of their making.
     ///
     /// The port is opened to sharing only now, and `bind` never asks to share, so no two links meet on one by chance.
-    pub(crate) fn sibling(&self) -> Result<Self, LinkError> {
+    pub(crate) fn sibling(&self, selector: Selector) -> Result<Self, LinkError> {
         let shared = set_option(self, SOL_SOCKET, libc::SO_REUSEPORT, 1);
-        Self::new(
-            shared.and_then(|()| socket::bind(self.address, Some(libc::SO_REUSEPORT))).during("share a UDP port")?,
-        )
+        let socket =
+            shared.and_then(|()| socket::bind(self.address, Some(libc::SO_REUSEPORT))).during("share a UDP port")?;
+        select_by(&socket, &selector.program()).during("choose among a port's sockets")?;
+        Self::new(socket)
     }
 
     fn new(socket: Descriptor) -> Result<Self, LinkError> {

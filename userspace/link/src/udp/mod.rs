@@ -9,8 +9,9 @@ pub(crate) mod socket;
 mod trace;
 
 pub(crate) use listener::Listener;
+pub use listener::Selector;
 pub(crate) use paths::Paths;
 pub(crate) use receiver::Receiver;
 pub(crate) use sender::{Sender, Target};
 pub(crate) use socket::address;
-pub use trace::{Echo, Probe, Tracer};
+pub use trace::{Echo, Probe, Tracer, label_flow};

@@ -9,7 +9,10 @@ use std::os::fd::AsRawFd;
 use std::sync::{Arc, Weak};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SO_REUSEADDR, SOL_SOCKET, c_int};
-use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, connect, recvmsg, sendmsg};
+use nix::sys::socket::{
+    AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType, SockaddrStorage, bind, connect,
+    recvmsg, sendmsg,
+};
 
 use super::{Paths, socket};
 use crate::egress::tie_udp;
@@ -28,7 +31,7 @@ const ICMP6_NO_PORT: (u8, u8) = (1, 4);
 /// Sends probes for one link, from any thread. It does not keep the link's ports open.
 #[derive(Debug)]
 pub struct Tracer {
-    ip: IpAddr,
+    nic: LinkInfo,
     egress: Option<u32>,
     kind: LinkKind,
     sources: Vec<(u16, Weak<Descriptor>)>,
@@ -47,12 +50,12 @@ pub enum Echo {
 }
 
 impl Tracer {
-    pub(crate) fn new(info: &LinkInfo, paths: &Paths) -> Self {
+    pub(crate) fn new(info: &LinkInfo, kind: LinkKind, paths: &Paths) -> Self {
         let source = |path: usize| (paths.port(path as u8), Arc::downgrade(paths.shared_socket(path)));
         // A second socket on a listening port would take datagrams from it.
         let only_sends = |(port, _): &(u16, _)| ![info.plain_port, info.steered_port].contains(port);
         let sources = (0..paths.len()).map(source).filter(only_sends).collect();
-        Self { ip: info.ip, egress: info.egress.filter(|_| paths.untied().is_none()), kind: info.kind, sources }
+        Self { nic: info.clone(), egress: info.egress.filter(|_| paths.untied().is_none()), kind, sources }
     }
 
     /// The source ports that can be traced.
@@ -62,19 +65,28 @@ impl Tracer {
 
     /// Asks what lies `ttl` hops towards `host` on any one route. It never reaches a port of the peer's.
     pub fn sound(&self, host: IpAddr, ttl: u8) -> io::Result<Probe> {
-        let (probe, to) = (socket::bind(SocketAddr::new(self.ip, 0), None)?, SocketAddr::new(host, DISCARD_PORT));
+        let (probe, to) = (socket::bind(SocketAddr::new(self.nic.ip, 0), None)?, SocketAddr::new(host, DISCARD_PORT));
         self.listen(&probe, to)?;
         send(&probe, to, ttl).map(|()| Probe(probe))
     }
 
     /// Asks what lies `ttl` hops along the route of the data that goes from `port` to a peer. The peer must be further
     /// off than that, or it gets an empty datagram.
-    pub fn trace(&self, port: u16, steered: SocketAddr, plain_port: u16, ttl: u8) -> io::Result<Probe> {
+    pub fn trace(
+        &self,
+        port: u16,
+        steered: SocketAddr,
+        [plain_port, tcp_port]: [u16; 2],
+        ttl: u8,
+    ) -> io::Result<Probe> {
+        if self.kind == LinkKind::Tcp {
+            return self.call(port, SocketAddr::new(steered.ip(), tcp_port), ttl);
+        }
         let source = self.sources.iter().find(|(own, _)| *own == port).and_then(|(_, source)| source.upgrade());
         let source = source.ok_or(io::ErrorKind::NotConnected)?;
         let sharing = option(&*source, SOL_SOCKET, SO_REUSEADDR)?;
         set_option(&*source, SOL_SOCKET, SO_REUSEADDR, 1)?;
-        let probe = socket::bind(SocketAddr::new(self.ip, port), Some(SO_REUSEADDR));
+        let probe = socket::bind(SocketAddr::new(self.nic.ip, port), Some(SO_REUSEADDR));
         set_option(&*source, SOL_SOCKET, SO_REUSEADDR, sharing)?;
         let probe = probe?;
         let to = if self.kind == LinkKind::Xdp { steered } else { SocketAddr::new(steered.ip(), plain_port) };
@@ -82,23 +94,49 @@ impl Tracer {
         // A switch may hash IPv6's flow label. AF_XDP's frames have the source port there; the kernel labels a
         // connected socket's datagrams at random, so only the data socket itself can give its own label.
         match to {
-            SocketAddr::V6(to) if self.kind == LinkKind::Xdp => {
-                set_option(&probe, IPPROTO_IPV6, libc::IPV6_FLOWINFO_SEND, 1)?;
-                send(&probe, SocketAddrV6::new(*to.ip(), to.port(), u32::from(port).to_be(), 0).into(), ttl)?;
-            }
+            SocketAddr::V6(_) if self.kind == LinkKind::Xdp => send(&probe, label_flow(&probe, port, to)?, ttl)?,
             _ => send(&source, to, ttl)?,
         }
         Ok(Probe(probe))
     }
 
-    fn listen(&self, probe: &Descriptor, to: SocketAddr) -> io::Result<()> {
-        self.egress.map_or(Ok(()), |ifindex| tie_udp(probe, self.ip, ifindex))?;
-        match to {
-            SocketAddr::V4(_) => set_option(probe, IPPROTO_IP, libc::IP_RECVERR, 1)?,
-            SocketAddr::V6(_) => set_option(probe, IPPROTO_IPV6, libc::IPV6_RECVERR, 1)?,
+    /// Switches hash the protocol too, so a TCP socket's route shows only to a SYN.
+    fn call(&self, port: u16, to: SocketAddr, ttl: u8) -> io::Result<Probe> {
+        let (family, level, limit) = match to {
+            SocketAddr::V4(_) => (AddressFamily::Inet, IPPROTO_IP, libc::IP_TTL),
+            SocketAddr::V6(_) => (AddressFamily::Inet6, IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS),
+        };
+        let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
+        let probe = Descriptor::new(|| nix::sys::socket::socket(family, SockType::Stream, flags, None))?;
+        set_option(&probe, level, limit, ttl.into())?;
+        set_option(&probe, SOL_SOCKET, SO_REUSEADDR, 1)?;
+        self.nic.tie(&probe, to.ip())?;
+        bind(probe.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(self.nic.ip, port)))?;
+        match connect_for_errors(&probe, label_flow(&probe, port, to)?) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            _ => Ok(Probe(probe)),
         }
-        Ok(connect(probe.as_raw_fd(), &SockaddrStorage::from(to))?)
     }
+
+    fn listen(&self, probe: &Descriptor, to: SocketAddr) -> io::Result<()> {
+        self.egress.map_or(Ok(()), |ifindex| tie_udp(probe, self.nic.ip, ifindex))?;
+        connect_for_errors(probe, to)
+    }
+}
+
+fn connect_for_errors(probe: &Descriptor, to: SocketAddr) -> io::Result<()> {
+    match to {
+        SocketAddr::V4(_) => set_option(probe, IPPROTO_IP, libc::IP_RECVERR, 1)?,
+        SocketAddr::V6(_) => set_option(probe, IPPROTO_IPV6, libc::IPV6_RECVERR, 1)?,
+    }
+    Ok(connect(probe.as_raw_fd(), &SockaddrStorage::from(to))?)
+}
+
+/// `to`, such that what the socket sends there has its source `port` for IPv6's flow label, and so the route that was traced.
+pub fn label_flow(socket: &Descriptor, port: u16, to: SocketAddr) -> io::Result<SocketAddr> {
+    let SocketAddr::V6(to) = to else { return Ok(to) };
+    set_option(socket, IPPROTO_IPV6, libc::IPV6_FLOWINFO_SEND, 1)?;
+    Ok(SocketAddrV6::new(*to.ip(), to.port(), u32::from(port).to_be(), 0).into())
 }
 
 fn send(socket: &Descriptor, to: SocketAddr, ttl: u8) -> io::Result<()> {

@@ -30,7 +30,7 @@ use self::table::Counts;
 use self::tenancy::Tenancy;
 use crate::error::During;
 use crate::interface::Interface;
-use crate::udp::{Listener, Receiver};
+use crate::udp::{Listener, Receiver, Selector};
 use crate::{Arrival, Counters, Envelope, LinkConfig, LinkError, congestion_experienced, sys};
 
 /// How often an idle link looks at its kernel sockets. A look costs under 1 µs, so it delays few round trips.
@@ -71,10 +71,15 @@ impl Xdp {
         Ok(Self { recess: may_leave.then(|| (Recess::new(xdp.polled), interface.clone())), ..xdp })
     }
 
-    pub(crate) fn sibling(&self, interface: &Interface, config: &LinkConfig) -> Result<Self, LinkError> {
+    pub(crate) fn sibling(
+        &self,
+        interface: &Interface,
+        config: &LinkConfig,
+        selector: Selector,
+    ) -> Result<Self, LinkError> {
         // The queue comes first: a second listener takes a share of the datagrams, which would be lost with it.
         let tenancy = self.tenancy.another(interface, config, &self.steered)?;
-        Self::new(interface, self.hops.mac(), tenancy, self.steered.sibling()?)
+        Self::new(interface, self.hops.mac(), tenancy, self.steered.sibling(selector)?)
     }
 
     fn new(interface: &Interface, mac: sys::Mac, tenancy: Tenancy, steered: Listener) -> Result<Self, LinkError> {

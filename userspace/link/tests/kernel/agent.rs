@@ -118,7 +118,7 @@ fn the_agents_death_slows_no_job_and_its_successor_serves_beside_them() {
     let (mut late, mut privileged) = (office.open_as(&b, NOBODY, Xdp).unwrap(), b.open(Xdp));
     let sibling = b.enter(|| {
         become_user(NOBODY, &[]);
-        late.sibling().unwrap()
+        late.sibling(BY_FIRST_BYTE).unwrap()
     });
     assert_no_xdp(|choice| office.open_as(&b, NOBODY, choice), "no queue is free");
     drop(sibling);

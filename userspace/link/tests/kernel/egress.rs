@@ -76,7 +76,7 @@ fn datagrams_leave_by_the_named_interface_though_another_has_a_more_specific_rou
         }
         let mut of_a_user = a.enter(|| {
             become_user(NOBODY, &[]);
-            Link::open(&named("eth0", Udp, far)).unwrap().sibling().unwrap()
+            Link::open(&named("eth0", Udp, far)).unwrap().sibling(BY_FIRST_BYTE).unwrap()
         });
         assert_leaves_by(0, &a, &mut of_a_user, &mut to);
     }

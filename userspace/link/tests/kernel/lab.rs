@@ -254,3 +254,5 @@ pub fn assert_steered(from: &mut Link, to: &mut Link) {
 pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
     (0..len).map(|at| ((seed * 31 + at) % 251) as u8).collect()
 }
+
+pub const BY_FIRST_BYTE: braid_link::Selector = braid_link::Selector { offset: 0, shift: 0 };

@@ -45,6 +45,6 @@ fn a_range_with_room_only_to_listen_still_works_until_it_runs_out() {
     assert_eq!([xdp.info().paths, udp.info().paths], [2, 1]);
     assert_eq!([&mut xdp, &mut udp].map(|link| carry(link, &mut to).source.port()), [7000, 7002]);
     // Its port is open to its own siblings, and to no other link.
-    let _sibling = a.enter(|| udp.sibling().unwrap());
+    let _sibling = a.enter(|| udp.sibling(BY_FIRST_BYTE).unwrap());
     assert!(matches!(open(Udp), Err(LinkError::NoFreePort { .. })));
 }

@@ -153,7 +153,7 @@ fn the_documented_capabilities_attach_and_add_siblings_but_do_not_share() {
         // SAFETY: version 3 of the call reads a header, and two triples of effective, permitted and inheritable.
         assert_eq!(unsafe { libc::syscall(libc::SYS_capset, header.as_ptr(), sets.as_ptr()) }, 0);
         let mut first = Link::open(&config(Xdp)).unwrap();
-        assert_eq!(first.sibling().unwrap().info().queue, Some(1));
+        assert_eq!(first.sibling(BY_FIRST_BYTE).unwrap().info().queue, Some(1));
         assert_no_xdp(|choice| Link::open(&config(choice)), "sharing it needs `braid agent`, root or cap_sys_admin");
     });
 }
@@ -165,19 +165,25 @@ fn siblings_have_the_same_ports_share_what_arrives_and_count_nothing_twice() {
         let mut from = sprayer(&a);
         let mut links = vec![b.open(choice)];
         for _ in 0..3 {
-            let sibling = b.enter(|| links[0].sibling().unwrap());
+            let sibling = b.enter(|| links[0].sibling(BY_FIRST_BYTE).unwrap());
             links.push(sibling);
         }
         let ports = |link: &Link| (link.info().steered_port, link.info().plain_port, link.source_port(5));
         assert_eq!(links.iter().map(ports).collect::<HashSet<_>>().len(), 1);
         if choice == Xdp {
-            assert_says(b.enter(|| links[1].sibling()).unwrap_err(), "no queue is free");
+            assert_says(b.enter(|| links[1].sibling(BY_FIRST_BYTE)).unwrap_err(), "no queue is free");
         }
         let route = route(&mut from, &links[0]);
         spray(&mut from, route);
         let mut shares = [0; 4];
         eventually("the whole spray", || {
-            shares.iter_mut().zip(&mut links).for_each(|(share, link)| *share += drain(link).len());
+            for (index, link) in links.iter_mut().enumerate() {
+                for (datagram, _) in drain(link) {
+                    let named = usize::from(datagram[0]);
+                    assert!(choice == Xdp || named == index || named >= shares.len(), "{named} came to {index}");
+                    shares[index] += 1;
+                }
+            }
             shares.iter().sum::<usize>() == SPRAY
         });
         assert!(shares.iter().all(|&share| share > 0), "{shares:?}");

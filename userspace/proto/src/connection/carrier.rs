@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::piece::Piece;
-use super::writes::Arrived;
+use super::writes::{Arrived, Writes};
 use super::{Connection, Context};
 use crate::ids::MessageId;
 use crate::limits::{CAUSE_MAX, EAGER_MAX};
@@ -16,6 +16,16 @@ use crate::{Carrier, Event, Instant, Target};
 /// A carrier that gets nothing through for this long, beyond the lane's own patience, is dropped. That costs a few
 /// milliseconds of set-up if the peer was only descheduled, which seldom lasts this long.
 const PATIENCE: Duration = Duration::from_millis(300);
+
+#[derive(Debug, Default)]
+pub(crate) struct Rdma {
+    /// With when it came up.
+    pub(super) carrier: Option<(Carrier, Instant)>,
+    /// No data goes until the driver knows whether there will be a carrier.
+    pub is_awaited: bool,
+    pub(super) notes: Notes,
+    pub(super) writes: Writes,
+}
 
 /// The latest note each way.
 #[derive(Debug, Default)]
@@ -34,14 +44,14 @@ impl Notes {
 impl<P: Policy> Connection<P> {
     pub fn tell(&mut self, note: Vec<u8>) {
         assert!(note.len() <= CAUSE_MAX, "a note must fit a frame");
-        (self.notes.own, self.notes.own_version) = (note, self.notes.own_version + 1);
-        self.controls.retain(|&control| !self.notes.is_outdated(control));
-        self.queue_control(Control::Note { version: self.notes.own_version });
+        (self.rdma.notes.own, self.rdma.notes.own_version) = (note, self.rdma.notes.own_version + 1);
+        self.signals.controls.retain(|&control| !self.rdma.notes.is_outdated(control));
+        self.queue_control(Control::Note { version: self.rdma.notes.own_version });
     }
 
     pub(super) fn on_note(&mut self, version: u32, note: &[u8], context: &mut Context) {
-        if version > self.notes.peer_version {
-            self.notes.peer_version = version;
+        if version > self.rdma.notes.peer_version {
+            self.rdma.notes.peer_version = version;
             context.events.push_back(Event::Told { connection: self.id, note: note.into() });
         }
     }
@@ -50,16 +60,16 @@ impl<P: Policy> Connection<P> {
         self.leave_carrier(context);
         if let Some(carrier) = carrier.filter(|_| self.failure.is_none()) {
             self.lane.move_to_carrier(&carrier);
-            self.carrier = Some((carrier, now));
+            self.rdma.carrier = Some((carrier, now));
         }
     }
 
     pub(super) fn leave_carrier(&mut self, context: &Context) {
-        if let Some((carrier, _)) = self.carrier.take() {
-            self.writes.strand(carrier.generation, &self.lane.paths);
+        if let Some((carrier, _)) = self.rdma.carrier.take() {
+            self.rdma.writes.strand(carrier.generation, &self.lane.paths);
             self.lane.move_to_network(context.paths_per_peer);
             // Its answer shows what the carrier lost.
-            self.ping_owed = true;
+            self.signals.ping_owed = true;
         }
     }
 
@@ -69,31 +79,32 @@ impl<P: Policy> Connection<P> {
     }
 
     pub(super) fn watch_carrier(&mut self, now: Instant, context: &mut Context) {
-        let Some((_, up_since)) = self.carrier else { return };
-        let failing_since = earliest([self.liveness.failing_since(), self.writes.in_doubt_since()]);
+        let Some((_, up_since)) = self.rdma.carrier else { return };
+        let failing_since = earliest([self.liveness.failing_since(), self.rdma.writes.in_doubt_since()]);
         if failing_since.is_some_and(|since| now - since.max(up_since) >= PATIENCE + self.lane.patience()) {
             self.drop_carrier("packets stopped getting through", context);
         }
     }
 
     pub fn void_writes_before(&mut self, generation: u16, context: &mut Context) {
-        self.writes.void_before(generation);
+        self.rdma.writes.void_before(generation);
         self.settle(context);
     }
 
     pub(super) fn on_target(&mut self, now: Instant, id: MessageId, target: Target, context: &mut Context) {
-        if !self.writes.knows(id) && self.outbox.is_over(id) {
+        if !self.rdma.writes.knows(id) && self.messages.outbox.is_over(id) {
             self.queue_control(Control::Settled(id));
-        } else if let Err(failure) = self.writes.on_target(id, target) {
+        } else if let Err(failure) = self.rdma.writes.on_target(id, target) {
             self.on_violation(now, failure, context);
         }
     }
 
     /// Where to write `piece`, if the carrier can.
     pub(super) fn place_for(&self, piece: Piece) -> Option<(u64, u32)> {
-        let (carrier, _) = self.carrier.filter(|(carrier, _)| carrier.places)?;
-        let (id, len) = self.outbox.writable(piece)?;
+        let (carrier, _) = self.rdma.carrier.filter(|(carrier, _)| carrier.places)?;
+        let (id, len) = self.messages.outbox.writable(piece)?;
         let target = self
+            .rdma
             .writes
             .target(id)
             .filter(|target| target.generation == carrier.generation && len <= target.capacity)?;
@@ -102,23 +113,23 @@ impl<P: Policy> Connection<P> {
 
     /// The peer has acknowledged all of a message.
     pub(super) fn on_arrived(&mut self, arrived: Arrived, events: &mut VecDeque<Event>) {
-        if self.writes.knows(arrived.id) {
-            self.writes.on_arrived(arrived);
+        if self.rdma.writes.knows(arrived.id) {
+            self.rdma.writes.on_arrived(arrived);
         } else {
             events.push_back(Event::Done { op: arrived.op, len: arrived.len });
         }
     }
 
     pub(super) fn settle(&mut self, context: &mut Context) {
-        for Arrived { id, op, len, .. } in self.writes.take_settled(&self.lane.paths) {
+        for Arrived { id, op, len, .. } in self.rdma.writes.take_settled(&self.lane.paths) {
             context.events.push_back(Event::Done { op, len });
             // A receive does not wait for word of a small message, which is never written.
-            self.controls.extend((len > EAGER_MAX).then_some(Control::Settled(id)));
+            self.signals.controls.extend((len > EAGER_MAX).then_some(Control::Settled(id)));
         }
     }
 
     /// Ends the writes of one channel, or of all, once the carrier is dropped.
     pub(super) fn abandon_writes(&mut self, channel: Option<u32>, context: &mut Context) {
-        context.events.extend(self.writes.abandon(channel).map(|Arrived { op, len, .. }| Event::Done { op, len }));
+        context.events.extend(self.rdma.writes.abandon(channel).map(|Arrived { op, len, .. }| Event::Done { op, len }));
     }
 }

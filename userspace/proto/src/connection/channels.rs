@@ -46,39 +46,43 @@ impl ClosedChannels {
 
 impl<P: Policy> Connection<P> {
     pub fn close_channel(&mut self, channel: u32, cause: &str, context: &mut Context) {
-        self.closed_channels.untold += usize::from(!cause.is_empty() && !self.closed_channels.contains(channel));
+        self.messages.closed_channels.untold +=
+            usize::from(!cause.is_empty() && !self.messages.closed_channels.contains(channel));
         self.end_channel(channel, Failure::ClosedChannel { cause: cause.into() }, context);
-        self.inbox.discard_unmatched(channel, &mut context.events);
+        self.messages.inbox.discard_unmatched(channel, &mut context.events);
         self.count_as_sender(context);
     }
 
     pub(super) fn on_reset(&mut self, now: Instant, channel: u32, spent: u64, cause: &[u8], context: &mut Context) {
-        if self.closed_channels.closures.len() >= STREAMS_MAX && !self.closed_channels.contains(channel) {
+        if self.messages.closed_channels.closures.len() >= STREAMS_MAX
+            && !self.messages.closed_channels.contains(channel)
+        {
             return self.on_violation(now, Failure::Violation { rule: "it closed too many channels" }, context);
         }
         let closure = self.end_channel(channel, Failure::PeerClosedChannel { cause: wire::printable(cause) }, context);
         if !std::mem::replace(&mut closure.settled, true) {
-            self.closed_channels.untold -= usize::from(!self.closed_channels.cause_to_tell(channel).is_empty());
-            self.inbox.settle(channel, spent);
+            self.messages.closed_channels.untold -=
+                usize::from(!self.messages.closed_channels.cause_to_tell(channel).is_empty());
+            self.messages.inbox.settle(channel, spent);
         }
     }
 
     /// The first failure stands.
     fn end_channel(&mut self, channel: u32, failure: Failure, context: &mut Context) -> &mut Closure {
-        if !self.closed_channels.contains(channel) {
-            if self.inbox.exposes(channel) || self.writes.is_writing(channel) {
+        if !self.messages.closed_channels.contains(channel) {
+            if self.messages.inbox.exposes(channel) || self.rdma.writes.is_writing(channel) {
                 self.drop_carrier("a channel was closed with transfers under way", context);
             }
             self.abandon_writes(Some(channel), context);
-            let (sends, spent) = self.outbox.abandon_channel(channel);
-            let held = self.held.extract_if(.., |send| send.stream.channel == channel).map(|send| send.op);
+            let (sends, spent) = self.messages.outbox.abandon_channel(channel);
+            let held = self.messages.held.extract_if(.., |send| send.stream.channel == channel).map(|send| send.op);
             let failed = |op| Event::Failed { op, connection: self.id, failure: failure.clone() };
             context.events.extend(sends.into_iter().chain(held).map(failed));
-            self.inbox.abandon(Some(channel), &failure, &mut context.events);
-            self.liveness.unstick(|stuck| self.outbox.unacked(stuck).is_none());
+            self.messages.inbox.abandon(Some(channel), &failure, &mut context.events);
+            self.liveness.unstick(|stuck| self.messages.outbox.unacked(stuck).is_none());
             self.queue_receipts();
             self.queue_control(Control::Reset { channel, spent });
         }
-        self.closed_channels.closures.entry(channel).or_insert(Closure { failure, settled: false })
+        self.messages.closed_channels.closures.entry(channel).or_insert(Closure { failure, settled: false })
     }
 }

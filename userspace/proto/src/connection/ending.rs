@@ -28,10 +28,8 @@ impl<P: Policy> Connection<P> {
         context.events.push_back(Event::Ended { connection, failure: failure.clone() });
         self.leave_carrier(context);
         self.abandon_writes(None, context);
-        let sends = self.outbox.abandon().chain(self.held.drain(..).map(|send| send.op));
-        context.events.extend(sends.map(|op| Event::Failed { op, connection, failure: failure.clone() }));
-        self.inbox.abandon(None, &failure, &mut context.events);
-        (self.failure, self.chunk, self.controls) = (Some(failure), None, VecDeque::new());
+        self.messages.abandon(connection, &failure, &mut context.events);
+        (self.failure, self.run.chunk, self.signals.controls) = (Some(failure), None, VecDeque::new());
         self.count_as_sender(context);
     }
 
@@ -77,7 +75,7 @@ impl<P: Policy> Connection<P> {
 
     pub fn begin_last_call(&mut self, now: Instant) {
         self.liveness.begin_last_call(now, self.rtt(), self.lane.next_number());
-        self.ping_owed = true;
+        self.signals.ping_owed = true;
     }
 
     fn rtt(&self) -> Duration {
@@ -99,11 +97,11 @@ impl<P: Policy> Connection<P> {
             State::Greeting { next_hello, .. } => earliest([Some(next_hello), expiry]),
             State::Open => {
                 let ping = (!self.lane.awaits_ack()).then(|| self.liveness.ping_at(timeout));
-                let (sockets, receipts) = (self.sockets_deadline(context), self.receipts.deadline());
+                let (sockets, receipts) = (self.sockets_deadline(context), self.tcp.receipts.deadline());
                 earliest([
                     self.lane.deadline().map(|due| self.liveness.probe_at(due)),
-                    self.paced_until,
-                    self.writes.deadline(),
+                    self.run.paced_until,
+                    self.rdma.writes.deadline(),
                     sockets,
                     receipts,
                     ping,
@@ -141,7 +139,7 @@ impl<P: Policy> Connection<P> {
                 self.liveness.on_timeout(now);
                 self.watch_carrier(now, context);
                 self.watch_sockets(now, context);
-                self.ping_owed |= now >= self.liveness.ping_at(waited) && !self.lane.awaits_ack();
+                self.signals.ping_owed |= now >= self.liveness.ping_at(waited) && !self.lane.awaits_ack();
                 let probe = self.lane.on_timeout(now, &mut context.scratch);
                 self.apply_outcomes(now, context);
                 if probe {

@@ -6,15 +6,52 @@
 
 use std::time::Duration;
 
-use crate::Instant;
 use crate::policy::queue_budget;
 use crate::wire::Demand;
+use crate::{Class, Instant};
 
 /// What an idle sender may send before it hears from the receiver: a few packets, so that a small message does not wait.
 pub(crate) const UNSCHEDULED: u64 = 16 * 1024;
 
 /// The rate is measured over this many of the shortest round trips.
 const RATE_ROUND_TRIPS: u32 = 2;
+
+/// One connection's credit, both ways.
+#[derive(Debug, Default)]
+pub(super) struct Grants {
+    pub account: Account,
+    /// That of the peer's latest packet.
+    pub peer_class: Class,
+    counted_as_sender: Option<Class>,
+    /// What the peer was last told of this end's demand, and whether that must be said again.
+    told: Demand,
+    pub demand_lost: bool,
+}
+
+impl Grants {
+    /// Keeps the endpoint's count of `senders` in each class true of this peer.
+    #[inline]
+    pub fn count_sender(&mut self, is_sending: bool, senders: &mut [usize; Class::COUNT]) {
+        let class = is_sending.then_some(self.peer_class);
+        if class != self.counted_as_sender {
+            self.counted_as_sender.into_iter().for_each(|was| senders[was as usize] -= 1);
+            class.into_iter().for_each(|is| senders[is as usize] += 1);
+            self.counted_as_sender = class;
+        }
+    }
+
+    /// Whether to tell the peer what it cannot see: new data, losses, and that nothing is on the way though a message waits.
+    pub fn is_news(&mut self, demand: Demand, is_waiting: impl FnOnce() -> bool) -> bool {
+        let (Demand { wanted, sent, settled, lost }, told) = (demand, self.told);
+        let starved = settled == sent && told.settled != sent && is_waiting();
+        let finished = wanted == sent && told.wanted > sent;
+        let is_news = wanted > told.wanted || lost != told.lost || starved || finished || self.demand_lost;
+        if is_news {
+            (self.told, self.demand_lost) = (demand, false);
+        }
+        is_news
+    }
+}
 
 /// The receiver's account of one sender.
 #[derive(Debug, Default)]

@@ -10,7 +10,7 @@ use crate::ids::{MessageId, Sequence};
 use crate::limits::{CONNECTIONS_MAX, EAGER_MAX, EAGER_OVERHEAD, STREAMS_MAX};
 use crate::ranges::{ByteRanges, SpareRanges};
 use crate::wire::{Control, Data};
-use crate::{ConnectionId, Event, Failure, OpId, StashId, Stream};
+use crate::{ConnectionId, Division, Event, Failure, OpId, StashId, Stream};
 
 #[derive(Debug, Clone, Copy)]
 enum Target {
@@ -26,11 +26,13 @@ struct Message {
     arrived: ByteRanges,
     /// The sender was given its buffer to write to, and has not yet said that it is done with it.
     exposed: bool,
+    /// It is the first range of a divided message, and as long as its receive.
+    is_range: bool,
 }
 
 impl Message {
     fn new(target: Target) -> Self {
-        Self { target, total: None, arrived: ByteRanges::default(), exposed: false }
+        Self { target, total: None, arrived: ByteRanges::default(), exposed: false, is_range: false }
     }
 
     /// Its length, if every byte is here.
@@ -58,6 +60,8 @@ pub(super) struct Inbox {
     connection: ConnectionId,
     /// Posted receives and unmatched messages.
     messages: FxHashMap<MessageId, Message>,
+    /// Divided messages that wait for their receives.
+    divided: FxHashMap<MessageId, Division>,
     streams: FxHashMap<Stream, Counters>,
     first_sequence: Sequence,
     partial: usize,
@@ -76,6 +80,7 @@ impl Inbox {
         Self {
             connection,
             messages: FxHashMap::default(),
+            divided: FxHashMap::default(),
             streams: FxHashMap::default(),
             first_sequence,
             partial: 0,
@@ -134,6 +139,11 @@ impl Inbox {
         let target = Target::Receive { op, capacity };
         let Some(early) = early else {
             self.messages.insert(id, Message::new(target));
+            if !self.divided.is_empty()
+                && let Some(division) = self.divided.remove(&id)
+            {
+                return self.on_divide(id, division, events);
+            }
             return Ok(tells.then_some(Control::Posted(upto)));
         };
         let (Target::Stash(stash), Some(total)) = (early.target, early.total) else { return Ok(None) };
@@ -153,6 +163,38 @@ impl Inbox {
             events.push_back(Event::Done { op, len: total });
         }
         Ok(None)
+    }
+
+    /// Returns what to tell the sender, if anything.
+    pub fn on_divide(
+        &mut self,
+        id: MessageId,
+        division: Division,
+        events: &mut VecDeque<Event>,
+    ) -> Result<Option<Control>, Failure> {
+        let has_had_receive = id.sequence.precedes(self.next_of(id.stream));
+        match self.messages.get_mut(&id) {
+            None if has_had_receive => Ok(None),
+            None if self.divided.len() >= STREAMS_MAX => {
+                Err(Failure::Violation { rule: "it divided too many messages" })
+            }
+            None => {
+                self.divided.insert(id, division);
+                Ok(None)
+            }
+            Some(Message { is_range: true, .. }) => Ok(None),
+            Some(Message { target: Target::Receive { op, capacity }, total: None, is_range, .. }) => {
+                let (op, whole) = (*op, std::mem::replace(capacity, division.first_len()));
+                if division.len > whole {
+                    self.messages.remove(&id);
+                    return Ok(Some(self.refuse(id, op, division.len, whole, events)));
+                }
+                *is_range = true;
+                events.push_back(Event::Divided { op, connection: self.connection, stream: id.stream, division });
+                Ok(Some(Control::Accept(id)))
+            }
+            Some(_) => Err(Failure::Violation { rule: "it divided a message that it had begun" }),
+        }
     }
 
     /// Marks the stream's latest receive as open to writes, unless its message has begun to arrive. Returns its name.
@@ -222,6 +264,9 @@ impl Inbox {
         if placed && !message.exposed {
             return violation("it wrote a message that had no target");
         }
+        if message.is_range && !matches!(message.target, Target::Receive { capacity, .. } if capacity == data.total) {
+            return violation("it changed the length of a range");
+        }
         let was_partial = message.is_partial();
         if message.total.is_none() && data.eager {
             *self.charged.entry(data.id.stream.channel).or_default() += cost;
@@ -280,6 +325,7 @@ impl Inbox {
     /// Fails the posted receives, of one channel or of all. Messages that are here in full stay, since their sender
     /// was told that they arrived; one that only waited to be settled is done, as the carrier has been dropped.
     pub fn abandon(&mut self, channel: Option<u32>, failure: &Failure, events: &mut VecDeque<Event>) {
+        self.divided.retain(|id, _| channel.is_some_and(|channel| channel != id.stream.channel));
         let mut keeps_order = FxHashSet::default();
         self.messages.retain(|id, message| {
             if channel.is_some_and(|channel| channel != id.stream.channel) {

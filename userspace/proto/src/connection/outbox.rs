@@ -12,7 +12,7 @@ use crate::ids::{MessageId, Sequence};
 use crate::limits::{EAGER_MAX, EAGER_OVERHEAD, MESSAGE_MAX, STREAMS_MAX};
 use crate::ranges::{ByteRanges, SpareRanges};
 use crate::wire::{Control, Data};
-use crate::{Failure, OpId, PathId, Payload, Stream};
+use crate::{Division, Failure, OpId, PathId, Payload, Stream};
 
 /// Messages up to this size are sent twice while loss is being seen. Above it, the loss of the last packet, which only a
 /// timer can find, is a small part of the time.
@@ -45,6 +45,7 @@ pub(crate) struct Send {
     pub len: u64,
     pub op: OpId,
     pub registered: bool,
+    pub division: Option<Division>,
 }
 
 #[derive(Debug)]
@@ -65,6 +66,8 @@ pub(super) struct Outbox {
     first_sequence: Sequence,
     /// Messages that were only announced.
     waiting: FxHashMap<MessageId, Handle>,
+    /// Divided messages that have yet to be accepted.
+    divided: FxHashMap<MessageId, (Handle, Division)>,
     queues: Queues,
     spare: SpareRanges,
     repairs: VecDeque<Piece>,
@@ -83,6 +86,7 @@ impl Outbox {
             streams: FxHashMap::default(),
             first_sequence,
             waiting: FxHashMap::default(),
+            divided: FxHashMap::default(),
             queues: Queues::default(),
             spare: SpareRanges::default(),
             repairs: VecDeque::new(),
@@ -107,7 +111,7 @@ impl Outbox {
     }
 
     /// Returns the announcement to make, if the message must wait for its receive.
-    pub fn submit(&mut self, Send { stream, len, op, registered }: Send) -> Result<Option<Control>, Failure> {
+    pub fn submit(&mut self, Send { stream, len, op, registered, division }: Send) -> Result<Option<Control>, Failure> {
         if len > MESSAGE_MAX {
             return Err(Failure::MessageTooLarge { len });
         }
@@ -115,13 +119,20 @@ impl Outbox {
         let id = MessageId { stream, sequence: counters.next };
         counters.next = id.sequence.next();
         let posted = id.sequence.precedes(counters.posted);
-        let eager = !posted && len <= EAGER_MAX && self.credit_spent + len + EAGER_OVERHEAD <= self.credit;
+        let len = division.map_or(len, Division::first_len);
+        let eager = !posted
+            && division.is_none()
+            && len <= EAGER_MAX
+            && self.credit_spent + len + EAGER_OVERHEAD <= self.credit;
 
         self.serial = self.serial.wrapping_add(1);
         let acked = ByteRanges::default();
         let message = Message { serial: self.serial, id, op, len, eager, registered, unsent: 0..0, acked };
         let handle = Handle { slot: self.messages.insert(message) as u32, serial: self.serial };
-        if !posted && !eager {
+        if let Some(division) = division {
+            self.divided.insert(id, (handle, division));
+            return Ok(Some(Control::Divide(id, division)));
+        } else if !posted && !eager {
             counters.waiting += 1;
             self.waiting.insert(id, handle);
             return Ok(Some(Control::Announce(MessageId { stream, sequence: counters.next })));
@@ -154,6 +165,18 @@ impl Outbox {
         }
     }
 
+    pub fn on_accept(&mut self, id: MessageId) -> Option<(OpId, Division)> {
+        let (handle, division) = self.divided.remove(&id)?;
+        self.on_received_through(id);
+        self.clear_to_go(handle);
+        Some((self.messages[handle.slot as usize].op, division))
+    }
+
+    /// The answer to a division goes in place of the word that its receive is posted, and those before it.
+    fn on_received_through(&mut self, id: MessageId) {
+        self.on_posted(MessageId { sequence: id.sequence.next(), ..id });
+    }
+
     fn clear_to_go(&mut self, handle: Handle) {
         let message = &mut self.messages[handle.slot as usize];
         message.unsent = 0..message.len;
@@ -166,7 +189,9 @@ impl Outbox {
         let (slot, _) =
             self.messages.iter().find(|(_, message)| message.id == id && !self.waiting.contains_key(&id))?;
         let message = self.remove(slot);
-        Some((message.op, message.len))
+        let Some((_, division)) = self.divided.remove(&id) else { return Some((message.op, message.len)) };
+        self.on_received_through(id);
+        Some((message.op, division.len))
     }
 
     fn remove(&mut self, slot: usize) -> Message {
@@ -186,6 +211,7 @@ impl Outbox {
         let of_channel = self.messages.iter().filter(|(_, message)| message.id.stream.channel == channel);
         let slots: Vec<usize> = of_channel.map(|(slot, _)| slot).collect();
         self.waiting.retain(|id, _| id.stream.channel != channel);
+        self.divided.retain(|id, _| id.stream.channel != channel);
         let streams = self.streams.extract_if(|stream, _| stream.channel == channel);
         let spent = streams.map(|(_, counters)| counters.spent).sum();
         (slots.into_iter().map(|slot| self.remove(slot).op).collect(), spent)

@@ -26,9 +26,9 @@ impl<P: Policy> Connection<P> {
         {
             self.remind(now);
             return Err(Discard::Stray);
-        } else if header.lane > CHUNK_LANE || self.peer_token == Token(0) {
+        } else if header.lane & !CHUNK_LANE != self.handshake.lane || self.handshake.peer_token == Token(0) {
             return Err(Discard::Stray);
-        } else if header.lane == CHUNK_LANE {
+        } else if header.lane & CHUNK_LANE != 0 {
             return self.on_chunk(now, header, head, len, context).map(|()| None);
         }
         // The common packet is parsed once, and gets code of its own.
@@ -59,8 +59,8 @@ impl<P: Policy> Connection<P> {
         if !self.lane.acks.on_packet(now, received) {
             return Err(Discard::Duplicate);
         }
-        self.confirm(now);
-        self.peer_class = crate::Class::from_wire(header.class);
+        self.confirm(now, context);
+        self.grants.peer_class = crate::Class::from_wire(header.class);
         self.liveness.on_heard(now);
         for mut frame in frames().flatten() {
             if let Frame::Ack(ack) = &mut frame {
@@ -85,7 +85,7 @@ impl<P: Policy> Connection<P> {
             (_, State::Closing { .. } | State::Closed { .. } | State::Greeting { .. }) | (Frame::Unknown, _) => {}
             (Frame::Ack(ack), State::Open) => {
                 self.liveness.on_ack(ack.fields.largest);
-                self.outbox.on_credit(ack.fields.credit);
+                self.messages.outbox.on_credit(ack.fields.credit);
                 self.lane.on_ack(now, &ack, context.stalled_at, &mut context.scratch);
                 self.apply_outcomes(now, context);
             }
@@ -107,10 +107,16 @@ impl<P: Policy> Connection<P> {
         placed: bool,
         context: &mut Context,
     ) {
-        if self.closed_channels.contains(data.id.stream.channel) {
+        if self.messages.closed_channels.contains(data.id.stream.channel) {
             return;
         }
-        match self.inbox.on_data(data, payload, placed, &mut context.events) {
+        let reply = self.messages.inbox.on_data(data, payload, placed, &mut context.events);
+        self.reply(now, reply, context);
+    }
+
+    #[inline(always)]
+    fn reply(&mut self, now: Instant, reply: Result<Option<Control>, Failure>, context: &mut Context) {
+        match reply {
             Ok(reply) => reply.into_iter().for_each(|control| self.queue_control(control)),
             Err(failure) => self.on_violation(now, failure, context),
         }
@@ -119,33 +125,53 @@ impl<P: Policy> Connection<P> {
     #[inline]
     pub(super) fn count_arrivals(&mut self, packets: u32, bytes: u64, context: &mut Context) {
         self.lane.paths.on_data_packets(packets);
-        self.account.on_arrival(bytes);
+        self.grants.account.on_arrival(bytes);
         context.budget.on_arrival(bytes);
-        self.received += bytes;
+        self.messages.received += bytes;
     }
 
     fn apply_control(&mut self, now: Instant, control: Control, tail: &[u8], context: &mut Context) {
         match control {
-            Control::Posted(id) | Control::Announce(id) | Control::Target(id, _)
-                if self.closed_channels.contains(id.stream.channel) => {}
+            Control::Posted(id) | Control::Announce(id) | Control::Target(id, _) | Control::Divide(id, _)
+                if self.messages.closed_channels.contains(id.stream.channel) => {}
             Control::Reset { channel, spent } => self.on_reset(now, channel, spent, tail, context),
             Control::Note { version } => self.on_note(version, tail, context),
             Control::Target(id, target) => self.on_target(now, id, target, context),
-            Control::Settled(id) => self.inbox.on_settled(id, &mut context.events),
+            Control::Settled(id) => self.messages.inbox.on_settled(id, &mut context.events),
             Control::Receipt(receipt) => self.on_receipt(now, receipt, context),
-            Control::Posted(upto) => self.outbox.on_posted(upto),
+            Control::Posted(upto) => self.messages.outbox.on_posted(upto),
             Control::Announce(upto) => {
-                self.inbox.on_announce(upto).into_iter().for_each(|reply| self.queue_control(reply))
+                self.messages.inbox.on_announce(upto).into_iter().for_each(|reply| self.queue_control(reply))
             }
             Control::Cancel { id, capacity } => {
-                if let Some((op, message)) = self.outbox.on_cancel(id) {
-                    self.writes.forget(id);
-                    self.liveness.unstick(|stuck| self.outbox.unacked(stuck).is_none());
+                if let Some((op, message)) = self.messages.outbox.on_cancel(id) {
+                    self.rdma.writes.forget(id);
+                    self.liveness.unstick(|stuck| self.messages.outbox.unacked(stuck).is_none());
                     let failure = Failure::TooLong { message, capacity };
                     context.events.push_back(Event::Failed { op, connection: self.id, failure });
                 }
             }
-            Control::Demand(demand) => self.account.on_demand(demand),
+            Control::Divide(_, division) if !division.fits(self.handshake.shards) => {
+                self.on_violation(
+                    now,
+                    Failure::Violation { rule: "it divided a message among unknown shards" },
+                    context,
+                );
+            }
+            Control::Divide(id, division) => {
+                let reply = self.messages.inbox.on_divide(id, division, &mut context.events);
+                self.reply(now, reply, context);
+            }
+            Control::Accept(id) => {
+                let (accepted, connection, stream) = (self.messages.outbox.on_accept(id), self.id, id.stream);
+                context.events.extend(accepted.map(|(op, division)| Event::Divided {
+                    op,
+                    connection,
+                    stream,
+                    division,
+                }));
+            }
+            Control::Demand(demand) => self.grants.account.on_demand(demand),
         }
     }
 }

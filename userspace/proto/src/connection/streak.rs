@@ -100,7 +100,7 @@ impl<P: Policy> Connection<P> {
     /// Follows `first`, the packet that was just written to `buffer`.
     #[inline]
     pub fn begin_sending(&self, now: Instant, first: &Transmit, buffer: &[u8]) -> Option<Sending> {
-        let (chunk, payload) = self.chunk.as_ref().zip(first.payload.clone())?;
+        let (chunk, payload) = self.run.chunk.as_ref().zip(first.payload.clone())?;
         // A carrier's packets each have an address of their own.
         if first.carried || first.head != Template::LEN {
             return None;
@@ -110,7 +110,7 @@ impl<P: Policy> Connection<P> {
     }
 
     pub fn book_sent(&mut self, Sending { cursor, .. }: &Sending, context: &mut Context) {
-        let Some(chunk) = self.chunk.as_mut().filter(|_| cursor.count > 0) else { return };
+        let Some(chunk) = self.run.chunk.as_mut().filter(|_| cursor.count > 0) else { return };
         let (piece, datagram) = (chunk.cut(cursor.bytes()), cursor.next.len + DATA_OVERHEAD);
         context.stats.packets_sent += u64::from(cursor.count);
         chunk.count(piece, &mut context.stats);
@@ -130,7 +130,7 @@ impl<P: Policy> Connection<P> {
         if header.ack_now || self.failure.is_some() || !self.lane.acks.is_highest(header.number) {
             return None;
         }
-        let (op, missing) = self.inbox.missing_from(data, data.offset + len as u64)?;
+        let (op, missing) = self.messages.inbox.missing_from(data, data.offset + len as u64)?;
         // The packet that fills the gap may complete the message.
         let limit = (missing - 1).checked_div(len as u64)?.min(ARRIVALS_MAX).min(header.number.successors());
         let cursor = Cursor::new(now, head, Payload { op, offset: data.offset, len }, limit)?;
@@ -142,7 +142,7 @@ impl<P: Policy> Connection<P> {
             let end = cursor.next.offset;
             self.lane.acks.on_successors(cursor.now, cursor.count);
             self.count_arrivals(cursor.count, cursor.bytes(), context);
-            self.inbox.on_placed(*message, end - cursor.bytes()..end);
+            self.messages.inbox.on_placed(*message, end - cursor.bytes()..end);
             self.count_as_sender(context);
         }
     }

@@ -1,12 +1,13 @@
 //! Choosing and writing a connection's next packet.
 
 use super::ending::{CLOSE_INTERVAL_MAX, CLOSE_INTERVAL_MIN};
+use super::handshake::HELLO_INTERVAL_MAX;
 use super::piece::{Piece, Purpose};
-use super::{Connection, Context, HELLO_INTERVAL_MAX, State};
+use super::{Connection, Context, State};
 use crate::ids::Token;
 use crate::lane::Cargo;
 use crate::policy::{Permit, Policy};
-use crate::wire::{self, CONTROL_MAX, Control, DATA_HEADER, Demand, Header, Hello, Kind, TRAILER, Writer};
+use crate::wire::{self, CONTROL_MAX, Control, DATA_HEADER, Demand, Header, Kind, TRAILER, Writer};
 use crate::{BulkLink, Ecn, Failure, Instant, PathId, Payload, Stats, Transmit};
 
 /// The most that a policy may put on one path at once.
@@ -25,6 +26,15 @@ const BULK_PACKETS: u64 = 4;
 /// Signals follow a chunk longer than this in the same send. Only a fast lane makes one; on a slow link they would wait
 /// behind it for too long.
 const TRAILED_ABOVE: u64 = 32 * 1024;
+
+/// Where the datagram lane stands in its sending.
+#[derive(Debug, Default)]
+pub(super) struct Run {
+    pub chunk: Option<Chunk>,
+    /// The last packet ended a bulk chunk on this path, and signals are to follow it there.
+    bulk_ended_on: Option<PathId>,
+    pub paced_until: Option<Instant>,
+}
 
 /// What is left of a run of packets on one path.
 #[derive(Debug)]
@@ -64,7 +74,7 @@ impl<P: Policy> Connection<P> {
                 *interval = (2 * *interval).min(HELLO_INTERVAL_MAX);
                 Some(self.write_hello(out, context))
             }
-            _ if self.hello_owed => Some(self.write_hello(out, context)),
+            _ if self.handshake.hello_owed => Some(self.write_hello(out, context)),
             State::Greeting { .. } => None,
             State::Open => self.write_next(now, out, context),
             State::Closing { .. } => self.write_close(now, out, context),
@@ -74,37 +84,7 @@ impl<P: Policy> Connection<P> {
 
     /// Whether the connection is between two chunks, where another may take its turn.
     pub fn is_between_chunks(&self) -> bool {
-        self.chunk.is_none() && (self.bulk_ended_on.is_none() || !matches!(self.state, State::Open))
-    }
-
-    fn write_hello(&mut self, out: &mut Writer, context: &Context) -> Transmit {
-        self.hello_owed = false;
-        let settings = &context.settings;
-        let hello = Hello {
-            from: context.address,
-            token: self.token,
-            echo: self.peer_token,
-            confirmed: !matches!(self.state, State::Greeting { .. }),
-            lanes: 1,
-            max_datagram: settings.max_datagram as u16,
-            credit: settings.eager_credit,
-            receive_buffer: u32::try_from(settings.receive_buffer).unwrap_or(u32::MAX),
-            serial: self.id.0,
-            further_rails: settings.further_rails.clone(),
-        };
-        hello.write(out, &self.peer, settings.key.as_ref());
-        Transmit {
-            connection: self.id,
-            path: self.lane.paths.any(),
-            ecn: Ecn::NotCapable,
-            class: self.lane.class,
-            head: out.len(),
-            payload: None,
-            bulk: false,
-            carried: false,
-            write: None,
-            socket: None,
-        }
+        self.run.chunk.is_none() && (self.run.bulk_ended_on.is_none() || !matches!(self.state, State::Open))
     }
 
     fn write_close(&mut self, now: Instant, out: &mut Writer, context: &mut Context) -> Option<Transmit> {
@@ -121,7 +101,7 @@ impl<P: Policy> Connection<P> {
         }
         *attempts_left -= 1;
         *next_close = now + self.lane.probe_timeout().clamp(CLOSE_INTERVAL_MIN, CLOSE_INTERVAL_MAX);
-        if self.peer_token == Token(0) {
+        if self.handshake.peer_token == Token(0) {
             return Some(self.write_hello(out, context));
         }
         first_close.get_or_insert(self.lane.next_number().0);
@@ -130,7 +110,7 @@ impl<P: Policy> Connection<P> {
         self.write_header(out, true);
         self.lane.acks.repeat_everything(now);
         self.write_ack(now, out, context);
-        self.receipts.all().for_each(|receipt| Control::Receipt(receipt).write(out, &[]));
+        self.tcp.receipts.all().for_each(|receipt| Control::Receipt(receipt).write(out, &[]));
         wire::write_close(out, &cause, abandons);
         let path = self.lane.paths.random();
         Some(self.finish(now, out, path, Cargo::Signal, None))
@@ -138,13 +118,13 @@ impl<P: Policy> Connection<P> {
 
     fn write_next(&mut self, now: Instant, out: &mut Writer, context: &mut Context) -> Option<Transmit> {
         // As the last segment of a bulk send, signals cost no system call.
-        if let Some(path) = self.bulk_ended_on.take() {
+        if let Some(path) = self.run.bulk_ended_on.take() {
             return Some(Transmit { bulk: true, ..self.write_signals(now, out, Some(path), context) });
         }
         // A duplicate's acknowledgement may have ended the message in the middle of a chunk.
-        self.chunk.take_if(|chunk| self.outbox.describe(chunk.rest).is_none());
-        if self.chunk.is_none() {
-            if let Some(path) = self.writes.next_fence(now, || self.lane.probe_timeout()) {
+        self.run.chunk.take_if(|chunk| self.messages.outbox.describe(chunk.rest).is_none());
+        if self.run.chunk.is_none() {
+            if let Some(path) = self.rdma.writes.next_fence(now, || self.lane.probe_timeout()) {
                 self.write_header(out, true);
                 return Some(self.finish(now, out, path, Cargo::Signal, None));
             }
@@ -154,25 +134,26 @@ impl<P: Policy> Connection<P> {
                 return Some(self.finish(now, out, probe.path, probe.cargo, None));
             }
             (self.lane.send_cost, self.lane.crowded) = (context.send_cost, context.crowded);
-            if self.bulk_link == BulkLink::Datagrams || !self.next_is_for_sockets(now, context) {
+            if self.tcp.link == BulkLink::Datagrams || !self.next_is_for_sockets(now, context) {
                 self.start_chunk(now);
                 self.report_demand();
-            } else if self.controls.is_empty() && !self.ping_owed && !self.lane.acks.is_due(now) {
-                self.paced_until = None;
+            } else if self.signals.controls.is_empty() && !self.signals.ping_owed && !self.lane.acks.is_due(now) {
+                self.run.paced_until = None;
                 if let Some(chunk) = self.write_chunk(now, out, context) {
                     return Some(chunk);
                 }
             }
         }
-        if self.receipts.deadline().is_some_and(|deadline| deadline <= now || self.chunk.is_some()) {
+        if self.tcp.receipts.deadline().is_some_and(|deadline| deadline <= now || self.run.chunk.is_some()) {
             self.queue_receipts();
         }
-        let has_room = (self.chunk.as_ref()).is_some_and(|chunk| {
+        let has_room = (self.run.chunk.as_ref()).is_some_and(|chunk| {
             (!chunk.started || chunk.is_trailed) && self.signals_fit_beside(chunk.rest.len.into())
         });
-        let signals_due = self.lane.acks.is_due(now) || !self.controls.is_empty();
-        let may_wait = self.chunk.as_ref().is_some_and(|chunk| chunk.started || (chunk.is_trailed && !self.ping_owed));
-        if (self.ping_owed || (signals_due && !has_room)) && !may_wait {
+        let signals_due = self.lane.acks.is_due(now) || !self.signals.controls.is_empty();
+        let may_wait =
+            self.run.chunk.as_ref().is_some_and(|chunk| chunk.started || (chunk.is_trailed && !self.signals.ping_owed));
+        if (self.signals.ping_owed || (signals_due && !has_room)) && !may_wait {
             return Some(self.write_signals(now, out, None, context));
         }
         self.write_data(now, out, has_room, context)
@@ -181,36 +162,37 @@ impl<P: Policy> Connection<P> {
     /// Whether a packet with this much payload has room for all the signals that are waiting.
     #[inline]
     fn signals_fit_beside(&self, payload: u64) -> bool {
-        let controls = || self.controls.iter().map(|&control| CONTROL_MAX + self.tail_of(control).len()).sum::<usize>();
+        let controls =
+            || self.signals.controls.iter().map(|&control| CONTROL_MAX + self.tail_of(control).len()).sum::<usize>();
         // A grant may follow the acknowledgement, and is no longer than a control.
         let signals = || (self.lane.acks.longest() + CONTROL_MAX + controls()) as u64;
         payload < self.lane.payload()
-            && self.controls.len() <= RIDING_CONTROLS_MAX
+            && self.signals.controls.len() <= RIDING_CONTROLS_MAX
             && payload + signals() <= self.lane.payload()
     }
 
     fn tail_of(&self, control: Control) -> &[u8] {
         match control {
-            Control::Reset { channel, .. } => self.closed_channels.cause_to_tell(channel).as_bytes(),
-            Control::Note { .. } => &self.notes.own,
+            Control::Reset { channel, .. } => self.messages.closed_channels.cause_to_tell(channel).as_bytes(),
+            Control::Note { .. } => &self.rdma.notes.own,
             _ => &[],
         }
     }
 
     fn start_chunk(&mut self, now: Instant) {
-        self.paced_until = None;
-        if self.awaits_carrier || !self.outbox.has_work() {
+        self.run.paced_until = None;
+        if self.rdma.is_awaited || !self.messages.outbox.has_work() {
             return;
         }
         let packet = self.lane.payload();
-        let limit = match self.lane.permit(now, self.outbox.backlog()) {
+        let limit = match self.lane.permit(now, self.messages.outbox.backlog()) {
             Permit::Send(bytes) => (bytes.min(RUN_MAX) / packet).max(1) * packet,
             Permit::At(release) => {
-                return self.paced_until = Some(release.max(Instant::from_nanos(now.as_nanos() + 1)));
+                return self.run.paced_until = Some(release.max(Instant::from_nanos(now.as_nanos() + 1)));
             }
             Permit::Blocked => return,
         };
-        let Some((piece, purpose)) = self.outbox.take(limit) else { return };
+        let Some((piece, purpose)) = self.messages.outbox.take(limit) else { return };
         let path = match purpose {
             Purpose::Copy(original) => self.lane.paths.other_than(original),
             Purpose::First | Purpose::Repair => {
@@ -219,26 +201,27 @@ impl<P: Policy> Connection<P> {
             }
         };
         if self.lane.sees_loss(now) && !self.lane.paths.is_single {
-            self.outbox.offer_copy(piece, purpose, path);
+            self.messages.outbox.offer_copy(piece, purpose, path);
         }
         let len = u64::from(piece.len);
-        let bulk = self.carrier.is_none() && len >= BULK_PACKETS * packet;
+        let bulk = self.rdma.carrier.is_none() && len >= BULK_PACKETS * packet;
         // The segments of one send have one size, but for the last: signals make that one, or ride in it.
         let is_trailed = match len % packet {
             0 => bulk && len > TRAILED_ABOVE,
-            last => self.carrier.is_none() && self.lane.is_quick() && self.signals_fit_beside(last),
+            last => self.rdma.carrier.is_none() && self.lane.is_quick() && self.signals_fit_beside(last),
         };
-        self.chunk = Some(Chunk { rest: piece, path, purpose, started: false, bulk, is_trailed });
+        self.run.chunk = Some(Chunk { rest: piece, path, purpose, started: false, bulk, is_trailed });
     }
 
     /// Repeats the oldest unacknowledged packet on another path, outside the window. If even that goes unanswered, a
     /// small ping goes too, in case it is the size that fails.
     pub(super) fn start_tail_probe(&mut self) {
-        let oldest = self.lane.pieces_in_flight().find_map(|(piece, path)| Some((self.outbox.unacked(piece)?, path)));
-        self.ping_owed = oldest.is_none() || self.lane.is_silent();
-        if let (Some((mut piece, original)), None) = (oldest, &self.chunk) {
+        let oldest =
+            self.lane.pieces_in_flight().find_map(|(piece, path)| Some((self.messages.outbox.unacked(piece)?, path)));
+        self.signals.ping_owed = oldest.is_none() || self.lane.is_silent();
+        if let (Some((mut piece, original)), None) = (oldest, &self.run.chunk) {
             let (rest, path) = (piece.split_to(self.lane.payload()), self.lane.paths.other_than(original));
-            self.chunk = Some(Chunk {
+            self.run.chunk = Some(Chunk {
                 rest,
                 path,
                 purpose: Purpose::Copy(original),
@@ -249,36 +232,32 @@ impl<P: Policy> Connection<P> {
         }
     }
 
-    /// Tells a receiver that grants credit what it cannot see: new data, losses, and that nothing is on the way.
     fn report_demand(&mut self) {
         if !self.lane.policy.wants_credit() {
             return;
         }
-        let unsent = self.outbox.backlog() + self.chunk.as_ref().map_or(0, |chunk| chunk.rest.len.into());
-        let (sent, told) = (self.lane.sent, self.demand);
-        let demand =
-            Demand { wanted: sent + unsent, sent, settled: sent - self.lane.in_flight(), lost: self.lane.lost };
+        let unsent = self.messages.outbox.backlog() + self.run.chunk.as_ref().map_or(0, |chunk| chunk.rest.len.into());
+        let (sent, lost) = (self.lane.sent, self.lane.lost);
+        let demand = Demand { wanted: sent + unsent, sent, settled: sent - self.lane.in_flight(), lost };
         // An empty message waits for credit too, though it adds nothing to the backlog.
-        let starved = self.chunk.is_none() && demand.settled == sent && told.settled != sent && self.outbox.has_work();
-        let finished = unsent == 0 && told.wanted > sent;
-        if demand.wanted > told.wanted || demand.lost != told.lost || starved || finished || self.demand_lost {
-            (self.demand, self.demand_lost) = (demand, false);
-            self.controls.retain(|control| !matches!(control, Control::Demand(_)));
-            self.controls.push_back(Control::Demand(demand));
+        if self.grants.is_news(demand, || self.run.chunk.is_none() && self.messages.outbox.has_work()) {
+            self.signals.controls.retain(|control| !matches!(control, Control::Demand(_)));
+            self.signals.controls.push_back(Control::Demand(demand));
         }
     }
 
     fn write_data(&mut self, now: Instant, out: &mut Writer, riders: bool, context: &mut Context) -> Option<Transmit> {
-        let mut chunk = self.chunk.take()?;
+        let mut chunk = self.run.chunk.take()?;
         let redundant = matches!(chunk.purpose, Purpose::Copy(_));
         // Only a write on one of the carrier's own paths can be settled, and a copy that is seldom needed is not worth it.
         let write =
             self.place_for(chunk.rest).filter(|_| !redundant && self.lane.paths.bounded(chunk.path) == chunk.path);
-        let limit = if write.is_some() { self.writes.size.at_least(self.lane.payload()) } else { self.lane.payload() };
+        let limit =
+            if write.is_some() { self.rdma.writes.size.at_least(self.lane.payload()) } else { self.lane.payload() };
         let piece = chunk.cut(limit);
-        let (data, payload) = self.outbox.describe(piece)?;
+        let (data, payload) = self.messages.outbox.describe(piece)?;
         if write.is_some() {
-            self.writes.on_written(data.id, chunk.path, self.lane.next_number());
+            self.rdma.writes.on_written(data.id, chunk.path, self.lane.next_number());
         }
         self.write_header(out, piece.ends_chunk);
         if riders {
@@ -287,11 +266,11 @@ impl<P: Policy> Connection<P> {
         data.write(out);
         chunk.count(piece, &mut context.stats);
         let Chunk { path, bulk, .. } = chunk;
-        let has_signals = || self.lane.acks.is_pending() || !self.controls.is_empty();
+        let has_signals = || self.lane.acks.is_pending() || !self.signals.controls.is_empty();
         if chunk.is_trailed && bulk && chunk.rest.len == 0 && has_signals() {
-            self.bulk_ended_on = Some(path);
+            self.run.bulk_ended_on = Some(path);
         }
-        self.chunk = (chunk.rest.len > 0).then_some(Chunk { started: true, ..chunk });
+        self.run.chunk = (chunk.rest.len > 0).then_some(Chunk { started: true, ..chunk });
         Some(Transmit { write, bulk, ..self.finish(now, out, path, Cargo::Data(piece), Some(payload)) })
     }
 
@@ -303,8 +282,8 @@ impl<P: Policy> Connection<P> {
         path: Option<PathId>,
         context: &mut Context,
     ) -> Transmit {
-        let ping = std::mem::take(&mut self.ping_owed);
-        let eliciting = !self.is_closed() && (ping || !self.controls.is_empty() || self.lane.ack_wants_ping());
+        let ping = std::mem::take(&mut self.signals.ping_owed);
+        let eliciting = !self.is_closed() && (ping || !self.signals.controls.is_empty() || self.lane.ack_wants_ping());
         self.write_header(out, eliciting);
         self.write_riders(now, out, SIGNALS_MAX, context);
         let path = match path {
@@ -316,8 +295,8 @@ impl<P: Policy> Connection<P> {
     }
 
     fn write_header(&self, out: &mut Writer, ack_now: bool) {
-        let header = Header::new(Kind::Frames, self.peer_token, self.lane.next_number(), ack_now);
-        Header { class: self.lane.class.to_wire(), ..header }.write(out);
+        let header = Header::new(Kind::Frames, self.handshake.peer_token, self.lane.next_number(), ack_now);
+        Header { class: self.lane.class.to_wire(), lane: self.handshake.lane, ..header }.write(out);
     }
 
     /// Writes the pending acknowledgement and as many controls as fit in `room`, header and trailer included.
@@ -325,32 +304,32 @@ impl<P: Policy> Connection<P> {
         if self.lane.acks.is_pending() {
             self.write_ack(now, out, context);
         }
-        while let Some(&control) = self.controls.front() {
+        while let Some(&control) = self.signals.controls.front() {
             let tail = self.tail_of(control);
             if out.len() + CONTROL_MAX + tail.len() + TRAILER > room {
                 break;
             }
             control.write(out, tail);
-            self.controls.pop_front();
+            self.signals.controls.pop_front();
             self.lane.carry(control);
         }
     }
 
     fn write_ack(&mut self, now: Instant, out: &mut Writer, context: &mut Context) {
-        let senders = context.rivals(self.peer_class);
-        self.lane.acks.write(now, out, self.inbox.credit(), u16::try_from(senders).unwrap_or(u16::MAX));
+        let senders = context.rivals(self.grants.peer_class);
+        self.lane.acks.write(now, out, self.messages.inbox.credit(), u16::try_from(senders).unwrap_or(u16::MAX));
         let share = || {
             let budget = context.budget.total(now, self.lane.min_rtt(), context.settings.receive_buffer as u64);
             (budget / senders as u64).max(self.lane.payload())
         };
-        if let Some(granted) = self.account.grant(share) {
+        if let Some(granted) = self.grants.account.grant(share) {
             wire::write_grant(out, granted);
         }
     }
 
     fn finish(&mut self, now: Instant, out: &Writer, path: PathId, cargo: Cargo, payload: Option<Payload>) -> Transmit {
         let ecn = if payload.is_some() && self.lane.policy.wants_ecn() { Ecn::Capable } else { Ecn::NotCapable };
-        let (carried, class) = (self.carrier.is_some(), self.lane.class);
+        let (carried, class) = (self.rdma.carrier.is_some(), self.lane.class);
         let transmit = Transmit {
             connection: self.id,
             path,

@@ -1,4 +1,4 @@
-//! A lane: the packets between one pair of engines, with their numbers, paths and window.
+//! A lane: the packets between one pair of shards, with their numbers, paths and window.
 //!
 //! It knows nothing of messages. It reports which pieces were delivered or lost, and the connection acts on that.
 

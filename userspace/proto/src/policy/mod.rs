@@ -28,7 +28,7 @@ pub use crate::ids::PathId;
 pub use crate::lane::paths::Paths;
 pub use crate::time::Instant;
 
-/// The decisions of one lane: four hooks, called without allocation or dynamic dispatch.
+/// The decisions of one lane: four hooks, called for each chunk and acknowledgement, and not for each packet.
 pub trait Policy: Send + 'static {
     /// Whether the next chunk may go, and how large it may be. It is asked whenever data waits, and again after each
     /// acknowledgement or credit.
@@ -53,6 +53,32 @@ pub trait Policy: Send + 'static {
     /// Whether the receiver is asked for credit.
     fn wants_credit(&self) -> bool {
         false
+    }
+}
+
+impl Policy for Box<dyn Policy> {
+    fn chunk_size(&mut self, lane: &Lane) -> Permit {
+        (**self).chunk_size(lane)
+    }
+
+    fn choose_path(&mut self, paths: &mut Paths) -> PathId {
+        (**self).choose_path(paths)
+    }
+
+    fn on_ack(&mut self, lane: &Lane, feedback: &Feedback) {
+        (**self).on_ack(lane, feedback);
+    }
+
+    fn on_credit(&mut self, granted: u64) {
+        (**self).on_credit(granted);
+    }
+
+    fn wants_ecn(&self) -> bool {
+        (**self).wants_ecn()
+    }
+
+    fn wants_credit(&self) -> bool {
+        (**self).wants_credit()
     }
 }
 

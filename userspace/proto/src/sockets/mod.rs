@@ -17,7 +17,7 @@ use crate::connection::Piece;
 use crate::lane::Outcome;
 use crate::limits::{CHUNK_MAX, SOCKETS_MAX};
 use crate::wire::ChunkHeader;
-use crate::{Class, Instant, PathReport, SocketId};
+use crate::{Instant, PathReport, SocketId};
 
 /// All sockets together hold this much for each [`WINDOW_TIME`] of round trip, and one more. That fills 80 Gb/s, and what
 /// waits for a busy receiver is still in its cache.
@@ -56,7 +56,8 @@ pub(crate) struct Sockets {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Route {
     pub min_rtt: Duration,
-    pub class: Class,
+    /// Its class must leave room for a higher one.
+    pub gives_way: bool,
     /// The most sockets to use.
     pub paths: usize,
 }
@@ -64,11 +65,7 @@ pub(crate) struct Route {
 impl Route {
     /// The delay at which a socket's window stops growing. Lower classes keep the queues shorter, and so give way.
     fn target(self) -> Duration {
-        2 * self.min_rtt + Duration::from_micros(if self.gives_way() { 250 } else { 1000 })
-    }
-
-    fn gives_way(self) -> bool {
-        matches!(self.class, Class::Low | Class::Background)
+        2 * self.min_rtt + Duration::from_micros(if self.gives_way { 250 } else { 1000 })
     }
 
     fn window(self) -> u64 {
@@ -77,7 +74,7 @@ impl Route {
 
     /// Each socket holds a little whatever the delay, so a class that gives way has few.
     fn sockets(self) -> usize {
-        self.paths.min(if self.gives_way() { 2 } else { SOCKETS_MAX })
+        self.paths.min(if self.gives_way { 2 } else { SOCKETS_MAX })
     }
 }
 

@@ -8,7 +8,7 @@ use crate::{BulkLink, Carrier, ConnectionId, Failure, Instant, OpId, Rail, Socke
 impl<P: Policy> Transport<P> {
     /// The peer's NICs. The list may grow once, at the handshake.
     pub fn rails(&self, id: ConnectionId) -> &[Rail] {
-        self.entries.get(id).map_or(&[], |entry| entry.connection.rails())
+        self.entries.get(id).map_or(&[], |entry| &entry.connection.handshake.rails)
     }
 
     /// Says that this end's packets go by a ring in shared memory, which takes datagrams of this size and has room for
@@ -19,7 +19,7 @@ impl<P: Policy> Transport<P> {
 
     /// Says that the connection's datagrams go by TCP too, so its bulk has nothing to gain from them.
     pub fn keep_to_sockets(&mut self, id: ConnectionId) {
-        self.with(id, |connection, _| connection.bulk_link = BulkLink::Sockets);
+        self.with(id, |connection, _| connection.tcp.link = BulkLink::Sockets);
     }
 
     /// Says that a socket which was asked for has opened, or that it could not or has broken.
@@ -34,7 +34,7 @@ impl<P: Policy> Transport<P> {
 
     /// Holds the connection's data back, or lets it go again.
     pub fn await_carrier(&mut self, id: ConnectionId, awaits: bool) {
-        self.with(id, |connection, _| connection.awaits_carrier = awaits);
+        self.with(id, |connection, _| connection.rdma.is_awaited = awaits);
     }
 
     /// Moves the connection's packets onto a carrier, or back to UDP.
@@ -56,7 +56,7 @@ impl<P: Policy> Transport<P> {
 
     /// Like [`send`](Self::send), from memory that a carrier can read.
     pub fn send_registered(&mut self, id: ConnectionId, stream: Stream, len: u64, op: OpId) {
-        self.post(id, op, |connection, context| connection.send(Send { stream, len, op, registered: true }, context));
+        self.post_send(id, Send { stream, len, op, registered: true, division: None });
     }
 
     /// Like [`recv`](Self::recv), and lets the peer write a large message to `target` until the receive is over.

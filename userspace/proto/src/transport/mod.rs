@@ -24,7 +24,10 @@ use crate::ids::Token;
 use crate::key::key_check;
 use crate::limits::{DATAGRAM_MIN, PATHS_MAX};
 use crate::policy::Policy;
-use crate::{Address, ConnectionId, Event, Failure, Instant, Key, OpId, PeerReport, Rail, Settings, Stats, Stream};
+use crate::{
+    Address, Bond, ConnectionId, Division, Event, Failure, Instant, Key, OpId, PeerReport, Rail, Settings, Stats,
+    Stream,
+};
 
 /// The largest UDP payload.
 const DATAGRAM_MAX: usize = 65_507;
@@ -42,7 +45,8 @@ pub struct Transport<P> {
     make_policy: Box<dyn FnMut() -> P + Send>,
     entries: Table<P>,
     by_token: FxHashMap<Token, ConnectionId>,
-    by_endpoint: FxHashMap<u64, Latest>,
+    /// By the peer's endpoint id, and on a further shard by the bond too.
+    by_endpoint: FxHashMap<(u64, Option<Bond>), Latest>,
     turns: Turns,
     timers: BTreeSet<(Instant, ConnectionId)>,
     activity: Activity,
@@ -99,7 +103,7 @@ impl<P: Policy> Transport<P> {
 
     /// The cipher's key for one `epoch` of the packets that this end sends on a connection, or else receives.
     pub fn packet_key(&self, id: ConnectionId, sending: bool, epoch: u64) -> Option<[u8; 32]> {
-        self.entries.get(id).ok().map(|entry| entry.connection.packet_key(sending, epoch, &self.context))
+        self.entries.get(id).ok().map(|entry| entry.connection.handshake.packet_key(sending, epoch, &self.context))
     }
 
     /// Whether messages have come on the connection that no receive has taken.
@@ -128,9 +132,19 @@ impl<P: Policy> Transport<P> {
 
     /// Sends `len` bytes. They must not change until `op` is done or has failed.
     pub fn send(&mut self, id: ConnectionId, stream: Stream, len: u64, op: OpId) {
-        self.post(id, op, |connection, context| {
-            connection.send(connection::Send { stream, len, op, registered: false }, context)
-        });
+        self.post_send(id, connection::Send { stream, len, op, registered: false, division: None });
+    }
+
+    /// Like [`send`](Self::send), among shards whose connections for this one's bond are open.
+    pub fn send_divided(&mut self, id: ConnectionId, stream: Stream, division: Division, op: OpId) {
+        self.post_send(
+            id,
+            connection::Send { stream, len: division.len, op, registered: false, division: Some(division) },
+        );
+    }
+
+    fn post_send(&mut self, id: ConnectionId, send: connection::Send) {
+        self.post(id, send.op, |connection, context| connection.send(send, context));
     }
 
     /// Posts a receive for the stream's next message, of up to `capacity` bytes.

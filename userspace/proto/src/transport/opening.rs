@@ -3,13 +3,13 @@
 use super::Transport;
 use super::packets::QUANTUM;
 use super::table::Entry;
-use crate::connection::Connection;
+use crate::connection::{Connection, Handshake};
 use crate::ids::Token;
 use crate::key::key_check;
 use crate::limits::CONNECTIONS_MAX;
 use crate::policy::Policy;
 use crate::wire::Hello;
-use crate::{Address, ConnectionId, Discard, Event, Failure, Instant};
+use crate::{Address, Bond, ConnectionId, Discard, Event, Failure, Instant};
 
 /// However many peers there are, each keeps enough paths to route around a dead link.
 const PATHS_PER_PEER_MIN: usize = 8;
@@ -31,27 +31,39 @@ impl<P: Policy> Transport<P> {
         }
         let failure_of =
             |id| self.entries.get(id).map_or_else(|over| Some(&over.failure), |it| it.connection.failure());
-        match self.connection_to(peer) {
+        match self.connection_to(peer, None) {
             Some(id) if !failure_of(id).is_some_and(Failure::is_transient) => Ok(id),
-            _ => self.open(now, peer, false),
+            _ => self.open(now, peer, None, false),
         }
     }
 
+    /// A further shard's connection for `bond`, whichever end asked first. There is never a second, on which tickets would
+    /// start afresh while the first shard goes on.
+    pub fn join(&mut self, now: Instant, peer: &Address, bond: Bond) -> Result<ConnectionId, Failure> {
+        self.connection_to(peer, Some(bond)).map_or_else(|| self.open(now, peer, Some(bond), false), Ok)
+    }
+
+    /// The newest connection to `peer`, if there has been one.
+    pub fn connection_to(&self, peer: &Address, bond: Option<Bond>) -> Option<ConnectionId> {
+        self.by_endpoint.get(&(peer.identity.endpoint, bond)).map(|latest| latest.id)
+    }
+
     pub(super) fn on_hello(&mut self, now: Instant, hello: &Hello) -> Result<(), Discard> {
-        let endpoint = hello.from.identity.endpoint;
+        let endpoint = (hello.from.identity.endpoint, hello.bond);
         let latest = self.by_endpoint.get(&endpoint).copied();
         let is_new = latest.and_then(|latest| latest.peer_serial) < Some(hello.serial);
-        let is_for = |connection: &Connection<P>| match (connection.peer_token(), hello.echo) {
+        let is_for = |connection: &Connection<P>| match (connection.handshake.peer_token, hello.echo) {
             (Token(0), Token(0)) => is_new && !connection.is_closed(),
-            (Token(0), echo) => is_new && echo == connection.token(),
+            (Token(0), echo) => is_new && echo == connection.handshake.token,
             (peer_token, _) => peer_token == hello.token,
         };
         let id = match latest.map(|latest| latest.id) {
+            _ if hello.shard != self.context.settings.shard => return Err(Discard::Stray),
             Some(id) if self.entries.get(id).is_ok_and(|entry| is_for(&entry.connection)) => id,
-            earlier if is_new && hello.echo == Token(0) => {
+            earlier if is_new && hello.echo == Token(0) && earlier.and(hello.bond).is_none() => {
                 let cause = "it lost touch with this end, and has connected anew";
                 earlier.into_iter().for_each(|id| self.fail(id, Failure::PeerAbandoned { cause: cause.into() }));
-                self.open(now, &hello.from, true).map_err(|_| Discard::Stray)?
+                self.open(now, &hello.from, hello.bond, true).map_err(|_| Discard::Stray)?
             }
             _ => return Err(Discard::Stray),
         };
@@ -60,20 +72,27 @@ impl<P: Policy> Transport<P> {
         Ok(())
     }
 
-    fn open(&mut self, now: Instant, peer: &Address, accepted: bool) -> Result<ConnectionId, Failure> {
+    fn open(
+        &mut self,
+        now: Instant,
+        peer: &Address,
+        bond: Option<Bond>,
+        accepted: bool,
+    ) -> Result<ConnectionId, Failure> {
         if peer.identity.endpoint == self.context.address.identity.endpoint {
             return Err(Failure::OwnAddress);
         } else if self.entries.len() == CONNECTIONS_MAX {
             return Err(Failure::TooManyConnections);
         }
         let id = ConnectionId(self.entries.len() as u32);
-        let token = Token(self.seed.derive(b"token", id.0.into()));
+        let token = Token(self.seed.derive(b"token", u64::from(self.context.settings.shard) << 32 | u64::from(id.0)));
         self.bury_finished();
         self.share_out_paths();
-        let connection = Connection::new(now, id, *peer, token, (self.make_policy)(), &self.context);
+        let handshake = Handshake::new(*peer, token, bond, &self.context.settings);
+        let connection = Connection::new(now, id, handshake, (self.make_policy)(), &self.context);
         self.entries.push(Entry { connection, in_turn: false, deficit: QUANTUM, busy: false, armed: None });
         self.by_token.insert(token, id);
-        self.by_endpoint.entry(peer.identity.endpoint).or_insert(Latest { id, peer_serial: None }).id = id;
+        self.by_endpoint.entry((peer.identity.endpoint, bond)).or_insert(Latest { id, peer_serial: None }).id = id;
         self.context.events.push_back(Event::Opened { connection: id, peer: *peer, accepted });
         self.with(id, |_, _| {});
         // It must time out even if the link never has room for its first hello.
@@ -87,7 +106,7 @@ impl<P: Policy> Transport<P> {
     /// Keeps an endpoint whose peers come and go from growing. Until the next one comes, a failure can be looked into.
     fn bury_finished(&mut self) {
         for (id, entry) in self.entries.bury_finished() {
-            self.by_token.remove(&entry.connection.token());
+            self.by_token.remove(&entry.connection.handshake.token);
             entry.armed.into_iter().for_each(|armed| _ = self.timers.remove(&(armed, id)));
         }
     }

@@ -72,9 +72,8 @@ impl<P: Policy> Transport<P> {
         self.with(id, |_, _| {});
     }
 
-    /// The newest connection to `peer`, if there has been one.
-    pub fn connection_to(&self, peer: &Address) -> Option<ConnectionId> {
-        self.by_endpoint.get(&{ peer.identity.endpoint }).map(|latest| latest.id)
+    pub fn connection_class(&self, id: ConnectionId) -> Class {
+        self.entries.get(id).map_or(self.context.class, |entry| entry.connection.class())
     }
 
     /// Keeps a connection to the allowed paths while any of them is healthy.

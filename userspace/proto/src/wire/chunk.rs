@@ -7,7 +7,7 @@ use crate::SocketId;
 use crate::ids::{PacketNumber, Token};
 use crate::limits::SOCKETS_MAX;
 
-/// The header's lane for chunks.
+/// Set in a chunk's lane.
 pub(crate) const CHUNK_LANE: u8 = 1;
 
 /// Set in a chunk's packet number, which keeps its cipher's nonces apart from the datagram lane's.
@@ -46,9 +46,9 @@ pub(crate) struct ChunkHeader {
 
 impl ChunkHeader {
     /// A data frame must follow.
-    pub fn write(&self, out: &mut Writer, token: Token, class: u8) {
+    pub fn write(&self, out: &mut Writer, token: Token, class: u8, lane: u8) {
         let header = Header::new(Kind::Frames, token, PacketNumber(CHUNK_BIT | self.number), false);
-        Header { lane: CHUNK_LANE, class, ..header }.write(out);
+        Header { lane: lane | CHUNK_LANE, class, ..header }.write(out);
         Receipt { socket: self.socket, number: self.previous }.write(out);
         self.receipt.unwrap_or(Receipt { socket: SocketId(0), number: 0 }).write(out);
     }

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::{Ack, HEADER, Reader, Receipt, Writer};
-use crate::Target;
 use crate::ids::{MessageId, Sequence, Stream};
 use crate::limits::{CAUSE_MAX, CUT, EAGER_MAX, MESSAGE_MAX};
+use crate::{Division, Target};
 
 const PADDING: u8 = 0;
 const DATA: u8 = 1;
@@ -22,6 +22,8 @@ const TARGET: u8 = 11;
 const SETTLED: u8 = 12;
 const ABANDON: u8 = 13;
 const RECEIPT: u8 = 14;
+const DIVIDE: u8 = 15;
+const ACCEPT: u8 = 16;
 
 const EAGER: u8 = 1;
 
@@ -76,6 +78,10 @@ pub(crate) enum Control {
     /// All of the message arrived, and no write of it is still on its way.
     Settled(MessageId),
     Receipt(Receipt),
+    /// The message is only the first range of this one, and waits to be accepted.
+    Divide(MessageId, Division),
+    /// The divided message has a receive that holds it.
+    Accept(MessageId),
 }
 
 #[derive(Debug)]
@@ -163,6 +169,13 @@ impl Control {
                 out.u16(generation);
             }),
             Self::Receipt(receipt) => out.frame(RECEIPT, |out| receipt.write(out)),
+            Self::Divide(id, Division { len, shards, ticket }) => out.frame(DIVIDE, |out| {
+                write_id(out, id);
+                out.u48(len);
+                out.u32(shards);
+                out.u32(ticket);
+            }),
+            Self::Accept(id) => out.frame(ACCEPT, |out| write_id(out, id)),
             Self::Settled(id) => out.frame(SETTLED, |out| write_id(out, id)),
         }
     }
@@ -251,6 +264,12 @@ impl<'a> Frames<'a> {
             }
             SETTLED => control(Control::Settled(read_id(body)?)),
             RECEIPT => control(Control::Receipt(Receipt::parse(body)?)),
+            DIVIDE => {
+                let (id, len) = (read_id(body)?, body.u48().filter(|&len| len <= MESSAGE_MAX)?);
+                let (shards, ticket) = (body.u32().filter(|&shards| shards != 0)?, body.u32()?);
+                control(Control::Divide(id, Division { len, shards, ticket }))
+            }
+            ACCEPT => control(Control::Accept(read_id(body)?)),
             _ => Frame::Unknown,
         })
     }

@@ -2,7 +2,8 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use super::{HEADER, Header, Kind, Reader, Writer};
+use super::{HEADER, Header, Kind, Reader, SHARD_SHIFT, Writer};
+use crate::Bond;
 use crate::address::{Address, Identity, Rail};
 use crate::ids::{PacketNumber, Token};
 use crate::key::{Key, Secret};
@@ -21,7 +22,11 @@ pub(crate) struct Hello {
     pub echo: Token,
     /// The sender has seen its own token echoed, and needs no reply.
     pub confirmed: bool,
-    pub lanes: u8,
+    /// The shard that it is from and for, and how many the sender has.
+    pub shard: u8,
+    pub shards: u8,
+    /// Every shard but the first has one.
+    pub bond: Option<Bond>,
     pub max_datagram: u16,
     pub credit: u32,
     pub receive_buffer: u32,
@@ -55,7 +60,9 @@ fn mask(secret: Secret, key: &Key, token: Token) -> Secret {
 impl Hello {
     pub fn write(&self, out: &mut Writer, to: &Address, job: Option<&Key>) {
         let (key, from) = (Key::of_endpoint(job, &to.identity.secret), self.from.identity);
-        Header::new(Kind::Hello, Token(to.identity.endpoint), PacketNumber(0), false).write(out);
+        let bond = PacketNumber(self.bond.map_or(0, |bond| bond.0));
+        let header = Header::new(Kind::Hello, Token(to.identity.endpoint), bond, false);
+        Header { lane: self.shard << SHARD_SHIFT, ..header }.write(out);
         write_rail(out, self.from.main());
         out.u64(from.endpoint);
         out.u16(from.key_check);
@@ -63,7 +70,7 @@ impl Hello {
         out.u32(self.serial);
         out.u64(self.token.0);
         out.u64(self.echo.0);
-        out.bytes(&[if self.confirmed { CONFIRMED } else { 0 }, self.lanes]);
+        out.bytes(&[if self.confirmed { CONFIRMED } else { 0 }, self.shards]);
         out.u16(self.max_datagram);
         out.u32(self.credit);
         out.u32(self.receive_buffer);
@@ -83,16 +90,32 @@ impl Hello {
         if !key.verifies(PROOF_LABEL, signed, proof) && !cfg!(fuzzing) {
             return None;
         }
+        let header = Header::parse(signed).ok()?;
+        let bond = Some(Bond(header.number.0)).filter(|bond| bond.0 != 0);
+        let shard = Some(header.lane >> SHARD_SHIFT).filter(|&shard| bond.is_some() == (shard > 0))?;
         let mut input = Reader::new(signed.get(HEADER..)?);
         let (main, endpoint, key_check) = (read_rail(&mut input)?, input.u64()?, input.u16()?);
         let (presence_port, serial) = (input.u16()?, input.u32()?);
         let (token, echo) = (Token(input.u64().filter(|&token| token != 0)?), Token(input.u64()?));
-        let (confirmed, lanes) = (input.u8()? & CONFIRMED != 0, input.u8().filter(|&lanes| lanes > 0)?);
+        let (confirmed, shards) = (input.u8()? & CONFIRMED != 0, input.u8().filter(|&shards| shards > shard)?);
         let max_datagram = input.u16().filter(|&size| usize::from(size) >= DATAGRAM_MIN)?;
         let (credit, receive_buffer, secret) = (input.u32()?, input.u32()?, mask(input.array()?, &key, token));
         let further = Some(input.u8().unwrap_or(0)).filter(|&count| usize::from(count) < RAILS_MAX)?;
         let further_rails: Vec<_> = (0..further).map(|_| read_rail(&mut input)).collect::<Option<_>>()?;
         let from = Address::new(main, &further_rails, presence_port, Identity { endpoint, secret, key_check });
-        Some(Self { from, token, echo, confirmed, lanes, max_datagram, credit, receive_buffer, serial, further_rails })
+        Some(Self {
+            from,
+            token,
+            echo,
+            confirmed,
+            shard,
+            shards,
+            bond,
+            max_datagram,
+            credit,
+            receive_buffer,
+            serial,
+            further_rails,
+        })
     }
 }

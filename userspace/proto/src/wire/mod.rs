@@ -38,6 +38,15 @@ const SEALED: u8 = 2;
 const FLAGS_AT: usize = 2;
 const CLASS_SHIFT: u8 = 5;
 
+/// The byte at this offset, shifted right by so many bits, is the shard that a packet is for.
+pub const SHARD_AT: usize = 3;
+pub const SHARD_SHIFT: u8 = 1;
+
+#[inline]
+pub fn shard_of(packet: &[u8]) -> usize {
+    packet.get(SHARD_AT).map_or(0, |lane| usize::from(lane >> SHARD_SHIFT))
+}
+
 /// Appends the trailer to the first `len` bytes of `buffer`, and returns the datagram's length.
 pub fn seal(buffer: &mut [u8], len: usize) -> usize {
     seal_with(buffer, len, &[])
@@ -98,6 +107,7 @@ pub(crate) struct Header {
     /// Asks for an acknowledgement at once, with a delay sample for this packet.
     pub ack_now: bool,
     pub class: u8,
+    /// The shard, and below it the bit of a chunk.
     pub lane: u8,
     /// The receiver's token; in a hello, its endpoint id.
     pub token: Token,

@@ -51,7 +51,9 @@ fn hello() -> Hello {
         token: Token(0x33),
         echo: Token(0x44),
         confirmed: true,
-        lanes: 1,
+        shard: 0,
+        shards: 1,
+        bond: None,
         max_datagram: 1472,
         credit: 1 << 20,
         receive_buffer: 4 << 20,
@@ -114,7 +116,9 @@ fn further_rails_follow_a_hellos_fields_and_complete_its_address() {
 fn a_hello_with_impossible_limits_is_refused() {
     for bad in [
         Hello { token: Token(0), ..hello() },
-        Hello { lanes: 0, ..hello() },
+        Hello { shards: 0, ..hello() },
+        Hello { shard: 1, shards: 2, ..hello() },
+        Hello { bond: Some(crate::Bond(7)), ..hello() },
         Hello { max_datagram: 1199, ..hello() },
         Hello { further_rails: vec![hello().from.main(); RAILS_MAX], ..hello() },
     ] {
@@ -171,6 +175,11 @@ fn controls_have_their_golden_bytes() {
             "0b 2000  01000000 02000000 03000000  0400000000000000 050000000000 06000000 0700",
         ),
         (Control::Settled(ID), "0c 0c00  01000000 02000000 03000000"),
+        (
+            Control::Divide(ID, crate::Division { len: 4, shards: 5, ticket: 6 }),
+            "0f 1a00  01000000 02000000 03000000  040000000000 05000000 06000000",
+        ),
+        (Control::Accept(ID), "10 0c00  01000000 02000000 03000000"),
         (Control::Demand(demand), "06 2000  0400000000000000 0300000000000000 0200000000000000 0100000000000000"),
     ] {
         assert_eq!(written(|out| control.write(out, &[])), hex(text));

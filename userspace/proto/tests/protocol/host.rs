@@ -5,7 +5,10 @@ use std::ops::Range;
 
 use braid_proto::limits::{CUT, EAGER_MAX};
 use braid_proto::policy::Builtin;
-use braid_proto::{Address, ConnectionId, Event, Failure, Instant, OpId, Placement, SocketId, StashId, Transport};
+use braid_proto::{
+    Address, Bond, ConnectionId, Division, Event, Failure, Instant, OpId, Placement, SocketId, StashId, Stream,
+    Transport,
+};
 
 pub struct Operation {
     /// Empty if the network carries no payloads.
@@ -18,6 +21,9 @@ pub struct Operation {
 
 pub struct Host {
     pub transport: Transport<Builtin>,
+    pub shard: usize,
+    pub bonds: Vec<Bond>,
+    pub divided: Vec<(OpId, Stream, Division)>,
     pub operations: Vec<Operation>,
     pub stashes: HashMap<StashId, Vec<u8>>,
     /// By connection: the peer, and whether it called first.
@@ -35,9 +41,12 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn new(transport: Transport<Builtin>) -> Self {
+    pub fn new(shard: usize, transport: Transport<Builtin>) -> Self {
         Self {
             transport,
+            shard,
+            bonds: Vec::new(),
+            divided: Vec::new(),
             operations: Vec::new(),
             stashes: HashMap::new(),
             peers: Vec::new(),
@@ -73,6 +82,12 @@ impl Host {
                 Event::Ended { failure, .. } => {
                     self.nic = None;
                     self.ended.push((now, failure));
+                }
+                Event::Bonded { bond, .. } => self.bonds.push(bond),
+                Event::Divided { op, stream, division, .. } => {
+                    let capacity = std::mem::replace(&mut self.unfinished(op).capacity, division.first_len());
+                    assert!(division.len <= capacity, "{op:?} was divided twice, or past its end");
+                    self.divided.push((op, stream, division));
                 }
                 Event::Overdue { since, .. } => self.overdue_since = Some(since),
                 Event::DropCarrier { .. } => self.nic = None,

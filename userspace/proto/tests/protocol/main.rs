@@ -14,5 +14,6 @@ mod matching;
 mod net;
 mod reopening;
 mod routes;
+mod shards;
 mod sharing;
 mod sockets;

@@ -129,7 +129,7 @@ impl Net {
             let mut settings = Settings::new(ip, 4000, std::array::from_fn(|_| rng.u8(..)));
             settings.peer_timeout = TIMEOUT;
             adjust(index, &mut settings);
-            Host::new(Transport::new(settings, move || Builtin::new(cc, lb)))
+            Host::new(settings.shard.into(), Transport::new(settings, move || Builtin::new(cc, lb)))
         };
         Self {
             now: Instant::from_nanos(1 << 60),
@@ -363,7 +363,8 @@ impl Net {
             let (peer, _) = host.peers[transmit.connection.index()];
             let (carrier, write) =
                 (transmit.carried.then(|| host.nic.expect("it sends on a dropped carrier")), transmit.write);
-            let Some(to) = self.hosts.iter().position(|host| host.transport.address() == peer) else { continue };
+            let is_peer = |host: &Host| host.transport.address() == peer && host.shard == wire::shard_of(&bytes);
+            let Some(to) = self.hosts.iter().position(is_peer) else { continue };
             let len = transmit.body_len() + TRAILER;
             let socket = transmit.socket.map(|id| (id, self.sockets[&(from, id)].serial));
             let path = socket.map_or(transmit.path, |(_, serial)| PathId(serial as u8));

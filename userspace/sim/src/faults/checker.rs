@@ -142,6 +142,7 @@ impl<'a> Checker<'a> {
         match event {
             Event::Opened { .. } | Event::Ended { .. } => Ok(()),
             Event::Overdue { .. } => Ok(()),
+            Event::Bonded { .. } | Event::Divided { .. } => unreachable!("no host has several shards"),
             Event::Dial { .. } | Event::HangUp { .. } => unreachable!("no host has TCP"),
             Event::Placed { .. } | Event::Told { .. } | Event::DropCarrier { .. } => unreachable!("no host has RDMA"),
             Event::Place { op, offset, packet: part } => {

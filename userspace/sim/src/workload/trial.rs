@@ -139,6 +139,7 @@ impl Application for Traffic<'_> {
             Event::Opened { .. } | Event::Ended { .. } | Event::Stash { .. } | Event::Release { .. } => {}
             Event::Overdue { .. } => {}
             Event::Dial { .. } | Event::HangUp { .. } => unreachable!("no host has TCP"),
+            Event::Bonded { .. } | Event::Divided { .. } => unreachable!("no host has several shards"),
             Event::Placed { .. } | Event::Told { .. } | Event::DropCarrier { .. } => unreachable!("no host has RDMA"),
         }
     }

@@ -1,11 +1,12 @@
 //! Opening sockets for the TCP link, to the same port that shows a peer's presence.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use braid_link::{Descriptor, Outlet};
-use braid_proto::{Address, Rail, public_name, socket_pass};
+use braid_proto::{Address, public_name, socket_pass};
 use mio::Token;
 use mio::unix::SourceFd;
 use nix::errno::Errno;
@@ -14,17 +15,27 @@ use slab::Slab;
 
 use super::DIALLER;
 use super::socket::{Counted, Sockets};
-use crate::engine::streams::is_tunnel;
 
 /// A connection that the peer's kernel has not accepted by then may be on a dead path. TCP's own repeat would take the same.
 const CONNECT_LIMIT: Duration = Duration::from_millis(900);
 
-/// What every route carries. TCP finds a hop that drops more only by ICMP, and a peer's datagrams have no other way.
-const TUNNEL_SEGMENT: u32 = braid_proto::limits::DATAGRAM_MIN as u32;
+/// A socket that a shard wants.
+#[derive(Clone)]
+pub(in crate::engine) struct Call {
+    pub shard: usize,
+    pub outlet: Outlet,
+    pub peer: Address,
+    /// Which of this end's NICs, and the peer's address on it.
+    pub nic: usize,
+    pub ip: IpAddr,
+    /// A limit on the size of TCP's segments.
+    pub segment: Option<u32>,
+    /// The only source ports that will do.
+    pub ports: Option<Arc<[u16]>>,
+}
 
 struct Dial {
-    outlet: Outlet,
-    peer: Address,
+    call: Call,
     stream: Counted,
     /// None once it is accepted. A stopped peer is waited for, since more calls would fill its backlog.
     deadline: Option<Instant>,
@@ -34,19 +45,20 @@ struct Dial {
 pub(super) struct Dialler {
     dials: Slab<Dial>,
     /// With the socket, unless it could not be opened.
-    pub ended: Vec<(Outlet, Option<Descriptor>)>,
+    pub ended: Vec<(Call, Option<Descriptor>)>,
 }
 
 impl Dialler {
-    /// A peer's sockets are dealt out to the NICs that both ends have.
-    pub fn dial(&mut self, now: Instant, outlet: Outlet, peer: Address, rails: &[Rail], sockets: &Sockets) {
-        let nic = usize::from(outlet.number) % rails.len().min(sockets.nics.len()).max(1);
-        let to = rails.get(nic).zip(peer.presence_port()).map(|(rail, port)| SocketAddr::new(rail.ip, port));
-        let token = Token(DIALLER + self.dials.vacant_key());
-        let segment = is_tunnel(outlet).then_some(TUNNEL_SEGMENT);
-        match to.and_then(|to| sockets.connect(SockType::Stream, segment, nic, to, token).ok()) {
-            Some(stream) => _ = self.dials.insert(Dial { outlet, peer, stream, deadline: Some(now + CONNECT_LIMIT) }),
-            None => self.ended.push((outlet, None)),
+    pub fn dial(&mut self, now: Instant, call: Call, sockets: &Sockets) {
+        let (token, ports) = (Token(DIALLER + self.dials.vacant_key()), call.ports.as_deref());
+        let connect = |port| {
+            sockets
+                .connect(SockType::Stream, call.segment, (call.nic, ports), SocketAddr::new(call.ip, port), token)
+                .ok()
+        };
+        match call.peer.presence_port().and_then(connect) {
+            Some(stream) => _ = self.dials.insert(Dial { call, stream, deadline: Some(now + CONNECT_LIMIT) }),
+            None => self.ended.push((call, None)),
         }
     }
 
@@ -55,13 +67,14 @@ impl Dialler {
         let (descriptor, mut name) = (dial.stream.socket.as_raw_fd(), [0; 8]);
         let is_peer = match recv(descriptor, &mut name, MsgFlags::empty()) {
             Err(Errno::EAGAIN) => return,
-            count => count == Ok(name.len()) && u64::from_le_bytes(name) == public_name(&dial.peer),
+            count => count == Ok(name.len()) && u64::from_le_bytes(name) == public_name(&dial.call.peer),
         };
+        let greeting = [&socket_pass(&dial.call.peer)[..], &[dial.call.shard as u8]].concat();
         let is_open = is_peer
-            && send(descriptor, &socket_pass(&dial.peer), MsgFlags::MSG_NOSIGNAL).is_ok()
+            && send(descriptor, &greeting, MsgFlags::MSG_NOSIGNAL).is_ok()
             && sockets.registry.deregister(&mut SourceFd(&descriptor)).is_ok();
-        let Dial { outlet, stream, .. } = self.dials.remove(token.0 - DIALLER);
-        self.ended.push((outlet, is_open.then_some(stream.socket)));
+        let Dial { call, stream, .. } = self.dials.remove(token.0 - DIALLER);
+        self.ended.push((call, is_open.then_some(stream.socket)));
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -71,12 +84,12 @@ impl Dialler {
     pub fn on_timeout(&mut self, now: Instant) {
         self.dials.retain(|_, dial| {
             let goes_on = dial.deadline.take_if(|deadline| *deadline <= now).is_none() || dial.stream.is_accepted();
-            self.ended.extend((!goes_on).then_some((dial.outlet, None)));
+            self.ended.extend((!goes_on).then(|| (dial.call.clone(), None)));
             goes_on
         });
     }
 
-    pub fn forget(&mut self, peer: u32) {
-        self.dials.retain(|_, dial| dial.outlet.peer != peer);
+    pub fn forget(&mut self, shard: usize, peer: u32) {
+        self.dials.retain(|_, dial| (dial.call.shard, dial.call.outlet.peer) != (shard, peer));
     }
 }

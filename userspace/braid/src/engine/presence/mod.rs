@@ -12,6 +12,7 @@ mod socket;
 
 use std::collections::HashMap;
 use std::io;
+use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -21,6 +22,7 @@ use braid_link::{Descriptor, LinkInfo, Outlet};
 use braid_proto::{Address, ConnectionId, Rail};
 use mio::{Events, Poll, Token, Waker};
 
+pub(super) use self::dialler::Call;
 use self::dialler::Dialler;
 use self::probe::Probe;
 use self::responder::Responder;
@@ -46,14 +48,13 @@ pub(super) enum Notice {
     Overdue(ConnectionId, Vec<Rail>),
     StillOverdue(ConnectionId),
     Ended(ConnectionId),
-    /// Open this socket to the peer that has these NICs.
-    Dial(Outlet, Address, Vec<Rail>),
-    /// It has ended, and needs no socket to say so.
-    Finished(ConnectionId),
+    Dial(Call),
+    /// This shard's connection has ended, and needs no socket to say so.
+    Finished(usize, ConnectionId),
     Stop,
 }
 
-/// What the monitor tells the engine.
+/// What the monitor tells a shard.
 pub(crate) enum Report {
     /// Of a peer that is overdue, or of any that is gone.
     Presence(ConnectionId, Presence),
@@ -77,17 +78,23 @@ pub(super) struct Monitor {
     notices: mpsc::Receiver<Notice>,
     responder: Responder,
     nics: Vec<LinkInfo>,
+    ports: Option<RangeInclusive<u16>>,
 }
 
 impl Monitor {
-    pub fn new(own: &Address, nics: Vec<LinkInfo>, listener: Listener) -> io::Result<(Self, Notices)> {
+    pub fn new(
+        own: &Address,
+        nics: Vec<LinkInfo>,
+        listener: Listener,
+        ports: Option<RangeInclusive<u16>>,
+    ) -> io::Result<(Self, Notices)> {
         let (poll, (sender, notices)) = (Poll::new()?, mpsc::channel());
         let waker = Waker::new(poll.registry(), WAKER)?;
         let responder = Responder::new(own, listener, poll.registry())?;
-        Ok((Self { poll, notices, responder, nics }, Notices(sender, Arc::new(waker))))
+        Ok((Self { poll, notices, responder, nics, ports }, Notices(sender, Arc::new(waker))))
     }
 
-    pub fn start(self, report: impl FnMut(Report) + Send + 'static) -> io::Result<JoinHandle<()>> {
+    pub fn start(self, report: impl FnMut(usize, Report) + Send + 'static) -> io::Result<JoinHandle<()>> {
         thread::Builder::new().name("braid-presence".into()).spawn(move || {
             if let Err(cause) = self.run(report) {
                 tracing::warn!("a dead or stopped peer will look like a silent host from now on: {cause}");
@@ -95,8 +102,13 @@ impl Monitor {
         })
     }
 
-    fn run(mut self, mut report: impl FnMut(Report)) -> io::Result<()> {
-        let sockets = Sockets { registry: self.poll.registry().try_clone()?, nics: self.nics, open: Rc::default() };
+    fn run(mut self, mut report: impl FnMut(usize, Report)) -> io::Result<()> {
+        let sockets = Sockets {
+            registry: self.poll.registry().try_clone()?,
+            nics: self.nics,
+            ports: self.ports,
+            open: Rc::default(),
+        };
         let (mut events, mut probes) = (Events::with_capacity(64), HashMap::<ConnectionId, Probe>::new());
         let mut dialler = Dialler::default();
         loop {
@@ -127,18 +139,18 @@ impl Monitor {
                     }
                     Notice::StillOverdue(id) => probes.get_mut(&id).into_iter().for_each(|it| it.ask(now, &sockets)),
                     Notice::Ended(id) => _ = probes.remove(&id),
-                    Notice::Dial(outlet, peer, rails) => dialler.dial(now, outlet, peer, &rails, &sockets),
-                    Notice::Finished(id) => dialler.forget(id.0),
+                    Notice::Dial(call) => dialler.dial(now, call, &sockets),
+                    Notice::Finished(shard, id) => dialler.forget(shard, id.0),
                     Notice::Stop => return Ok(()),
                 }
             }
             for (&id, probe) in &mut probes {
                 probe.on_timeout(now);
-                probe.take_news().into_iter().for_each(|presence| report(Report::Presence(id, presence)));
+                probe.take_news().into_iter().for_each(|presence| report(0, Report::Presence(id, presence)));
             }
             dialler.on_timeout(now);
-            dialler.ended.drain(..).for_each(|(outlet, socket)| report(Report::Dialled(outlet, socket)));
-            self.responder.admitted.drain(..).map(Report::Accepted).for_each(&mut report);
+            dialler.ended.drain(..).for_each(|(call, socket)| report(call.shard, Report::Dialled(call.outlet, socket)));
+            self.responder.admitted.drain(..).for_each(|(shard, socket)| report(shard, Report::Accepted(socket)));
         }
     }
 }

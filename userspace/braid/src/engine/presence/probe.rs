@@ -152,7 +152,7 @@ impl Probe {
     }
 
     fn connect(&self, kind: SockType, port: u16, sockets: &Sockets) -> io::Result<Counted> {
-        sockets.connect(kind, None, self.rail, SocketAddr::new(self.rails[self.rail].ip, port), self.token)
+        sockets.connect(kind, None, (self.rail, None), SocketAddr::new(self.rails[self.rail].ip, port), self.token)
     }
 
     fn on_no_answer(&mut self) {

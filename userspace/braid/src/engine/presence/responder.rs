@@ -20,8 +20,8 @@ pub(super) struct Responder {
     pass: [u8; 16],
     listeners: Vec<Descriptor>,
     callers: Slab<Descriptor>,
-    /// Sockets for the TCP link.
-    pub admitted: Vec<Descriptor>,
+    /// Sockets for the TCP link, each with its shard.
+    pub admitted: Vec<(usize, Descriptor)>,
 }
 
 /// The token of every listener. Those of the callers follow it.
@@ -37,13 +37,13 @@ impl Responder {
 
     pub fn on_ready(&mut self, token: Token, registry: &Registry) {
         let Some(place) = token.0.checked_sub(LISTENERS.0 + 1) else { return self.answer(registry) };
-        let mut said = [0; 16];
+        let mut said = [0; 17];
         while let Some(descriptor) = self.callers.get(place).map(AsRawFd::as_raw_fd) {
             match recv(descriptor, &mut said, MsgFlags::empty()) {
                 Err(Errno::EAGAIN) => return,
                 Ok(1) if said[0] == HOLD && self.callers.len() <= socket::budget() => {}
-                Ok(16) if said == self.pass && registry.deregister(&mut SourceFd(&descriptor)).is_ok() => {
-                    self.admitted.push(self.callers.remove(place));
+                Ok(17) if said[..16] == self.pass && registry.deregister(&mut SourceFd(&descriptor)).is_ok() => {
+                    self.admitted.push((said[16].into(), self.callers.remove(place)));
                 }
                 _ => drop(self.callers.remove(place)),
             }

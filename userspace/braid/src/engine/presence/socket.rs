@@ -25,6 +25,9 @@ const KEEP_ALIVE_COUNT: u32 = 5;
 /// A port that the kernel finds free on one NIC may be taken on another.
 const ATTEMPTS: usize = 8;
 
+/// Source ports that are tried for one connection. A port serves many, but only one to each peer.
+const SOURCES_TRIED: usize = 32;
+
 /// How many connections are held in each direction. The rest of the descriptors are the application's.
 pub(in crate::engine) fn budget() -> usize {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(limit, _)| (limit / 16) as usize)
@@ -109,6 +112,8 @@ pub(super) fn watch(socket: &Descriptor, token: Token, registry: &Registry) -> i
 pub(super) struct Sockets {
     pub registry: Registry,
     pub nics: Vec<LinkInfo>,
+    /// Where source ports come from, if the user has said.
+    pub ports: Option<RangeInclusive<u16>>,
     /// Each socket has a clone.
     pub open: Rc<()>,
 }
@@ -139,23 +144,34 @@ impl Sockets {
         self.start(open(AddressFamily::Unix, SockType::Stream)?, &local_address(name)?, token)
     }
 
-    /// `segment` limits the size of TCP's.
+    /// `segment` limits the size of TCP's. It leaves by one of the NICs, and from one of `chosen` ports if there are any.
+    /// Otherwise TCP's source is in the user's range while that has one free.
     pub fn connect(
         &self,
         kind: SockType,
         segment: Option<u32>,
-        nic: usize,
+        (nic, chosen): (usize, Option<&[u16]>),
         to: SocketAddr,
         token: Token,
     ) -> io::Result<Counted> {
-        let nic = &self.nics[nic];
-        let socket = open_at(nic, kind)?;
-        // Otherwise each connection would take a port of the host's to itself.
-        setsockopt(&socket, sockopt::IpBindAddressNoPort, &true)?;
-        segment.map_or(Ok(()), |segment| setsockopt(&socket, sockopt::TcpMaxSeg, &segment))?;
-        nic.tie(&socket, to.ip())?;
-        bind(&socket, nic, 0)?;
-        self.start(socket, &SockaddrStorage::from(to), token)
+        let range = self.ports.clone().filter(|_| kind == SockType::Stream);
+        let mut sources: Vec<u16> = chosen.map_or_else(|| range.into_iter().flatten().collect(), <[u16]>::to_vec);
+        fastrand::shuffle(&mut sources);
+        sources.truncate(SOURCES_TRIED);
+        sources.extend(chosen.is_none().then_some(0));
+        let attempt = |port| {
+            let (nic, socket) = (&self.nics[nic], open_at(&self.nics[nic], kind)?);
+            // Otherwise each connection would take a port of the host's to itself.
+            setsockopt(&socket, sockopt::IpBindAddressNoPort, &true)?;
+            setsockopt(&socket, sockopt::ReuseAddr, &(port != 0))?;
+            segment.map_or(Ok(()), |segment| setsockopt(&socket, sockopt::TcpMaxSeg, &segment))?;
+            nic.tie(&socket, to.ip())?;
+            bind(&socket, nic, port)?;
+            let to = if chosen.is_some() { braid_link::label_flow(&socket, port, to)? } else { to };
+            self.start(socket, &SockaddrStorage::from(to), token)
+        };
+        let none = Err(io::ErrorKind::AddrInUse.into());
+        sources.into_iter().fold(none, |outcome, port| outcome.or_else(|_| attempt(port)))
     }
 
     fn start(&self, socket: Descriptor, to: &dyn SockaddrLike, token: Token) -> io::Result<Counted> {

@@ -1,35 +1,24 @@
 //! Doing what the protocol asks.
 
-use std::time::Instant;
-
-use braid_proto::policy::Policy;
-use braid_proto::{ConnectionId, Event, OpId};
+use braid_proto::{ConnectionId, Event, Failure, OpId};
 
 use super::State;
-use super::sockets::{Request, outlet};
 use crate::Result;
+use crate::engine::links::LinkEvent;
 use crate::engine::presence::Notice;
 
-/// What needs the RDMA link, or must not overtake something that does. These wait while the link is handing out packets.
-pub(super) enum Errand {
-    AddPeer(ConnectionId),
-    RemovePeer(ConnectionId),
-    Restart(ConnectionId, &'static str),
-    Note(ConnectionId, Vec<u8>),
+/// What needs the links, or must not overtake something that does. These wait while a link is handing out packets.
+pub(in crate::engine) enum Errand {
+    Tell(LinkEvent),
     Finish(OpId, Result<usize>),
 }
 
-impl<P: Policy> State<P> {
+impl State {
     /// `received` is the packet that the protocol was last given.
     #[inline]
-    pub(super) fn apply_events(&mut self, received: &[u8]) {
-        loop {
-            while let Some(event) = self.transport.poll_event() {
-                self.apply(event, received);
-            }
-            if self.offload.is_lent() || !self.run_errand() {
-                return;
-            }
+    pub(in crate::engine) fn apply_events(&mut self, received: &[u8]) {
+        while let Some(event) = self.transport.poll_event() {
+            self.apply(event, received);
         }
     }
 
@@ -40,62 +29,44 @@ impl<P: Policy> State<P> {
             Event::Stash { stash, total, offset, packet } => self.memory.stash(stash, total, offset, &received[packet]),
             Event::Unstash { stash, op, range } => self.memory.unstash(stash, op, range),
             Event::Release { stash } => self.memory.release(stash),
-            Event::Done { op, len } if self.errands.is_empty() => self.finish(op, Ok(len as usize)),
+            Event::Done { op, len } if self.errands.is_empty() && self.memory.lease(op).is_none() => {
+                self.memory.finish(op, Ok(len as usize));
+            }
             Event::Done { op, len } => self.errands.push_back(Errand::Finish(op, Ok(len as usize))),
             Event::Failed { op, connection, failure } => {
                 self.peers.on_failed(connection);
+                self.on_range_failed(connection, &failure);
                 self.errands.push_back(Errand::Finish(op, Err(self.peers.error(connection, failure))));
             }
             Event::Opened { connection, peer, accepted } => {
-                self.has_outcome = true;
-                self.peers.on_opened(connection, peer, accepted);
-                self.monitor.send(Notice::Opened(connection, peer));
-                if !self.local.on_opened(connection, peer, &mut self.transport) {
-                    self.errands.push_back(Errand::AddPeer(connection));
-                }
-                self.streams.on_opened(connection);
+                self.peers.on_opened(connection, peer, accepted && self.is_first());
+                self.tell_monitor(Notice::Opened(connection, peer));
+                self.tell_links(LinkEvent::Opened(connection));
             }
-            Event::Ended { connection, failure } => {
-                self.has_outcome = true;
-                self.peers.on_ended(connection, failure);
-                self.monitor.send(Notice::Ended(connection));
-                self.ending.push(connection);
-                self.errands.push_back(Errand::RemovePeer(connection));
-            }
-            Event::Overdue { connection, since } => self.on_overdue(connection, since),
-            Event::Dial { connection, socket } => {
-                self.socket_requests.push_back(Request::Dial(outlet(connection, socket)))
-            }
-            Event::HangUp { connection, socket } => {
-                self.socket_requests.push_back(Request::HangUp(outlet(connection, socket)))
-            }
-            Event::Told { connection, note } => self.errands.push_back(Errand::Note(connection, note)),
-            Event::DropCarrier { connection, why } => self.errands.push_back(Errand::Restart(connection, why)),
+            Event::Bonded { connection, bond, shards } => self.on_bonded(connection, bond, shards.into()),
+            Event::Divided { op, connection, stream, division } => self.on_divided(op, connection, stream, division),
+            Event::Ended { connection, failure } => self.on_ended(connection, failure),
+            Event::Overdue { connection, since } if self.is_first() => self.on_overdue(connection, since),
+            Event::Overdue { .. } => {}
+            Event::Dial { connection, socket } => self.tell_links(LinkEvent::Dial(connection, socket)),
+            Event::HangUp { connection, socket } => self.tell_links(LinkEvent::HangUp(connection, socket)),
+            Event::Told { connection, note } => self.tell_links(LinkEvent::Told(connection, note)),
+            Event::DropCarrier { connection, why } => self.tell_links(LinkEvent::DropCarrier(connection, why)),
         }
     }
 
-    /// Runs one errand, or follows one of the link's notices. False if there was neither.
-    fn run_errand(&mut self) -> bool {
-        match self.errands.pop_front() {
-            Some(Errand::AddPeer(id)) => self.offload.add_peer(id, &mut self.transport),
-            Some(Errand::RemovePeer(id)) => self.offload.remove_peer(id),
-            Some(Errand::Restart(id, why)) => self.offload.restart(id, why),
-            Some(Errand::Note(id, note)) => self.offload.on_note(id, &note, &mut self.transport),
-            Some(Errand::Finish(op, result)) => {
-                // The peer may still be taking this message, and must not get what its owner writes there next.
-                if let (Some(rdma), Some(_), Err(_)) = (&mut self.offload.rdma, self.memory.lease(op), &result) {
-                    rdma.drain(Instant::now());
-                }
-                self.finish(op, result);
-            }
-            None => return self.offload.follow_notice(self.now, &mut self.transport, &self.peers),
-        }
-        true
+    fn on_ended(&mut self, id: ConnectionId, failure: Failure) {
+        self.unbond(id, &failure);
+        self.peers.on_ended(id, failure);
+        self.tell_monitor(Notice::Ended(id));
+        self.ending.push(id);
+        self.tell_links(LinkEvent::Ended(id));
     }
 
-    fn finish(&mut self, op: OpId, result: Result<usize>) {
-        self.has_outcome = true;
-        self.memory.take_lease(op).into_iter().for_each(|lease| self.offload.recycle(lease.memory));
-        self.memory.finish(op, result);
+    /// The first shard watches the peers for all.
+    fn tell_monitor(&self, notice: Notice) {
+        if self.is_first() {
+            self.monitor.send(notice);
+        }
     }
 }

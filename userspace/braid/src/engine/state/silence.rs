@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use braid_proto::policy::Policy;
 use braid_proto::{ConnectionId, Failure, Instant, PeerState};
 
-use super::State;
+use super::{State, Task};
 use crate::Presence;
 use crate::engine::presence::Notice;
 
@@ -35,9 +34,9 @@ impl Silence {
     }
 }
 
-impl<P: Policy> State<P> {
+impl State {
     pub(super) fn on_overdue(&mut self, id: ConnectionId, since: Instant) {
-        let (now, slot) = (self.now, self.peers.silence(id));
+        let (now, slot) = (self.now, &mut self.peers[id].silence);
         slot.take_if(|silence| silence.checked < since);
         match self.transport.rails(id) {
             [] => return,
@@ -52,15 +51,21 @@ impl<P: Policy> State<P> {
         }
         let is_greeting = presence == Presence::Running && self.transport.report(id).state == PeerState::Connecting;
         if presence == Presence::Running && steady >= if is_greeting { TUNNEL_AFTER } else { OPEN_TUNNEL_AFTER } {
-            self.go_by_tcp(id, "it does not answer over UDP; allow UDP to BRAID_PORTS");
+            self.on_blocked(id, "it does not answer over UDP; allow UDP to BRAID_PORTS");
         }
         match presence {
             _ if self.peer_timeout.is_some() => {}
-            Presence::Stopped => self.transport.excuse_silence(now, id),
+            Presence::Stopped => self.perform(id, Task::ExcuseSilence),
             Presence::Running if steady >= BLOCKED_AFTER && is_greeting => {
                 self.transport.abandon(id, Failure::Unreachable { waited });
             }
             _ => {}
+        }
+    }
+
+    pub(in crate::engine) fn on_blocked(&mut self, id: ConnectionId, why: &'static str) {
+        if self.peers[id].blocked.is_none() {
+            self.perform(id, Task::Blocked(why));
         }
     }
 
@@ -79,16 +84,19 @@ impl<P: Policy> State<P> {
         tracing::warn!("{name} ({address}) has not answered for {waited:.0?}: {seen}; {limit}");
     }
 
-    pub fn on_presence(&mut self, id: ConnectionId, presence: Presence) {
-        self.advance(std::time::Instant::now());
-        // One that begins here gives way to the first that the protocol reports.
-        let silence = self.peers.silence(id).get_or_insert(Silence::new(Instant::default()));
-        if std::mem::replace(&mut silence.presence, presence) != presence {
-            silence.presence_since = self.now;
-        }
-        self.transport.set_stopped(self.now, id, presence == Presence::Stopped);
+    pub(super) fn on_presence(&mut self, id: ConnectionId, presence: Presence) {
+        self.note_presence(id, presence);
+        self.perform(id, Task::SetStopped(presence == Presence::Stopped));
         if presence == Presence::Gone {
             self.transport.on_refusal(self.now, id);
+        }
+    }
+
+    pub(super) fn note_presence(&mut self, id: ConnectionId, presence: Presence) {
+        // One that begins here gives way to the first that the protocol reports.
+        let silence = self.peers[id].silence.get_or_insert(Silence::new(Instant::default()));
+        if std::mem::replace(&mut silence.presence, presence) != presence {
+            silence.presence_since = self.now;
         }
     }
 }

@@ -52,7 +52,7 @@ pub fn run(args: &Args, membership: &Membership, config: &Config) -> Result<Stat
     }
     // Not every launcher says how many ranks a host has.
     let ip = |rank| group.address(Rank(rank)).map(|address| address.socket_addr().ip());
-    let engines = (0..world).filter(|&rank| ip(rank) == ip(membership.rank.0)).count() * config.engines;
+    let engines = (0..world).filter(|&rank| ip(rank) == ip(membership.rank.0)).count() * config.engines.max(1);
     by_nic.iter_mut().for_each(|facts| facts.job.engines = facts.job.engines.max(engines as u64));
     let mut host = args.examine(&by_nic);
     host.link = Some(group.endpoint().link().to_string());

@@ -1,0 +1,48 @@
+//! How many shards an endpoint has by default.
+
+use braid_link::{LinkInfo, LinkKind};
+use braid_proto::limits::SHARDS_MAX;
+
+/// In Mb/s: what one core moves each way by TCP, with the reduction.
+const CORE_SPEED: usize = 25_000;
+
+/// What a NIC that does not say is taken to have for each core, up to the most that is common. Clouds size them so.
+const SPEED_A_CORE: usize = 1000;
+const ASSUMED_MAX: usize = 100_000;
+
+/// The rest are the application's.
+const CORES_A_SHARD: usize = 4;
+
+/// `ranks` share the NICs and the cores that this process may use.
+pub(in crate::engine) fn default_count(nics: &[LinkInfo], ranks: usize) -> usize {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let queues = nics.iter().filter(|nic| nic.kind == LinkKind::Xdp).map(|nic| nic.queues as usize).min();
+    count(nics.iter().map(|nic| nic.speed), cores, queues, ranks.max(1))
+}
+
+fn count(speeds: impl Iterator<Item = Option<u32>>, cores: usize, queues: Option<usize>, ranks: usize) -> usize {
+    let speed: usize =
+        speeds.map(|speed| speed.map_or((cores * SPEED_A_CORE).min(ASSUMED_MAX), |it| it as usize)).sum();
+    let allowed = (cores / CORES_A_SHARD).min(queues.unwrap_or(usize::MAX)) / ranks;
+    speed.div_ceil(CORE_SPEED * ranks).min(allowed).clamp(1, SHARDS_MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn shards_follow_the_speed_within_the_cores_and_queues_that_a_rank_has() {
+        for (speeds, cores, queues, ranks, expected) in [
+            (&[Some(25_000)][..], 96, None, 1, 1),
+            (&[Some(100_000)], 96, None, 1, 4),
+            (&[Some(100_000); 2], 96, None, 2, 4),
+            (&[Some(100_000)], 96, None, 8, 1),
+            (&[Some(100_000)], 8, None, 1, 2),
+            (&[Some(100_000)], 2, None, 1, 1),
+            (&[Some(100_000)], 96, Some(3), 1, 3),
+            (&[None], 16, None, 1, 1),
+            (&[None], 192, None, 1, 4),
+        ] {
+            assert_eq!(super::count(speeds.iter().copied(), cores, queues, ranks), expected, "{speeds:?} {cores}");
+        }
+    }
+}
