@@ -9,7 +9,7 @@ use nix::sys::socket::{MsgFlags, recv};
 use super::PREFIX;
 use crate::fork::Descriptor;
 
-/// What is read before a record's length is known: a batch of small records, or all of a short chunk.
+/// The least that is read at once: a batch of small records, or all of a short chunk.
 const FIRST_READ: usize = 68 << 10;
 
 /// Buffers that are kept for the next sockets to need one.
@@ -35,6 +35,8 @@ pub(super) struct Reader {
     pub socket: Descriptor,
     /// The start of a record, and how much of it there is.
     partial: Option<(Box<[u8]>, usize)>,
+    /// The length of the last record. The next is likely to have it too, and then takes one call.
+    last_len: usize,
 }
 
 /// The length of the record that `bytes` begin, with its prefix.
@@ -44,15 +46,15 @@ fn record_len(bytes: &[u8]) -> Option<usize> {
 
 impl Reader {
     pub fn new(socket: Descriptor) -> Self {
-        Self { socket, partial: None }
+        Self { socket, partial: None, last_len: 0 }
     }
 
     /// Reads until at least one record is whole, or nothing is left. After an error the socket is of no more use.
     pub fn read(&mut self, buffers: &mut Buffers, mut each: impl FnMut(&[u8]) -> bool) -> io::Result<()> {
         let (mut buffer, mut filled) = self.partial.take().unwrap_or_else(|| (buffers.take(), 0));
         loop {
-            // Past a long record only the next one's length is read, so that long ones never have to be moved.
-            let end = record_len(&buffer[..filled]).map_or(0, |len| len + PREFIX).max(FIRST_READ);
+            // Past a long record only the next one's length is read, so that long ones seldom have to be moved.
+            let end = (record_len(&buffer[..filled]).unwrap_or(self.last_len) + PREFIX).max(FIRST_READ);
             match recv(self.socket.as_raw_fd(), &mut buffer[filled..end], MsgFlags::MSG_DONTWAIT) {
                 Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
                 Ok(count) => filled += count,
@@ -68,7 +70,7 @@ impl Reader {
                 } else if !each(&buffer[start + PREFIX..start + len]) {
                     return Err(io::ErrorKind::InvalidData.into());
                 }
-                start += len;
+                (start, self.last_len) = (start + len, len);
             }
             if start > 0 {
                 buffer.copy_within(start..filled, 0);
