@@ -9,6 +9,8 @@ mod idleness;
 mod links;
 mod noisy_hosts;
 mod policies;
+mod shards;
+mod small_buffers;
 mod tcp;
 
 const OPS: [&str; 5] = ["pingpong", "stream", "incast", "allreduce", "alltoall"];

@@ -2,6 +2,7 @@
 
 use braid_tests::Testbed;
 use xtask::lab::{Fault, Firewall, HostSettings, Nic, Ports, Settings};
+use xtask::process::output_of;
 
 use crate::MIB;
 
@@ -49,4 +50,18 @@ fn auto_keeps_to_datagrams_where_tcp_is_blocked() {
     testbed.lab().inject(Fault::Firewall(Firewall { ports, tcp: testbed.master().port(), udp_only: true })).unwrap();
     let job = testbed.job("stream", "auto").set("--world", 2).set("BRAID_PORTS", ports).set("--sizes", "32M");
     assert_ne!(job.run_exact()[0].link, "tcp");
+}
+
+#[test]
+fn sockets_keep_to_the_users_ports_at_both_ends() {
+    let Some(testbed) = Testbed::fabric() else { return };
+    let mut ranks =
+        testbed.job("allreduce", "tcp").set("--world", 2).set("BRAID_PORTS", "7000-7099").endless("4M").start();
+    ranks.await_traffic(&testbed, 16 * MIB);
+    let listing =
+        output_of(testbed.lab().command(0, "ss").unwrap().args(["-Htn", "state", "established"]), "").unwrap();
+    let ports = |line: &str| line.split_whitespace().filter_map(|word| word.rsplit_once(':')?.1.parse().ok()).collect();
+    let sockets: Vec<Vec<u16>> = listing.lines().map(ports).collect();
+    let own: Vec<_> = sockets.iter().filter(|ports| !ports.contains(&testbed.master().port())).collect();
+    assert!(own.len() >= 4 && own.iter().copied().flatten().all(|port| (7000..=7099).contains(port)), "{listing}");
 }

@@ -69,6 +69,19 @@ fn a_spine_that_drops_everything_is_a_dead_path() {
 }
 
 #[test]
+fn on_tcp_the_sockets_that_were_given_up_show_a_slow_or_a_dead_spine() {
+    for (fault, cause) in
+        [(Fault::Slow { spine: 1, mbit: 2 }, "slow_path"), (Fault::Blackhole { spine: 2 }, "dead_path")]
+    {
+        let Some(case) = Case::new() else { return };
+        case.testbed.lab().inject(fault).unwrap();
+        case.job("tcp").run_exact();
+        let report = case.assert_finds(&[(cause, &[])]);
+        assert!(report["findings"][0].to_string().contains("TCP from"), "{report:#}");
+    }
+}
+
+#[test]
 fn a_throttled_rank_is_a_slow_rank() {
     let Some(case) = Case::new() else { return };
     let job = case.job("udp").set("--iters", 12);

@@ -133,7 +133,8 @@ pub struct PathStats {
     pub nic: usize,
     /// Its source port; on RDMA and in shared memory, which have none to show, its number.
     pub port: u16,
-    /// It is a TCP socket, whose round trip is that of a whole chunk. Its port is 0 while it is being replaced.
+    /// It is a TCP socket, whose round trip is that of a whole chunk. Its port is 0 while it is being replaced. The
+    /// last few that were given up are listed too: in quarantine, with no bytes, and with no round trip if never answered.
     pub is_tcp: bool,
     /// What this end thinks of it.
     pub state: PathState,

@@ -16,6 +16,7 @@ use slab::Slab;
 use self::reader::{Buffers, Reader};
 use self::writer::Writer;
 use crate::fork::Descriptor;
+use crate::sys::read_option;
 
 /// Bytes of a record's length.
 const PREFIX: usize = 4;
@@ -48,8 +49,8 @@ impl Outlet {
     }
 }
 
-fn record_len(parts: [&[u8]; 3]) -> u64 {
-    (PREFIX + parts.iter().map(|part| part.len()).sum::<usize>()) as u64
+fn packet_len(parts: [&[u8]; 3]) -> usize {
+    parts.iter().map(|part| part.len()).sum()
 }
 
 pub struct Tcp {
@@ -114,6 +115,13 @@ impl Tcp {
         self.writers.get(&outlet).map(|writer| writer.source.port())
     }
 
+    /// The kernel's moving average.
+    pub fn rtt(&self, outlet: Outlet) -> Option<Duration> {
+        let mut info = [0u32; std::mem::offset_of!(libc::tcp_info, tcpi_rtt) / 4 + 1];
+        read_option(&self.writers.get(&outlet)?.socket, libc::IPPROTO_TCP, libc::TCP_INFO, &mut info).ok()?;
+        info.last().map(|&micros| Duration::from_micros(micros.into()))
+    }
+
     /// Drops what the socket has not sent.
     pub fn close(&mut self, outlet: Outlet) {
         if let Some(writer) = self.writers.remove(&outlet) {
@@ -130,7 +138,7 @@ impl Tcp {
 
     /// Sends a packet that is in parts, straight from them. What the kernel does not take is copied, and goes later.
     pub fn send(&mut self, outlet: Outlet, tos: u8, parts: [&[u8]; 3]) {
-        self.bytes_sent += record_len(parts);
+        self.bytes_sent += (PREFIX + packet_len(parts)) as u64;
         self.write(outlet, |writer| writer.mark(tos).and_then(|()| writer.send(parts)));
     }
 
@@ -138,7 +146,7 @@ impl Tcp {
     pub fn send_later(&mut self, outlet: Outlet, tos: u8, parts: [&[u8]; 3]) {
         if let Some(writer) = self.writer_to_flush(outlet, tos) {
             writer.keep(parts, 0);
-            self.bytes_sent += record_len(parts);
+            self.bytes_sent += (PREFIX + packet_len(parts)) as u64;
         }
     }
 

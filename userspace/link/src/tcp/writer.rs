@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, sendmsg, setsockopt, sockopt};
 
-use super::PREFIX;
+use super::{PREFIX, packet_len};
 use crate::fork::Descriptor;
 use crate::sys::set_option;
 use crate::udp::address;
@@ -30,7 +30,7 @@ pub(super) struct Writer {
 }
 
 fn prefix(parts: [&[u8]; 3]) -> [u8; PREFIX] {
-    (parts.iter().map(|part| part.len()).sum::<usize>() as u32).to_le_bytes()
+    (packet_len(parts) as u32).to_le_bytes()
 }
 
 impl Writer {

@@ -17,6 +17,7 @@ use braid_proto::{Address, ConnectionId, PeerReport, SocketId, Transmit};
 use braid_rdma::Registration;
 
 pub(super) use self::open::{Host, Links};
+use super::presence::Dialled;
 use super::state::State;
 use super::{Lease, Operation};
 use crate::direct::DeviceMemory;
@@ -40,8 +41,7 @@ pub(super) enum LinkEvent {
     Restricted(ConnectionId),
     Dial(ConnectionId, SocketId),
     HangUp(ConnectionId, SocketId),
-    /// With the socket, unless it could not be opened.
-    Dialled(Outlet, Option<Descriptor>),
+    Dialled(Outlet, Dialled),
     Accepted(Descriptor),
     Told(ConnectionId, Vec<u8>),
     DropCarrier(ConnectionId, &'static str),

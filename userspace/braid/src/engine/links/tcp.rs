@@ -1,20 +1,20 @@
 //! TCP, as the engine uses it: sockets within a budget, and datagrams in records for peers that UDP does not reach.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
-use braid_link::{Descriptor, Outlet, Tcp};
+use braid_link::{Outlet, Tcp};
 use braid_proto::limits::{CHUNK_MAX, SOCKETS_MAX};
 use braid_proto::wire::{self, CHUNK_BIT, Outline};
 use braid_proto::{Arrival, BulkLink, ConnectionId, PeerReport, SocketId, Transmit};
 
 use super::{DatagramLink, LinkEvent, PlacementLink};
-use crate::engine::presence::{Call, Notice};
+use crate::engine::presence::{Call, Dialled, Notice};
 use crate::engine::seal::Seal;
 use crate::engine::state::State;
-use crate::{LinkKind, PathStats, PeerStats, Stats};
+use crate::{LinkKind, PathState, PathStats, PeerStats, Stats};
 
 /// A chunk with its headers and tag.
 const PACKET_MAX: usize = CHUNK_MAX as usize + 256;
@@ -31,6 +31,9 @@ const TUNNEL_SEGMENT: u32 = braid_proto::limits::DATAGRAM_MIN as u32;
 /// A shorter chunk is cheaper to copy than to give a system call of its own.
 const COPIED_BELOW: usize = 16 << 10;
 
+/// A peer's sockets that are remembered after their routes failed, since `braid diagnose` has no other sign of those.
+const GIVEN_UP_MAX: usize = 16;
+
 pub(super) struct Streams {
     tcp: Tcp,
     link: BulkLink,
@@ -41,6 +44,8 @@ pub(super) struct Streams {
     budget: usize,
     /// The connections whose datagrams go by TCP, and when each of their sockets may next be dialled.
     tunnels: HashMap<ConnectionId, [Instant; TUNNELS as usize]>,
+    /// The latest first.
+    given_up: HashMap<ConnectionId, VecDeque<PathStats>>,
     /// Where a chunk is put together, if it must be encrypted or fetched from a device.
     scratch: Vec<u8>,
 }
@@ -59,8 +64,8 @@ fn is_tunnel(outlet: Outlet) -> bool {
 
 impl Streams {
     pub fn new(link: BulkLink, budget: usize, nics: usize) -> io::Result<Self> {
-        let (outlets, tunnels, scratch) = Default::default();
-        Ok(Self { tcp: Tcp::new(PACKET_MAX)?, link, nics, outlets, budget, tunnels, scratch })
+        let (outlets, tunnels, given_up, scratch) = Default::default();
+        Ok(Self { tcp: Tcp::new(PACKET_MAX)?, link, nics, outlets, budget, tunnels, given_up, scratch })
     }
 
     /// False if the connection has one already, or this end must keep to another link.
@@ -122,15 +127,31 @@ impl Streams {
         chosen.zip(self.tcp.source_port(outlet)).is_some_and(|(chosen, port)| !chosen.contains(&port))
     }
 
-    fn on_dialled(&mut self, state: &mut State, outlet: Outlet, socket: Option<Descriptor>) {
-        if self.outlets.contains(&outlet) {
-            if socket.is_some_and(|socket| self.tcp.add_outgoing(outlet, socket).is_ok()) && !self.strays(state, outlet)
-            {
-                report(state, outlet, true);
-            } else {
-                self.break_off(state, outlet);
+    fn on_dialled(&mut self, state: &mut State, outlet: Outlet, dialled: Dialled) {
+        let is_open = match dialled {
+            _ if !self.outlets.contains(&outlet) => return,
+            Dialled::Open(socket) => self.tcp.add_outgoing(outlet, socket).is_ok() && !self.strays(state, outlet),
+            Dialled::Unanswered(port) => {
+                self.note_given_up(state, outlet, port, None);
+                false
             }
+            Dialled::Failed => false,
+        };
+        if is_open { report(state, outlet, true) } else { self.break_off(state, outlet) }
+    }
+
+    fn hang_up(&mut self, state: &State, outlet: Outlet) {
+        if let Some(port) = self.tcp.source_port(outlet) {
+            self.note_given_up(state, outlet, port, self.tcp.rtt(outlet));
         }
+        self.close(outlet);
+    }
+
+    fn note_given_up(&mut self, state: &State, outlet: Outlet, port: u16, rtt: Option<Duration>) {
+        let (nic, given_up) = (self.nic_of(state, outlet), self.given_up.entry(ConnectionId(outlet.peer)).or_default());
+        given_up.truncate(GIVEN_UP_MAX - 1);
+        let state = PathState::Quarantined;
+        given_up.push_front(PathStats { nic, port, is_tcp: true, state, rtt, bytes_sent: 0, bytes_lost: 0 });
     }
 
     fn close(&mut self, outlet: Outlet) {
@@ -219,10 +240,16 @@ impl DatagramLink for Streams {
 
     fn on_event(&mut self, state: &mut State, event: LinkEvent) -> Option<LinkEvent> {
         match event {
-            LinkEvent::Opened(id) if self.link == BulkLink::Sockets => _ = self.begin_tunnel(id),
+            LinkEvent::Opened(id) => {
+                // Like an ended peer's paths, they last until the next peer comes.
+                self.given_up.retain(|&id, _| !state.transport.is_finished(id));
+                if self.link == BulkLink::Sockets {
+                    self.begin_tunnel(id);
+                }
+            }
             LinkEvent::Blocked(id, why) => self.on_blocked(state, id, why),
             LinkEvent::Dial(id, socket) => self.dial(state, outlet(id, socket)),
-            LinkEvent::HangUp(id, socket) => self.close(outlet(id, socket)),
+            LinkEvent::HangUp(id, socket) => self.hang_up(state, outlet(id, socket)),
             LinkEvent::Dialled(outlet, socket) => self.on_dialled(state, outlet, socket),
             // One that is not taken is closed, which its sender sees.
             LinkEvent::Accepted(socket) if self.tcp.incoming() < 3 * self.budget => _ = self.tcp.add_incoming(socket),
@@ -257,6 +284,7 @@ impl DatagramLink for Streams {
             let (nic, port) = (self.nic_of(state, outlet), self.tcp.source_port(outlet).unwrap_or(0));
             PathStats { nic, port, is_tcp: true, ..PathStats::of(socket) }
         }));
+        peer.paths.extend(self.given_up.get(&id).into_iter().flatten());
     }
 
     fn placement(&mut self) -> Option<&mut dyn PlacementLink> {

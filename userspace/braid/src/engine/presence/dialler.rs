@@ -14,7 +14,7 @@ use nix::sys::socket::{MsgFlags, SockType, recv, send};
 use slab::Slab;
 
 use super::DIALLER;
-use super::socket::{Counted, Sockets};
+use super::socket::{Counted, Sockets, port_of};
 
 /// A connection that the peer's kernel has not accepted by then may be on a dead path. TCP's own repeat would take the same.
 const CONNECT_LIMIT: Duration = Duration::from_millis(900);
@@ -34,6 +34,13 @@ pub(in crate::engine) struct Call {
     pub ports: Option<Arc<[u16]>>,
 }
 
+pub(crate) enum Dialled {
+    Open(Descriptor),
+    /// Nothing came back to this source port.
+    Unanswered(u16),
+    Failed,
+}
+
 struct Dial {
     call: Call,
     stream: Counted,
@@ -44,8 +51,7 @@ struct Dial {
 #[derive(Default)]
 pub(super) struct Dialler {
     dials: Slab<Dial>,
-    /// With the socket, unless it could not be opened.
-    pub ended: Vec<(Call, Option<Descriptor>)>,
+    pub ended: Vec<(Call, Dialled)>,
 }
 
 impl Dialler {
@@ -58,7 +64,7 @@ impl Dialler {
         };
         match call.peer.presence_port().and_then(connect) {
             Some(stream) => _ = self.dials.insert(Dial { call, stream, deadline: Some(now + CONNECT_LIMIT) }),
-            None => self.ended.push((call, None)),
+            None => self.ended.push((call, Dialled::Failed)),
         }
     }
 
@@ -74,7 +80,7 @@ impl Dialler {
             && send(descriptor, &greeting, MsgFlags::MSG_NOSIGNAL).is_ok()
             && sockets.registry.deregister(&mut SourceFd(&descriptor)).is_ok();
         let Dial { call, stream, .. } = self.dials.remove(token.0 - DIALLER);
-        self.ended.push((call, is_open.then_some(stream.socket)));
+        self.ended.push((call, if is_open { Dialled::Open(stream.socket) } else { Dialled::Failed }));
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -84,7 +90,9 @@ impl Dialler {
     pub fn on_timeout(&mut self, now: Instant) {
         self.dials.retain(|_, dial| {
             let goes_on = dial.deadline.take_if(|deadline| *deadline <= now).is_none() || dial.stream.is_accepted();
-            self.ended.extend((!goes_on).then(|| (dial.call.clone(), None)));
+            self.ended.extend(
+                (!goes_on).then(|| (dial.call.clone(), Dialled::Unanswered(port_of(&dial.stream.socket).unwrap_or(0)))),
+            );
             goes_on
         });
     }

@@ -22,8 +22,8 @@ use braid_link::{Descriptor, LinkInfo, Outlet};
 use braid_proto::{Address, ConnectionId, Rail};
 use mio::{Events, Poll, Token, Waker};
 
-pub(super) use self::dialler::Call;
 use self::dialler::Dialler;
+pub(super) use self::dialler::{Call, Dialled};
 use self::probe::Probe;
 use self::responder::Responder;
 use self::socket::Sockets;
@@ -58,8 +58,7 @@ pub(super) enum Notice {
 pub(crate) enum Report {
     /// Of a peer that is overdue, or of any that is gone.
     Presence(ConnectionId, Presence),
-    /// With the socket, unless it could not be opened.
-    Dialled(Outlet, Option<Descriptor>),
+    Dialled(Outlet, Dialled),
     Accepted(Descriptor),
 }
 

@@ -49,6 +49,11 @@ fn bind(socket: &Descriptor, nic: &LinkInfo, port: u16) -> nix::Result<()> {
     socket::bind(socket.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(nic.ip, port)))
 }
 
+pub(super) fn port_of(socket: &Descriptor) -> io::Result<u16> {
+    let bound: SockaddrStorage = socket::getsockname(socket.as_raw_fd())?;
+    Ok(bound.as_sockaddr_in().map(|v4| v4.port()).or(bound.as_sockaddr_in6().map(|v6| v6.port())).unwrap_or(0))
+}
+
 /// One TCP port, on each NIC's address.
 #[derive(Default)]
 pub(in crate::engine) struct Listener {
@@ -73,9 +78,7 @@ impl Listener {
         };
         let (any, tied) = (open_at(nic, SockType::Stream)?, open_at(nic, SockType::Stream)?);
         listen(&any, self.port)?;
-        let bound: SockaddrStorage = socket::getsockname(any.as_raw_fd())?;
-        self.port =
-            bound.as_sockaddr_in().map(|v4| v4.port()).or(bound.as_sockaddr_in6().map(|v6| v6.port())).unwrap_or(0);
+        self.port = port_of(&any)?;
         // Calls that come by a named interface go to a socket that answers by it. The port is opened to sharing only
         // now, so no other endpoint meets this one on it.
         if nic.tie_listener(&tied).unwrap_or(false) {

@@ -4,6 +4,8 @@
 //! marks a bad link is that the *same* paths are bad again: suspects are picked by the earlier half of each path's uses
 //! and judged by the later half.
 
+mod sockets;
+
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
@@ -204,18 +206,22 @@ impl Suspects<'_> {
     fn evidence(&self) -> String {
         let Lane { record, peer, paths: all, .. } = self.lane;
         let carried = self.paths.iter().map(|path| path.bytes_sent as f64).sum::<f64>() / peer.bytes_sent.max(1) as f64;
+        // A socket that was given up has left its bytes to the one that replaced it.
+        let carried = match self.paths.iter().any(|path| path.tcp) {
+            true => String::new(),
+            false => format!(", and have carried {} of the bytes", percent(carried)),
+        };
         let has_several_nics = all.iter().any(|(path, _)| path.nic > 0);
         let nic = self.paths.first().map(|path| path.nic).filter(|&nic| self.paths.iter().all(|path| path.nic == nic));
         let nic = nic.filter(|_| has_several_nics).and_then(|nic| record.status.endpoint.interface.split(',').nth(nic));
         format!(
-            "{} to {}: {} of {} paths{} {}, and have carried {} of the bytes",
+            "{} to {}: {} of {} paths{} {}{carried}",
             record.status.endpoint.name(),
             peer.name,
             self.paths.len(),
             all.len(),
             nic.map(|nic| format!(", all on {nic},")).unwrap_or_default(),
             self.how,
-            percent(carried)
         )
     }
 
@@ -248,13 +254,15 @@ fn finding(cause: Cause, summary: &str, mut found: Vec<Suspects>) -> Option<Find
         }
     }
     let worst = routes.first()?;
+    let is_tcp = found[0].paths.iter().any(|path| path.tcp);
     let ip = |address: &str| address.rsplit_once(':').map_or("", |(ip, _)| ip.trim_matches(['[', ']'])).to_owned();
     let ports: Vec<_> = worst.source_ports.iter().take(3).map(u16::to_string).collect();
     let next = format!(
-        "Find the link that these paths share, and check its rate, errors and load. The worst are UDP from {} to {} \
+        "Find the link that these paths share, and check its rate, errors and load. The worst are {} from {} to {} \
          with source ports {}; --json lists all.",
+        if is_tcp { "TCP" } else { "UDP" },
         ip(&worst.from),
-        worst.to,
+        if is_tcp { ip(&worst.to) } else { worst.to.clone() },
         ports.join(", ")
     );
     Some(Finding { routes, ..Finding::new(cause, summary.into(), found.iter().map(Suspects::evidence), &next) })
@@ -265,6 +273,9 @@ pub fn examine(run: &Run) -> Vec<Finding> {
     let mut slow = convincing(lanes.iter().filter_map(Lane::losing));
     slow.extend(convincing(lanes.iter().filter_map(Lane::lagging)));
     let mut dead: Vec<_> = lanes.iter().filter_map(Lane::dead).collect();
+    let by_tcp = sockets::lanes(run);
+    slow.extend(by_tcp.iter().filter_map(sockets::slow));
+    dead.extend(by_tcp.iter().filter_map(sockets::dead));
     // A very slow link keeps a few of its paths in quarantine for seconds; a dead one keeps all of them there.
     let count = |found: &[Suspects]| found.iter().map(|suspects| suspects.paths.len()).sum::<usize>();
     if count(&dead) * SLOW_PER_DEAD < count(&slow) {
