@@ -174,27 +174,46 @@ impl Judge<'_> {
                 times,
             ),
             self.of_speed(
-                "... through torch, to Gloo",
-                self.speed("braid-torch", &["gloo"], &large, times),
-                [least, 1.5],
+                "all-reduce from 1 KiB through torch, to Gloo",
+                self.speed("braid-torch", &["gloo"], &[("allreduce", KIB..=256 * MIB)], times),
+                [1.1, 2.0],
                 times,
             ),
             stream("xdp"),
             stream("udp"),
             self.target("auto's time, to the best link's", behind(&ends, 1.25), behind(&every, 1.1)),
+            self.of_cpu("stream"),
+            self.of_cpu("allreduce"),
         ]
     }
 
+    fn of_cpu(&self, op: &str) -> Target {
+        let cost = |who| self.find(who, op, 32 * MIB)?.cpu_seconds_per_gigabyte();
+        let found = cost(AUTO).zip(cost("tcp")).map(|(ours, theirs)| ours / theirs);
+        let found = found.map(|value| Finding { value, text: times(value), is_whole: true });
+        let at_most = |most: f64| level(format!("≤ {}", times(most)), found.as_ref(), |ratio| ratio <= most);
+        self.target(&format!("CPU for a gigabyte of {op} at 32 MiB, to TCP's"), at_most(1.5), at_most(1.1))
+    }
+
+    fn of_wire(&self, contender: &str, op: &str, case: &str, levels: [f64; 2]) -> Target {
+        let found = self.find(contender, op, 4 * MIB).and_then(|series| {
+            let (took, limit) = (series.time_us().median, wire_limit_us(self.network, series)?);
+            let text = format!("{} ({} for {})", percent(limit / took), time(took), time(limit));
+            Some(Finding { value: limit / took, text, is_whole: true })
+        });
+        self.of_speed(&format!("{case} 4 MiB, of the wire's limit"), found, levels, percent)
+    }
+
     fn on_the_fabric(&self) -> Vec<Target> {
-        let of_wire = |(op, case): (&str, &str)| {
-            let found = self.find(AUTO, op, 4 * MIB).and_then(|series| {
-                let (took, limit) = (series.time_us().median, wire_limit_us(self.network, series)?);
-                let text = format!("{} ({} for {})", percent(limit / took), time(took), time(limit));
-                Some(Finding { value: limit / took, text, is_whole: true })
-            });
-            self.of_speed(&format!("{case} 4 MiB, of the wire's limit"), found, [0.85, 0.95], percent)
-        };
-        [("allreduce", "all-reduce"), ("alltoall", "all-to-all")].map(of_wire).into()
+        let collectives = [("allreduce", "all-reduce"), ("alltoall", "all-to-all")];
+        let collectives = collectives.map(|(op, case)| self.of_wire(AUTO, op, case, [0.85, 0.95]));
+        let by_tcp = |levels| self.of_wire("braid-tcp", "stream", "--link tcp, stream of", levels);
+        match self.network.name.as_str() {
+            "fabric-healthy" => collectives.into_iter().chain([by_tcp([0.9, 0.97])]).collect(),
+            "fabric-slow" => collectives.into_iter().chain([by_tcp([0.85, 0.95])]).collect(),
+            "fabric-loss1" | "fabric-dead" => vec![by_tcp([0.85, 0.95])],
+            _ => Vec::new(),
+        }
     }
 }
 
@@ -226,11 +245,7 @@ pub fn judge(run: &Run) -> Vec<Target> {
     let (mut targets, best) = (Vec::new(), run.best());
     for network in &run.networks {
         let judge = Judge { network, best: best.iter().copied().filter(|it| it.network == network.name).collect() };
-        match network.name.as_str() {
-            "fabric-healthy" | "fabric-slow" => targets.extend(judge.on_the_fabric()),
-            _ if network.capacity_mbit.is_none() => targets.extend(judge.on_one_cable()),
-            _ => {}
-        }
+        targets.extend(if network.capacity_mbit.is_some() { judge.on_the_fabric() } else { judge.on_one_cable() });
     }
     targets.extend(without_io(run));
     targets

@@ -60,7 +60,11 @@ impl Listener {
         let shared = set_option(self, SOL_SOCKET, libc::SO_REUSEPORT, 1);
         let socket =
             shared.and_then(|()| socket::bind(self.address, Some(libc::SO_REUSEPORT))).during("share a UDP port")?;
-        select_by(&socket, &selector.program()).during("choose among a port's sockets")?;
+        if let Err(error) = select_by(&socket, &selector.program()) {
+            tracing::info!(
+                "the kernel refuses to choose among a port's sockets ({error}), so engines pass datagrams on"
+            );
+        }
         Self::new(socket)
     }
 

@@ -37,7 +37,8 @@ pub(super) struct Bulk {
 
 impl<P: Policy> Connection<P> {
     fn route(&self, context: &Context) -> Route {
-        Route { min_rtt: self.lane.min_rtt(), gives_way: self.gives_way(), paths: context.paths_per_peer }
+        let (gives_way, is_high) = (self.gives_way(), self.lane.class == Class::High);
+        Route { min_rtt: self.lane.min_rtt(), gives_way, is_high, paths: context.paths_per_peer }
     }
 
     fn gives_way(&self) -> bool {

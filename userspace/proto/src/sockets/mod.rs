@@ -58,6 +58,7 @@ pub(crate) struct Route {
     pub min_rtt: Duration,
     /// Its class must leave room for a higher one.
     pub gives_way: bool,
+    pub is_high: bool,
     /// The most sockets to use.
     pub paths: usize,
 }
@@ -65,7 +66,12 @@ pub(crate) struct Route {
 impl Route {
     /// The delay at which a socket's window stops growing. Lower classes keep the queues shorter, and so give way.
     fn target(self) -> Duration {
-        2 * self.min_rtt + Duration::from_micros(if self.gives_way { 250 } else { 1000 })
+        2 * self.min_rtt + self.weight() * Duration::from_micros(if self.gives_way { 250 } else { 1000 })
+    }
+
+    /// Shares of a link follow what each job has queued.
+    fn weight(self) -> u32 {
+        if self.is_high { 2 } else { 1 }
     }
 
     fn window(self) -> u64 {
@@ -164,7 +170,7 @@ impl Sockets {
     /// Every chunk of the socket up to `number` has arrived.
     pub fn on_receipt(&mut self, now: Instant, id: SocketId, number: u64, route: Route, outcomes: &mut Vec<Outcome>) {
         let Some(socket) = self.sockets.get_mut(id.index()) else { return };
-        if let Some(delay) = socket.on_receipt(now, number, route.target(), route.window(), outcomes) {
+        if let Some(delay) = socket.on_receipt(now, number, route, outcomes) {
             self.typical = if self.typical.is_zero() { delay } else { (7 * self.typical + delay) / 8 };
             self.failures = 0;
         }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::Route;
 use crate::connection::Piece;
 use crate::lane::Outcome;
 use crate::limits::{CHUNK_MAX, CUT};
@@ -95,10 +96,10 @@ impl Socket {
         &mut self,
         now: Instant,
         number: u64,
-        target: Duration,
-        window_max: u64,
+        route: Route,
         outcomes: &mut Vec<Outcome>,
     ) -> Option<Duration> {
+        let (target, least) = (route.target(), WINDOW_MIN * u64::from(route.weight()));
         let (held, mut newest) = (self.in_flight, None);
         while let Some(chunk) = self.chunks.pop_front_if(|chunk| chunk.number <= number) {
             self.in_flight -= u64::from(chunk.piece.len);
@@ -108,14 +109,14 @@ impl Socket {
         (self.delay, self.doubted) = (now - newest?, None);
         if let State::Stalled(_) = self.state {
             if self.chunks.is_empty() {
-                (self.state, self.window) = (State::Open, (self.window / 2).max(WINDOW_MIN));
+                (self.state, self.window) = (State::Open, (self.window / 2).max(least));
             }
             return None;
         }
         // Over a round trip the window at most doubles, or halves.
         let error = (target.as_secs_f64() - self.delay.as_secs_f64()) / target.max(self.delay).as_secs_f64();
         let change = (held - self.in_flight) as f64 * error.max(-0.5);
-        self.window = self.window.saturating_add_signed(change as i64).clamp(WINDOW_MIN, window_max);
+        self.window = self.window.saturating_add_signed(change as i64).clamp(least, route.window());
         Some(self.delay)
     }
 

@@ -134,6 +134,26 @@ fn measurement_moves_bulk_to_sockets_where_datagrams_do_worse_but_not_a_class_th
 }
 
 #[test]
+fn on_a_shared_link_each_class_gives_way_to_a_higher_one() {
+    use Class::{Background, High, Normal};
+    let cases = [([Normal, Normal], false, 0.8..1.25), ([High, Normal], false, 1.6..2.5)];
+    let giving_way = [([High, Normal], true, 4.0..100.0), ([Normal, Background], false, 4.0..100.0)];
+    for (classes, scheduled, expected) in cases.into_iter().chain(giving_way) {
+        let mut net = Net::with(3, |_, settings| settings.bulk_link = BulkLink::Sockets);
+        (net.carries_payloads, net.nanos_per_byte, net.spines) = (false, 0, vec![(4, net.now)]);
+        for (host, class) in [A, C].into_iter().zip(classes) {
+            net.hosts[host].transport.set_class(class, scheduled);
+            net.start(host, B, tag(0), 1 << 30);
+        }
+        net.run_for(200 * MS);
+        net.log.clear();
+        net.run_for(300 * MS);
+        let [higher, lower] = [A, C].map(|host| net.data_sent_by(host).map(|packet| packet.len as f64).sum::<f64>());
+        assert!(expected.contains(&(higher / lower)), "{classes:?}, {scheduled}: {}", higher / lower);
+    }
+}
+
+#[test]
 fn a_replayed_or_skipping_chunk_is_refused() {
     let mut net = Net::with(2, |_, it| (it.bulk_link, it.paths) = (BulkLink::Sockets, 1)).established();
     net.transfer(A, B, MIB);

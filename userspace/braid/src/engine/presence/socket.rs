@@ -159,6 +159,8 @@ impl Sockets {
     ) -> io::Result<Counted> {
         let range = self.ports.clone().filter(|_| kind == SockType::Stream);
         let mut sources: Vec<u16> = chosen.map_or_else(|| range.into_iter().flatten().collect(), <[u16]>::to_vec);
+        // On one host, a call from the port that it is for would connect to itself once the listener is gone.
+        sources.retain(|&port| port != to.port());
         fastrand::shuffle(&mut sources);
         sources.truncate(SOURCES_TRIED);
         sources.extend(chosen.is_none().then_some(0));

@@ -85,8 +85,7 @@ impl State {
     }
 
     pub(super) fn on_presence(&mut self, id: ConnectionId, presence: Presence) {
-        self.note_presence(id, presence);
-        self.perform(id, Task::SetStopped(presence == Presence::Stopped));
+        self.perform(id, Task::Note(presence));
         if presence == Presence::Gone {
             self.transport.on_refusal(self.now, id);
         }

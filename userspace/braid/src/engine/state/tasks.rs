@@ -23,7 +23,8 @@ pub(crate) enum Task {
     Restrict(Option<Arc<[u16]>>),
     /// UDP does not get through, for this reason.
     Blocked(&'static str),
-    SetStopped(bool),
+    /// What the peer's host says of it.
+    Note(Presence),
     ExcuseSilence,
     End(Failure, Presence),
 }
@@ -49,7 +50,10 @@ impl State {
                 self.peers[id].blocked = Some(why);
                 self.tell_links(LinkEvent::Blocked(id, why));
             }
-            Task::SetStopped(is_stopped) => self.transport.set_stopped(now, id, is_stopped),
+            Task::Note(presence) => {
+                self.note_presence(id, presence);
+                self.transport.set_stopped(now, id, presence == Presence::Stopped);
+            }
             Task::ExcuseSilence => self.transport.excuse_silence(now, id),
             Task::End(failure, _) if self.is_first() => self.transport.abandon(id, failure),
             Task::End(failure, presence) => {
