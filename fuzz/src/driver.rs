@@ -14,6 +14,7 @@ pub const PEER_TIMEOUT: Duration = Duration::from_secs(2);
 const DATAGRAM: usize = 3470;
 /// Small enough for a few frames to exhaust.
 const CREDIT: u32 = 100_000;
+const SHARDS: u8 = 3;
 const PEER: ConnectionId = ConnectionId(0);
 /// Far more than any script's messages make; past it the transport is spinning.
 const STEPS_MAX: u32 = 1_000_000;
@@ -58,6 +59,7 @@ impl Driver {
             let mut settings = Settings::new([10, 0, 0, host].into(), 4000, [host; 32]);
             (settings.max_datagram, settings.eager_credit, settings.peer_timeout) = (DATAGRAM, CREDIT, PEER_TIMEOUT);
             (settings.plain_port, settings.sends_steered, settings.paths) = (4001, true, 40);
+            settings.shards = SHARDS;
             Transport::new(settings, move || Builtin::new(congestion, balancing))
         });
         let now = Instant::from_nanos(1 << 60);
@@ -162,7 +164,13 @@ impl Driver {
             match event {
                 Event::Opened { .. } => self.connections += 1,
                 Event::Ended { .. } | Event::Overdue { .. } | Event::Told { .. } => {}
-                Event::Bonded { .. } | Event::Divided { .. } => panic!("there is one shard"),
+                Event::Bonded { .. } => {}
+                Event::Divided { op, division, .. } => {
+                    let buffer = self.unfinished.get_mut(&op).unwrap();
+                    assert!(division.len <= buffer.len && division.further().all(|(shard, _)| shard < SHARDS.into()));
+                    assert!(buffer.written.as_ref().is_none_or(|(_, bytes)| *bytes == 0), "it had begun to arrive");
+                    buffer.len = division.first_len();
+                }
                 Event::Dial { .. } | Event::HangUp { .. } => panic!("bulk goes in datagrams"),
                 Event::Placed { .. } | Event::DropCarrier { .. } => panic!("no receive was exposed to writes"),
                 Event::Place { op, offset, packet } => {

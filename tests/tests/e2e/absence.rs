@@ -23,7 +23,9 @@ fn under_way(testbed: &Testbed, world: usize) -> Ranks {
 #[test]
 fn a_silent_host_gets_a_warning_and_two_minutes_and_a_stopped_process_gets_longer() {
     let Some(testbed) = Testbed::with(Settings::fabric()) else { return };
-    let mut stopped = under_way(&testbed, 2);
+    // With ranges under way on a second engine, which must be told to wait too.
+    let mut stopped = testbed.job("allreduce", "udp").set("--world", 2).set("--engines", 2).endless("4M").start();
+    stopped.await_traffic(&testbed, 24 * MIB);
     stopped.0[1].signal(Signal::SIGSTOP);
     let master = (testbed.lab().address(2).unwrap(), testbed.master().port());
     let job = testbed.job("allreduce", "udp").set("--world", 2).set("--master", std::net::SocketAddr::from(master));
@@ -57,7 +59,7 @@ fn a_silent_host_gets_a_warning_and_two_minutes_and_a_stopped_process_gets_longe
 
     drop(parted);
     stopped.0[1].signal(Signal::SIGCONT);
-    stopped.await_traffic(&testbed, 2 * MIB);
+    stopped.await_traffic(&testbed, 24 * MIB);
 }
 
 #[test]

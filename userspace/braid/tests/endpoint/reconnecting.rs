@@ -28,6 +28,7 @@ fn time_out(left: &Endpoint, right: &Endpoint) {
 
 fn impatient_pair(shm: bool, encrypt: bool) -> [Arc<Endpoint>; 2] {
     let mut config = config();
+    config.engines = 2;
     (config.peer_timeout, config.shm, config.encrypt) = (Duration::from_secs(1), Some(shm), encrypt);
     [(); 2].map(|()| Arc::new(Endpoint::listen(&config).unwrap()))
 }
@@ -48,6 +49,21 @@ fn a_new_group_works_after_a_time_out_on_every_link_and_gets_nothing_of_the_old(
         succeeds(sending);
         assert!(fails(stale[1].recv(6, Region::default())).to_string().contains("no answer"));
     }
+}
+
+#[test]
+fn further_engines_start_afresh_with_the_connection() {
+    let [left, right] = impatient_pair(false, false);
+    let trade = || (0..3).for_each(|_| crate::ways::trade(&left, &right));
+    trade();
+    left.connect(&right.address()).unwrap().channel(1).close("only on the old connection");
+    time_out(&left, &right);
+    fails(right.connect(&left.address()).unwrap().channel(0).recv(6, Region::default()));
+    trade();
+    let (out, back) = (left.connect(&right.address()).unwrap(), right.connect(&left.address()).unwrap());
+    let sending = out.channel(1).send(0, pattern(4 << 20, 3));
+    assert!(succeeds(back.channel(1).recv(0, Region::zeroed(4 << 20).unwrap())) == *pattern(4 << 20, 3));
+    succeeds(sending);
 }
 
 #[test]
