@@ -7,7 +7,7 @@ use std::time::Duration;
 use braid_proto::limits::{CUT, EAGER_MAX};
 use braid_proto::policy::{Balancing, Builtin, Congestion};
 use braid_proto::wire::TRAILER;
-use braid_proto::{Arrival, ConnectionId, Event, Instant, OpId, Settings, StashId, Stream, Transport};
+use braid_proto::{Arrival, ConnectionId, Division, Event, Instant, OpId, Settings, StashId, Stream, Transport};
 
 pub const PEER_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -92,9 +92,12 @@ impl Driver {
         OpId(self.operations)
     }
 
-    pub fn send(&mut self, stream: Stream, len: u64) {
+    pub fn send(&mut self, stream: Stream, len: u64, shards: u32) {
         let op = self.add(Buffer { len, written: None });
-        self.transport.send(PEER, stream, len, op);
+        match shards % (1 << SHARDS) {
+            0 | 1 => self.transport.send(PEER, stream, len, op),
+            shards => self.transport.send_divided(PEER, stream, Division { len, shards, ticket: 0 }, op),
+        }
         self.handle_events(0);
     }
 

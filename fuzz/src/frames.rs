@@ -4,6 +4,9 @@ use arbitrary::Arbitrary;
 use braid_proto::Stream;
 use braid_proto::limits::CUT;
 
+/// Every type of frame, and one that is unknown.
+const KINDS: u8 = 18;
+
 /// One of four streams, and a sequence on either side of zero.
 #[derive(Arbitrary, Clone, Copy, Debug)]
 pub struct Name(u8);
@@ -54,6 +57,11 @@ pub enum Frame {
         ranges: Vec<(u8, u8)>,
         samples: Vec<(u8, u32, u8)>,
     },
+    Divide {
+        name: Name,
+        len: Size,
+        shards: u8,
+    },
     /// POSTED, ANNOUNCE, CANCEL and others, with a message's name first.
     Named {
         kind: u8,
@@ -90,10 +98,14 @@ impl Frame {
                 }
                 write_sized(out, 2, &body);
             }
-            Self::Named { kind, name, rest } => {
-                write_sized(out, kind % 14, &[&name.bytes(), &rest.to_le_bytes()[..]].concat());
+            Self::Divide { name, len, shards } => {
+                let fields = [&name.bytes(), &len.bytes().to_le_bytes()[..6], &[shards % 16, 0, 0, 0], &[0; 4]];
+                write_sized(out, 15, &fields.concat());
             }
-            Self::Sized { kind, body } => write_sized(out, kind % 14, body),
+            Self::Named { kind, name, rest } => {
+                write_sized(out, kind % KINDS, &[&name.bytes(), &rest.to_le_bytes()[..]].concat());
+            }
+            Self::Sized { kind, body } => write_sized(out, kind % KINDS, body),
             Self::Bytes(bytes) => out.extend(bytes),
         }
     }

@@ -47,7 +47,8 @@ enum Step {
     Hello(Vec<(u8, u8)>),
     Raw(Vec<u8>),
     AddressText(String),
-    Send(Name, Size),
+    /// With the shards to divide it among.
+    Send(Name, Size, u8),
     Recv(Name, Size),
     /// Lets two to the power of this many nanoseconds pass.
     Wait(u8),
@@ -101,7 +102,7 @@ impl Step {
                     assert_eq!(address.to_string().parse(), Ok(address));
                 }
             }
-            Self::Send(name, len) => driver.send(name.stream(), len.bytes()),
+            Self::Send(name, len, shards) => driver.send(name.stream(), len.bytes(), shards.into()),
             Self::Recv(name, capacity) => driver.recv(name.stream(), capacity.bytes()),
             Self::Wait(exponent) => driver.wait(span(exponent)),
             Self::PollingGap(exponent) => driver.suspend(span(exponent)),
