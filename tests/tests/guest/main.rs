@@ -2,8 +2,10 @@
 //!
 //! It is one test, since a boot costs as much as the rest.
 
+mod zero_copy;
+
 use braid_tests::{Ranks, Row, Testbed};
-use xtask::guest::{Guest, Machine};
+use xtask::guest::{Guest, Linux, Machine};
 use xtask::lab::{HostSettings, Settings};
 use xtask::process::output_of;
 
@@ -17,15 +19,15 @@ struct Pair<'a> {
     guest: Guest,
 }
 
-impl Pair<'_> {
-    /// The program, quoted for the guest's shell.
-    fn braid(&self) -> String {
-        format!("'{}'", self.testbed.braid(0).get_args().last().unwrap().to_str().unwrap().replace('\'', r"'\''"))
-    }
+/// Quoted for a guest's shell.
+fn program(testbed: &Testbed) -> String {
+    format!("'{}'", testbed.braid(0).get_args().last().unwrap().to_str().unwrap().replace('\'', r"'\''"))
+}
 
+impl Pair<'_> {
     /// The command line of a rank in the guest.
     fn rank(&self, op: &str, rank: usize, world: usize, flags: &str) -> String {
-        let braid = self.braid();
+        let braid = program(self.testbed);
         format!(
             "{braid} bench {op} --rank {rank} --world {world} --master {} --sizes {SIZES} --iters 3 --warmup 1 \
              --join-timeout {TIMEOUT_SECONDS} --peer-timeout {TIMEOUT_SECONDS} {flags}",
@@ -71,7 +73,7 @@ impl Pair<'_> {
 
 #[test]
 fn the_xdp_link_is_exact_on_virtio_net_under_linux_6_1() {
-    if !Guest::is_available_to_test() {
+    if !Guest::is_available_to_test(Linux::Oldest) {
         return;
     }
     let hosts = HostSettings { queues: 2, ..HostSettings::default() };
@@ -98,10 +100,10 @@ fn the_xdp_link_is_exact_on_virtio_net_under_linux_6_1() {
     // This driver turns offloads off for a program, and drops what they had merged, so `auto` attaches none.
     pair.run_exact("allreduce", &["--link auto"]);
     assert_eq!(pair.redirected(), before);
-    shell(&format!("{} xdp attach", pair.braid()));
+    shell(&format!("{} xdp attach", program(&testbed)));
     pair.assert_on_xdp("allreduce", &["--link auto --engines 2"], 0.99, 2);
     assert!(shell("ip link show eth0").contains("xdp"), "a job took the lasting program with it");
-    shell(&format!("{} xdp detach; ! ip link show eth0 | grep xdp", pair.braid()));
+    shell(&format!("{} xdp detach; ! ip link show eth0 | grep xdp", program(&testbed)));
 
     // This driver has no multi-buffer XDP yet.
     shell("ip link set eth0 mtu 9000");

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 use tempfile::TempDir;
 use xtask::cargo;
-use xtask::guest::{Guest, Job, Machine};
+use xtask::guest::{Guest, Job, Linux, Machine};
 use xtask::process::{Background, Finished, clear_braid_variables, output_of};
 
 /// For one run of one rank, in seconds. Emulation is some fifty times slower than this machine.
@@ -54,7 +54,7 @@ impl Rig {
                 _scratch: scratch,
             });
         }
-        Guest::is_available_to_test().then(|| {
+        Guest::is_available_to_test(Linux::Oldest).then(|| {
             let modules = ["veth", "crc32_generic", "rdma_rxe", "ib_uverbs", "nf_tables", "sch_netem"];
             let guest = Guest::boot(&Machine {
                 modules: &modules,

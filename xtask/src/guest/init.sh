@@ -5,6 +5,9 @@ set -e
 /busybox mount -t proc proc /proc
 /busybox --install -s /bin
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/run
+for packed in /modules/*.xz; do
+    [ ! -e "$packed" ] || unxz "$packed"
+done
 for module in /modules/*.ko; do
     # A module for a processor feature that is not emulated refuses to load, and its generic twin takes over.
     insmod "$module" || true

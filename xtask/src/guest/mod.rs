@@ -1,4 +1,4 @@
-//! A guest with another kernel and another driver: Debian's 6.1 and virtio-net, under QEMU's software emulation.
+//! A guest with another kernel and another driver: one of Debian's, and virtio-net, under QEMU's software emulation.
 //!
 //! The guest sees this machine's files at their own paths, so it runs any program that was built here. What it writes
 //! stays in its memory. It has no network unless it takes the place of a lab's host. Booting is slow, so boot once and
@@ -31,6 +31,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
 use self::kernel::Kernel;
+pub use self::kernel::Linux;
 use crate::lab::{Lab, runs_or_is_skipped};
 use crate::process::{Finished, POLL_INTERVAL, admin_command, find_program};
 
@@ -45,6 +46,7 @@ static SERIAL: AtomicUsize = AtomicUsize::new(0);
 /// What to boot.
 #[derive(Clone, Copy)]
 pub struct Machine<'a> {
+    pub linux: Linux,
     /// Kernel modules to load, with those that they depend on. No other is loaded later.
     pub modules: &'a [&'a str],
     pub memory_mib: u32,
@@ -57,7 +59,8 @@ pub struct Machine<'a> {
 
 impl Default for Machine<'_> {
     fn default() -> Self {
-        Machine { modules: &[], memory_mib: 1024, processors: 1, limit: Duration::from_secs(600), in_place_of: None }
+        let (linux, limit) = (Linux::default(), Duration::from_secs(600));
+        Machine { linux, modules: &[], memory_mib: 1024, processors: 1, limit, in_place_of: None }
     }
 }
 
@@ -76,24 +79,24 @@ pub struct Job<'a> {
 
 impl Guest {
     /// Says why no guest can boot here, if none can.
-    pub fn check_available() -> Result<()> {
+    pub fn check_available(linux: Linux) -> Result<()> {
         ensure!(cfg!(target_arch = "x86_64"), "the guest runs this machine's programs, and is x86-64");
         for tool in [QEMU, "busybox", "depmod", "dpkg-deb", "setpriv"] {
             let advice = "apt-get install --no-install-recommends qemu-system-x86 busybox-static kmod";
             ensure!(find_program(tool).is_some(), "{tool} is missing; run: {advice}");
         }
-        Kernel::check_available()
+        Kernel::check_available(linux)
     }
 
     /// Like [`Lab::is_available_to_test`].
-    pub fn is_available_to_test() -> bool {
-        runs_or_is_skipped(Guest::check_available())
+    pub fn is_available_to_test(linux: Linux) -> bool {
+        runs_or_is_skipped(Guest::check_available(linux))
     }
 
     /// Returns once the guest can run scripts. The first call on a machine downloads the kernel.
     pub fn boot(machine: &Machine) -> Result<Guest> {
-        Guest::check_available()?;
-        let kernel = Kernel::get()?;
+        Guest::check_available(machine.linux)?;
+        let kernel = Kernel::get(machine.linux)?;
         let private = fs::Permissions::from_mode(0o700);
         let directory = tempfile::Builder::new().prefix("braid-guest-").permissions(private).tempdir()?;
         fs::write(directory.path().join("serve.sh"), include_str!("serve.sh"))?;
@@ -118,7 +121,7 @@ impl Guest {
         command.args(["-append", &format!("{KERNEL_OPTIONS} limit={limit}")]);
         command.args(["-virtfs", "local,path=/,mount_tag=machine,security_model=none,readonly=on,multidevs=remap"]);
         command.args(["-virtfs", "local,path=.,mount_tag=jobs,security_model=none"]).current_dir(directory.path());
-        let network = machine.in_place_of.map(|(lab, host)| Network::lay(lab, host)).transpose()?;
+        let network = machine.in_place_of.map(|(lab, host)| Network::lay(lab, host, machine.linux)).transpose()?;
         command.args(network.iter().flat_map(|network| &network.arguments));
         let console = File::create(directory.path().join("console"))?;
         command.stdin(Stdio::piped()).stdout(console.try_clone()?).stderr(console);
@@ -200,7 +203,7 @@ struct Network {
 
 impl Network {
     /// Turns the host into a bridge between its cable and a tap.
-    fn lay(lab: &Lab, host: usize) -> Result<Network> {
+    fn lay(lab: &Lab, host: usize, linux: Linux) -> Result<Network> {
         let (address, mtu, queues) = (lab.address(host)?, lab.settings().hosts.mtu, lab.settings().hosts.queues);
         let multi_queue = if queues > 1 { "multi_queue" } else { "" };
         // Without GRO, packets reach the guest as they were on the wire, whatever offloads its driver has asked for.
@@ -214,7 +217,12 @@ impl Network {
         lab.shell_on_host(host, &bridge)?;
         let tap = format!("tap,id=cable,ifname=tap0,script=no,downscript=no,vhost=off,queues={queues}");
         let mac = format!("52:54:00:00:00:{host:02x}");
-        let nic = format!("virtio-net-pci,netdev=cable,mac={mac},romfile=,mq=on,vectors={}", 2 * u32::from(queues) + 2);
+        // The driver binds in zero-copy mode only if it uses the DMA API.
+        let modern = if linux == Linux::Recent { ",rss=on,iommu_platform=on,disable-legacy=on" } else { "" };
+        let nic = format!(
+            "virtio-net-pci,netdev=cable,mac={mac},romfile=,mq=on{modern},vectors={}",
+            2 * u32::from(queues) + 2
+        );
         let mut configuration = format!("ip link set eth0 mtu {mtu} up\nip address add {address}/24 dev eth0\n");
         // The driver begins with a queue for each processor.
         configuration.extend((queues > 1).then(|| format!("ethtool -L eth0 combined {queues}\n")));

@@ -4,7 +4,7 @@ use std::{env, thread};
 
 use braid_link::LinkChoice::{Auto, Udp, Xdp};
 use braid_link::{LinkConfig, inspect};
-use xtask::guest::{Guest, Machine};
+use xtask::guest::{Guest, Linux, Machine};
 
 use crate::frames::{add_ipv6, assert_carried, assert_jumbo_frames_are_refused, open_towards};
 use crate::lab::*;
@@ -22,7 +22,7 @@ fn vlans_sharing_and_the_agent_work_on_linux_6_1_and_jumbo_frames_are_refused() 
         assert_jumbo_frames_are_refused(&a, &b);
         sharing::each_link_gets_a_queue_of_one_program_which_stays_until_the_last_has_gone();
         agent::an_ordinary_user_gets_xdp_through_the_agent_job_after_job_and_udp_without_it();
-    } else if Guest::is_available_to_test() {
+    } else if Guest::is_available_to_test(Linux::Oldest) {
         let guest = Guest::boot(&Machine { modules: &["8021q", "veth"], ..Machine::default() }).unwrap();
         let (program, test) = (env::current_exe().unwrap(), thread::current());
         let script = format!("{IN_GUEST}=1 '{}' --exact {}", program.display(), test.name().unwrap());
