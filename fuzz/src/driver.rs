@@ -59,6 +59,7 @@ impl Driver {
             let mut settings = Settings::new([10, 0, 0, host].into(), 4000, [host; 32]);
             (settings.max_datagram, settings.eager_credit, settings.peer_timeout) = (DATAGRAM, CREDIT, PEER_TIMEOUT);
             (settings.plain_port, settings.sends_steered, settings.paths) = (4001, true, 40);
+            settings.has_kernel_paths = true;
             settings.shards = SHARDS;
             Transport::new(settings, move || Builtin::new(congestion, balancing))
         });

@@ -46,6 +46,9 @@ pub struct Settings {
     /// Give the NIC queue to braid, so that AF_XDP may run in zero-copy mode [env: BRAID_ZERO_COPY]
     #[arg(long, help_heading = "Transport")]
     zero_copy: bool,
+    /// The NIC's receive queues that are braid's, which a host's ranks divide [default: any one for each engine]
+    #[arg(long, env = "BRAID_QUEUES", value_name = "all|FIRST-LAST", help_heading = "Transport")]
+    queues: Option<String>,
     /// Congestion control: swift, cubic, dctcp or eqds [default: swift]
     #[arg(long, env = "BRAID_CC", value_name = "NAME", help_heading = "Transport")]
     cc: Option<String>,
@@ -146,6 +149,7 @@ impl Settings {
             "BRAID_IFNAME" => self.ifname.clone(),
             "BRAID_LINK" => self.link.clone(),
             "BRAID_ZERO_COPY" if self.zero_copy => Some("1".to_owned()),
+            "BRAID_QUEUES" => self.queues.clone(),
             "BRAID_CC" => self.cc.clone(),
             "BRAID_LB" => self.lb.clone(),
             "BRAID_CLASS" => self.class.clone(),

@@ -15,7 +15,7 @@ pub(crate) const MAX_PATHS: usize = 256;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LinkChoice {
-    /// XDP where it can be had without interrupting the NIC's other traffic, and otherwise UDP.
+    /// XDP where braid's program is attached or may be, and otherwise UDP.
     #[default]
     Auto,
     Xdp,
@@ -95,8 +95,10 @@ pub struct LinkConfig {
     pub paths: usize,
     /// Take the NIC queue for zero-copy AF_XDP. It is an error if that cannot be had.
     pub zero_copy: bool,
-    /// `auto` may attach the XDP program on any driver, as `xdp` and `zero_copy` do.
+    /// `auto` may attach the XDP program, as `xdp`, `zero_copy` and `queues` do.
     pub attach: bool,
+    /// The receive queues that braid was given, which may run past the NIC's last. It takes no other.
+    pub queues: Option<RangeInclusive<u32>>,
     /// The socket of `braid agent`, if it is not [`AGENT_SOCKET`].
     pub agent: Option<PathBuf>,
 }
@@ -113,6 +115,7 @@ impl Default for LinkConfig {
             paths: MAX_PATHS,
             zero_copy: false,
             attach: false,
+            queues: None,
         }
     }
 }
@@ -124,6 +127,10 @@ impl LinkConfig {
 
     pub(crate) fn requires_xdp(&self) -> bool {
         self.choice == LinkChoice::Xdp || self.zero_copy
+    }
+
+    pub(crate) fn may_attach(&self) -> bool {
+        self.attach || self.queues.is_some() || self.requires_xdp()
     }
 
     pub(crate) fn validate(&self) -> Result<(), LinkError> {

@@ -7,10 +7,11 @@ use std::os::fd::AsRawFd;
 
 use zerocopy::IntoBytes;
 
-use crate::{Channels, Driver, sys};
+use crate::{Channels, Driver, Moderation, sys};
 
 // From linux/ethtool.h.
 const GDRVINFO: u32 = 0x03;
+const GCOALESCE: u32 = 0x0e;
 const GSTRINGS: u32 = 0x1b;
 const GSTATS: u32 = 0x1d;
 const GSSET_INFO: u32 = 0x37;
@@ -19,9 +20,10 @@ const GCHANNELS: u32 = 0x3c;
 const SET_STATISTICS: u32 = 1;
 const SET_FEATURES: u32 = 4;
 const STRING_BYTES: usize = 32;
-/// The sizes of `ethtool_drvinfo` and `ethtool_channels`.
+/// The sizes of `ethtool_drvinfo`, `ethtool_channels` and `ethtool_coalesce`.
 const DRVINFO_WORDS: usize = 49;
 const CHANNELS_WORDS: usize = 9;
+const COALESCE_WORDS: usize = 23;
 
 /// The kernel writes as many entries of a list as there are by then, whatever room it is told of. A change of queues
 /// between two requests can add this many at most: mlx5 has some 100 counters for each of 256.
@@ -52,6 +54,11 @@ pub(crate) fn channels(socket: &impl AsRawFd, ifname: &str) -> io::Result<Channe
     let answer = ask(socket, ifname, &[GCHANNELS], CHANNELS_WORDS)?;
     let [max_rx, max_tx, max_combined, rx, tx, combined] = [1, 2, 4, 5, 6, 8].map(|at| answer[at]);
     Ok(Channels { rx, tx, combined, max_rx, max_tx, max_combined })
+}
+
+pub(crate) fn moderation(socket: &impl AsRawFd, ifname: &str) -> io::Result<Moderation> {
+    let answer = ask(socket, ifname, &[GCOALESCE], COALESCE_WORDS)?;
+    Ok(Moderation { micros: answer[1], adaptive: answer[10] != 0 })
 }
 
 fn names(socket: &impl AsRawFd, ifname: &str, set: u32) -> io::Result<Vec<String>> {

@@ -33,6 +33,10 @@ pub struct Inspection {
     pub statistics: Vec<(String, u64)>,
     /// The names, as `ethtool -k` has them from the kernel, of the features that are on: `rx-lro`, `rx-gro-hw`.
     pub features: Vec<String>,
+    /// `None` if the driver does not say.
+    pub moderation: Option<Moderation>,
+    /// It is set up for busy polling, which zero-copy sockets then use.
+    pub defers_interrupts: bool,
     /// `None` before Linux 6.3.
     pub xdp_features: Option<XdpFeatures>,
     /// The kernel has multi-buffer AF_XDP (Linux 6.6), without which the MTU must fit one buffer.
@@ -72,6 +76,17 @@ pub struct XdpFeatures {
     pub native: bool,
     pub zero_copy: bool,
     pub multi_buffer: bool,
+    /// The most buffers that a packet may take in zero-copy mode.
+    pub zero_copy_pieces: usize,
+    /// It finishes the checksums of AF_XDP's packets on request.
+    pub tx_checksum: bool,
+}
+
+/// How long the NIC holds back a receive interrupt, as `ethtool -c` shows it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Moderation {
+    pub micros: u32,
+    pub adaptive: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -140,7 +155,9 @@ pub fn inspect(config: &LinkConfig) -> Result<Inspection, LinkError> {
         queues_taken,
         statistics: ethtool::statistics(&netlink, &device.name).unwrap_or_default(),
         features: ethtool::active_features(&netlink, &device.name).unwrap_or_default(),
-        xdp_features: crate::netlink::xdp_features(device.index).ok(),
+        moderation: ethtool::moderation(&netlink, &device.name).ok(),
+        defers_interrupts: device.defers_interrupts(),
+        xdp_features: device.features,
         multi_buffer: xdp::kernel_has_multi_buffer(),
         program,
         may_attach: privileges.attach,

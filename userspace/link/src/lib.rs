@@ -27,11 +27,11 @@ pub use config::{LinkChoice, LinkConfig, LinkKind};
 pub use egress::reverse_path_fault;
 pub use error::LinkError;
 pub use fork::Descriptor;
-pub use inspect::{AgentStatus, AttachedProgram, Channels, Driver, Inspection, ProgramOwner, XdpFeatures, inspect};
+pub use inspect::{AgentStatus, AttachedProgram, Channels, Driver, Inspection, Moderation, ProgramOwner, XdpFeatures, inspect};
 pub use link::Link;
 pub use tcp::{Outlet, Tcp};
 pub use udp::{Echo, Probe, Selector, Tracer, label_flow};
-pub use xdp::{attach_program, attaching_is_harmless, detach_program};
+pub use xdp::{attach_program, detach_program};
 
 /// What a [`Link`] turned out to be.
 #[derive(Clone, Debug)]
@@ -40,9 +40,9 @@ pub struct LinkInfo {
     /// One line: the interface, the mode, and why `auto` chose it.
     pub reason: String,
     pub interface: String,
-    /// The receive queue that the AF_XDP socket is bound to.
+    /// The receive queue of the AF_XDP socket that sends.
     pub queue: Option<u32>,
-    /// The NIC's receive queues.
+    /// The NIC's receive queues, or as many of them as braid was given.
     pub queues: u32,
     /// In Mb/s, if the NIC says.
     pub speed: Option<u32>,
@@ -59,8 +59,18 @@ pub struct LinkInfo {
     pub receive_buffer: usize,
     /// Source ports in the pool: fewer than were asked for if descriptors or ports are short.
     pub paths: usize,
+    /// The odd paths go through the kernel, whose GSO and GRO move bulk faster than AF_XDP does in copy mode.
+    pub has_kernel_paths: bool,
     /// The index of the interface that datagrams must leave by, if it was named.
     egress: Option<u32>,
+}
+
+impl LinkInfo {
+    /// A path keeps to one way, or its datagrams would overtake each other and pass for lost.
+    #[inline]
+    fn is_kernel_path(&self, path: u8) -> bool {
+        self.has_kernel_paths && path % 2 == 1
+    }
 }
 
 /// Whether a link's interface can carry datagrams.

@@ -11,7 +11,7 @@ use crate::error::During;
 use crate::interface::Interface;
 use crate::netlink::Netlink;
 use crate::udp::{Listener, Paths, Receiver, Selector, Sender, Target};
-use crate::xdp::Xdp;
+use crate::xdp::{Departure, Xdp};
 use crate::{
     Arrival, Counters, Envelope, LinkChoice, LinkConfig, LinkError, LinkInfo, LinkKind, LinkState, Route, egress, sys,
 };
@@ -29,10 +29,8 @@ pub struct Link {
     sender: Sender,
     receiver: Receiver,
     routes: HashMap<(IpAddr, u16, u16), Route>,
-    /// By route.
-    destinations: Vec<Destination>,
-    /// In copy mode AF_XDP takes each datagram through the driver alone, and GSO a whole run at once.
-    bulk_by_gso: bool,
+    /// By route: the peer's plain port, where the kernel's datagrams keep GRO and are spread over its queues.
+    destinations: Vec<Target>,
     netlink: Netlink,
     interface: Interface,
     config: LinkConfig,
@@ -40,20 +38,18 @@ pub struct Link {
     reported_filter: bool,
 }
 
-struct Destination {
-    plain: Target,
-    steered: Target,
-}
-
 impl Link {
     pub fn open(config: &LinkConfig) -> Result<Self, LinkError> {
         config.validate()?;
-        let interface = Interface::choose(config)?;
+        Self::open_on(Interface::choose(config)?, config)
+    }
+
+    pub(crate) fn open_on(interface: Interface, config: &LinkConfig) -> Result<Self, LinkError> {
         let plain = Listener::bind(interface.ip, config.ports.as_ref())?;
         let (xdp, how) = choose(config, &interface)?;
         let (range, listeners) = (config.ports.as_ref(), listeners(&plain, &xdp));
         let paths = Paths::bind(interface.ip, interface.egress, config.paths, range, &listeners)?;
-        Self::new(config.clone(), interface, plain, xdp, paths, &how)
+        Self::new(config.clone(), interface.recounted()?, plain, xdp, paths, &how)
     }
 
     /// Another link for another thread, with this one's address, ports and source ports, and routes and counters of its
@@ -63,8 +59,14 @@ impl Link {
         let xdp = self.xdp.as_ref().map(|xdp| xdp.sibling(&self.interface, &self.config, selector)).transpose()?;
         let plain = self.plain.sibling(selector)?;
         let paths = self.sender.paths().sibling(self.interface.ip, &listeners(&plain, &xdp))?;
-        let how = xdp.as_ref().map_or("kernel UDP".into(), |xdp| describe(xdp, &self.config)) + ", as a sibling";
+        let how = xdp.as_ref().map_or("kernel UDP".into(), Xdp::describe) + ", as a sibling";
         Self::new(self.config.clone(), self.interface.clone(), plain, xdp, paths, &how)
+    }
+
+    /// Also receives on one more of the NIC's queues, and fails if none is free. Call it before `descriptors`.
+    pub fn add_queue(&mut self) -> Result<(), LinkError> {
+        let xdp = self.xdp.as_mut().ok_or_else(|| self.interface.no_xdp("this link does not use it"))?;
+        xdp.add_queue(&self.interface, &self.config)
     }
 
     fn new(
@@ -76,8 +78,8 @@ impl Link {
         how: &str,
     ) -> Result<Self, LinkError> {
         let mut reason = format!("{} ({}, MTU {}), {how}", interface.name, interface.ip, interface.mtu);
-        let bulk_by_gso = xdp.is_some() && config.choice == LinkChoice::Auto && !config.zero_copy;
-        if bulk_by_gso {
+        let has_kernel_paths = xdp.is_some() && !config.requires_xdp() && paths.len() > 1;
+        if has_kernel_paths {
             reason += "; bulk goes by kernel UDP";
         }
         if let Some(limit) = paths.shortage() {
@@ -90,7 +92,7 @@ impl Link {
             reason,
             interface: interface.name.clone(),
             queue: xdp.as_ref().map(Xdp::queue),
-            queues: interface.device.queues,
+            queues: interface.device.given_queues().len() as u32,
             speed: interface.device.speed(),
             numa_node: interface.device.numa_node(),
             ip: interface.ip,
@@ -99,6 +101,7 @@ impl Link {
             max_datagram,
             receive_buffer: xdp.as_ref().map_or(kernel_buffer, Xdp::capacity).min(kernel_buffer) * max_datagram,
             paths: paths.len(),
+            has_kernel_paths,
             egress: interface.egress,
         };
         Ok(Self {
@@ -109,7 +112,6 @@ impl Link {
             receiver: Receiver::new(),
             routes: HashMap::new(),
             destinations: Vec::new(),
-            bulk_by_gso,
             netlink: Netlink::open().during("open a netlink socket")?,
             interface,
             config,
@@ -159,12 +161,10 @@ impl Link {
         }
         let other_local = self.check_reachable(ip)? && ip != self.info.ip;
         let route = Route(self.destinations.len() as u32);
-        let [plain, steered] =
-            [plain_port, steered_port].map(|port| Target { address: SocketAddr::new(ip, port), other_local });
-        self.destinations.push(Destination { plain, steered });
+        self.destinations.push(Target { address: SocketAddr::new(ip, plain_port), other_local });
         self.routes.insert((ip, steered_port, plain_port), route);
         if let Some(xdp) = &mut self.xdp {
-            xdp.add_route(steered.address);
+            xdp.add_route(SocketAddr::new(ip, steered_port));
         }
         Ok(route)
     }
@@ -237,28 +237,30 @@ impl Link {
     #[inline]
     pub fn commit(&mut self, len: usize, envelope: Envelope) {
         assert!(len <= self.info.max_datagram, "a datagram must fit its slot");
+        let mut staged_len = len;
         if let Some(xdp) = self.xdp.as_mut().filter(|xdp| !xdp.is_stalled()) {
-            if xdp.commit(len, envelope, self.sender.paths().port(envelope.path)) {
-                return;
+            let port = self.sender.paths().port(envelope.path);
+            match if self.info.is_kernel_path(envelope.path) { Departure::Kernel } else { xdp.commit(len, envelope, port) } {
+                Departure::Xdp => return,
+                Departure::XdpAndProbe => staged_len = 0,
+                Departure::Kernel => {
+                    let (frame, staged) = xdp.slot().zip(self.sender.slot()).expect("a commit follows a slot");
+                    staged[..len].copy_from_slice(&frame[..len]);
+                }
             }
-            let (frame, staged) = xdp.slot().zip(self.sender.slot()).expect("a commit follows a slot");
-            staged[..len].copy_from_slice(&frame[..len]);
         }
-        self.sender.commit(len, &self.destinations[envelope.route.index()].plain, envelope);
+        self.sender.commit(staged_len, &self.destinations[envelope.route.index()], envelope);
     }
 
     /// Fills a slot by `write`, which returns the datagram's length, and commits it. With no room it is dropped.
     ///
-    /// `bulk` says that it is one of a long run of one size and envelope.
+    /// Since the path is known first, a datagram for the kernel is written in its place.
     #[inline]
-    pub fn send(&mut self, envelope: Envelope, bulk: bool, write: impl FnOnce(&mut [u8]) -> usize) {
-        // A path keeps its order, so nothing may overtake what the kernel has yet to be given.
-        let by_gso = self.bulk_by_gso && ((bulk && self.sender.has_gso()) || self.sender.holds(envelope.path));
-        let Some(len) = if by_gso { self.sender.slot() } else { self.slot() }.map(write) else { return };
-        if by_gso {
-            // The same ports as by AF_XDP, so that a path is one route either way.
-            self.sender.commit(len, &self.destinations[envelope.route.index()].steered, envelope);
-            self.xdp.iter_mut().for_each(Xdp::on_bulk_sent);
+    pub fn send(&mut self, envelope: Envelope, write: impl FnOnce(&mut [u8]) -> usize) {
+        let by_kernel = self.info.is_kernel_path(envelope.path);
+        let Some(len) = if by_kernel { self.sender.slot() } else { self.slot() }.map(write) else { return };
+        if by_kernel {
+            self.sender.commit(len, &self.destinations[envelope.route.index()], envelope);
         } else {
             self.commit(len, envelope);
         }
@@ -303,6 +305,7 @@ impl Link {
     }
 
     /// Hands one batch of datagrams to `each`, and returns how many. It also follows routes and neighbours.
+    /// An empty one that comes through the kernel is a probe of the way here, and is only counted.
     ///
     /// Unless `thorough`, the XDP link looks at its kernel sockets only now and then, to save the system call.
     #[inline]
@@ -316,11 +319,6 @@ impl Link {
             Some(xdp) => xdp.receive(now, thorough, &self.plain, &mut self.receiver, &mut each),
             None => self.receiver.receive(&self.plain, &mut each),
         }
-    }
-
-    /// Says that so many bytes of bulk have crossed the interface by another link.
-    pub fn on_other_bulk(&mut self, now: Instant, bytes: usize) {
-        self.xdp.iter_mut().for_each(|xdp| xdp.on_other_bulk(now, bytes as u64));
     }
 
     /// What a sleeper registers, edge-triggered, for readability. A thorough receive that returns 0 has drained them.
@@ -349,18 +347,13 @@ fn choose(config: &LinkConfig, interface: &Interface) -> Result<(Option<Xdp>, St
     match Xdp::open(interface, config, required) {
         Ok(xdp) => {
             let why = if required { "as asked" } else { "since XDP is available" };
-            let how = format!("{}, {why}", describe(&xdp, config));
+            let how = format!("{}, {why}", xdp.describe());
             Ok((Some(xdp), how))
         }
         Err(error) if required => Err(error),
         Err(LinkError::XdpUnavailable { why, .. }) => Ok((None, format!("kernel UDP and not XDP: {why}"))),
         Err(error) => Ok((None, format!("kernel UDP and not XDP: {error}"))),
     }
-}
-
-fn describe(xdp: &Xdp, config: &LinkConfig) -> String {
-    let mode = if config.zero_copy { "zero-copy" } else { "copy" };
-    format!("AF_XDP in {mode} mode on queue {}{}", xdp.queue(), xdp.provenance())
 }
 
 fn listeners<'a>(plain: &'a Listener, xdp: &'a Option<Xdp>) -> Vec<&'a Listener> {

@@ -72,6 +72,13 @@ pub(crate) fn kick(socket: &impl AsRawFd) -> io::Result<()> {
     check(unsafe { libc::sendto(socket.as_raw_fd(), nothing, 0, libc::MSG_DONTWAIT, nowhere, 0) } as c_int).map(drop)
 }
 
+/// The first two numbers of the kernel's release.
+pub(crate) fn kernel_version() -> (u32, u32) {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+}
+
 pub(crate) fn interface_request(ifname: &str) -> libc::ifreq {
     // SAFETY: `ifreq` is plain data, for which zeros are valid.
     let mut query: libc::ifreq = unsafe { std::mem::zeroed() };

@@ -182,8 +182,6 @@ pub struct Transmit {
     pub class: Class,
     pub head: usize,
     pub payload: Option<Payload>,
-    /// It is one of a long run on one path, which a link may send in one call.
-    pub bulk: bool,
     /// It goes by the connection's [`Carrier`].
     pub carried: bool,
     /// The address and key at which to write the payload, which then is no part of the datagram.

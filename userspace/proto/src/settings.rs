@@ -29,6 +29,8 @@ pub struct Settings {
     pub further_rails: Vec<Rail>,
     /// Whether this endpoint's packets go to its peers' steered ports.
     pub sends_steered: bool,
+    /// But for each NIC's odd paths, which go through the kernel to the plain port, and are the cheaper for bulk.
+    pub has_kernel_paths: bool,
     pub bulk_link: BulkLink,
     /// Which of the endpoint's shards this is, and how many it has. Their other settings are the same.
     pub shard: u8,
@@ -64,6 +66,7 @@ impl Settings {
             presence_port: 0,
             further_rails: Vec::new(),
             sends_steered: false,
+            has_kernel_paths: false,
             bulk_link: BulkLink::Datagrams,
             shard: 0,
             shards: 1,

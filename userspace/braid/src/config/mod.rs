@@ -25,7 +25,7 @@ pub use vars::ConfigError;
 pub(crate) use vars::{Vars, environment};
 
 use self::vars::{EXPECTED_ENGINES, EXPECTED_PATHS, EXPECTED_PORTS, EXPECTED_SECONDS};
-use self::vars::{parse_advertised, parse_engines, parse_listener, parse_ports, parse_seconds, parse_switch};
+use self::vars::{parse_advertised, parse_engines, parse_listener, parse_ports, parse_queues, parse_seconds, parse_switch};
 
 /// Outlasts a switch's restart or a VM's move. The odd nanosecond tells it from two minutes that the user chose.
 const DEFAULT_PEER_TIMEOUT: Duration = Duration::new(120, 1);
@@ -52,8 +52,11 @@ pub struct Config {
     pub link: LinkChoice,
     /// The operator gives the NIC queue to braid, so AF_XDP may run in zero-copy mode (`BRAID_ZERO_COPY`).
     pub zero_copy: bool,
-    /// `auto` may attach the XDP program even where that interrupts the NIC's other traffic (`BRAID_ATTACH`).
+    /// `auto` may attach the XDP program, which interrupts or slows the NIC's other traffic (`BRAID_ATTACH`).
     pub attach: bool,
+    /// The receive queues of each NIC that are braid's, and that a host's ranks divide among them. By default an engine
+    /// takes any one (`BRAID_QUEUES`).
+    pub queues: Option<RangeInclusive<u32>>,
     /// The most source ports to spray over, from 1 to 256 (`BRAID_PATHS`).
     pub paths: usize,
     /// Where the UDP ports and the TCP port come from; by default the kernel picks (`BRAID_PORTS`).
@@ -128,6 +131,7 @@ impl Default for Config {
             link: LinkChoice::Auto,
             zero_copy: false,
             attach: false,
+            queues: None,
             paths: PATHS_MAX,
             ports: None,
             cc: Congestion::default(),
@@ -181,6 +185,7 @@ impl Config {
             link: vars.parse("BRAID_LINK", LinkChoice::from_str)?.unwrap_or(default.link),
             zero_copy: vars.parse("BRAID_ZERO_COPY", parse_switch)?.unwrap_or(default.zero_copy),
             attach: vars.parse("BRAID_ATTACH", parse_switch)?.unwrap_or(default.attach),
+            queues: vars.parse("BRAID_QUEUES", parse_queues)?,
             paths: vars.parse("BRAID_PATHS", |text| text.parse().or(Err(EXPECTED_PATHS)))?.unwrap_or(default.paths),
             ports: vars.parse("BRAID_PORTS", parse_ports)?,
             cc: vars.parse("BRAID_CC", Congestion::from_str)?.unwrap_or(default.cc),
@@ -319,6 +324,7 @@ impl fmt::Debug for Config {
             .field("link", &format_args!("{}", self.link))
             .field("zero_copy", &self.zero_copy)
             .field("attach", &self.attach)
+            .field("queues", &self.queues)
             .field("paths", &self.paths)
             .field("ports", &self.ports)
             .field("cc", &format_args!("{}", self.cc))

@@ -206,6 +206,7 @@ fn settings(config: &Config, nics: &[LinkInfo], presence_port: u16) -> Result<Se
         presence_port: if presence_port == 0 { 0 } else { published(presence_port, config) },
         further_rails: nics[1..].iter().map(rail).collect(),
         sends_steered: nics.iter().all(|nic| nic.kind == LinkKind::Xdp),
+        has_kernel_paths: nics.iter().all(|nic| nic.has_kernel_paths),
         max_datagram: least(|nic| nic.max_datagram) - if config.encrypt { Seal::GROWTH } else { 0 },
         receive_buffer: least(|nic| nic.receive_buffer),
         paths: (least(|nic| nic.paths) * nics.len()).min(config.paths.max(nics.len())),

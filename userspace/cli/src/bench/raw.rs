@@ -34,6 +34,7 @@ pub fn run(plan: &Plan, config: &Config, membership: &Membership, mut printer: O
         paths: config.paths,
         zero_copy: config.zero_copy,
         attach: config.attach,
+        queues: config.queues.clone(),
         agent: config.agent.clone(),
     };
     let seat = Seat { rank: rank.0, master, join_timeout: config.join_timeout, peer_timeout: config.short_timeout() };

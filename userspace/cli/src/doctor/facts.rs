@@ -1,6 +1,7 @@
 //! What is known of a host, before any of it is judged.
 
 use braid::{LinkChoice, RdmaError};
+use braid_link::{Moderation, XdpFeatures};
 
 #[derive(Clone, Debug)]
 pub struct Facts {
@@ -33,7 +34,7 @@ pub enum Cloud {
 pub struct Intent {
     pub link: LinkChoice,
     pub zero_copy: bool,
-    /// `auto` may attach the XDP program on any driver.
+    /// `auto` may attach the XDP program.
     pub attach: bool,
     /// Engines on the host, over all of its ranks.
     pub engines: u64,
@@ -62,7 +63,10 @@ pub struct Nic {
     /// The features that are on, by the kernel's names.
     pub offloads: Vec<String>,
     /// What the driver says that it can do as it is set up now; `None` before Linux 6.3.
-    pub abilities: Option<Abilities>,
+    pub abilities: Option<XdpFeatures>,
+    pub moderation: Option<Moderation>,
+    /// It is set up for busy polling.
+    pub defers_interrupts: bool,
     pub kernel_has_multi_buffer: bool,
     pub program: Option<Program>,
     pub counters: Vec<(String, u64)>,
@@ -77,13 +81,6 @@ pub struct Queues {
     pub combined: bool,
     /// Those that braid's processes hold now.
     pub taken: u32,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Abilities {
-    pub native: bool,
-    pub zero_copy: bool,
-    pub multi_buffer: bool,
 }
 
 /// The XDP program on the NIC.

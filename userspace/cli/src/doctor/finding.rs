@@ -16,6 +16,7 @@ pub enum Check {
     Queues,
     Mtu,
     ZeroCopy,
+    Interrupts,
     Program,
     Privileges,
     Memlock,

@@ -8,7 +8,7 @@ use braid::Config;
 use braid_link::{AgentStatus, Inspection, LinkConfig, ProgramOwner};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
-use super::facts::{Abilities, Agent, Cloud, Facts, Gpus, Intent, Nic, Program, Queues, Rights, Sysctl};
+use super::facts::{Agent, Cloud, Facts, Gpus, Intent, Nic, Program, Queues, Rights, Sysctl};
 
 /// Every Azure VM's chassis has this, which tells it from Hyper-V elsewhere.
 const AZURE_ASSET_TAG: &str = "7783-7084-3265-9085-8269-3286-77";
@@ -52,7 +52,7 @@ fn facts_through(ifname: Option<&str>, config: &Config) -> Facts {
         job: Intent {
             link: config.link,
             zero_copy: config.zero_copy,
-            attach: config.attach,
+            attach: config.attach || config.queues.is_some(),
             engines: ranks * config.engines.max(1) as u64,
             paths: config.paths as u64,
             ports: config.ports.as_ref().map(|ports| ports.len() as u64),
@@ -91,11 +91,9 @@ fn nic(found: &Inspection, sys: &Path) -> Nic {
             taken: found.queues_taken,
         },
         offloads: found.features.clone(),
-        abilities: found.xdp_features.map(|can| Abilities {
-            native: can.native,
-            zero_copy: can.zero_copy,
-            multi_buffer: can.multi_buffer,
-        }),
+        abilities: found.xdp_features,
+        moderation: found.moderation,
+        defers_interrupts: found.defers_interrupts,
         kernel_has_multi_buffer: found.multi_buffer,
         program: found.program.as_ref().map(|program| match program.owner {
             ProgramOwner::Braid => Program::Braid,

@@ -62,12 +62,14 @@ pub(crate) fn borrow(
     required: bool,
     port: &Listener,
 ) -> Result<Lent, NoLoan> {
-    let wire = ask(agent, Request { ifname: interface.name.clone(), zero_copy, required, only_asking: false }, port)?;
+    let (ifname, queues) = (interface.name.clone(), interface.device.given.clone());
+    let wire = ask(agent, Request { ifname, queues, zero_copy, required, only_asking: false }, port)?;
     let (offer, descriptors) = wire.receive(ANSWER_LIMIT)?;
     let (Message::Offer(shape), Ok([socket, memory])) = (offer, <[_; 2]>::try_from(descriptors)) else {
         return Err(out_of_turn().into());
     };
-    if shape != Shape::of(interface, zero_copy) {
+    // A container may not see the NIC's settings in sysfs.
+    if shape != (Shape { busy_poll: shape.busy_poll, ..Shape::of(interface, zero_copy) }) {
         return Err(NoLoan::Failed("its socket does not suit the MTU, which may just have changed".into()));
     }
     let socket = Socket::adopt(&Handle { socket: Arc::new(socket), memory, shape }, interface.max_datagram())?;
@@ -79,8 +81,8 @@ pub(crate) fn borrow(
 pub(crate) fn status(config: &LinkConfig, interface: &Interface) -> AgentStatus {
     let enquire = || {
         let port = Listener::bind(interface.ip, None).map_err(io::Error::other)?;
-        let ifname = interface.name.clone();
-        let request = Request { ifname, zero_copy: config.zero_copy, required: false, only_asking: true };
+        let (ifname, queues) = (interface.name.clone(), interface.device.given.clone());
+        let request = Request { ifname, queues, zero_copy: config.zero_copy, required: false, only_asking: true };
         match ask(config.agent_socket(), request, &port)?.receive(GREETING_LIMIT)? {
             (Message::Willing, _) => Ok(()),
             _ => Err(NoLoan::from(out_of_turn())),

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use crate::error::During;
 use crate::interface::{Device, Interface};
 use crate::netlink::Netlink;
-use crate::xdp::{Attachment, Claim, Handle, Patience, Program, Shape, Socket, all_claimed};
+use crate::xdp::{Attachment, Claim, Handle, Pages, Patience, Program, Shape, Socket, all_claimed};
 use crate::{LinkError, sys};
 
 /// A socket that is bound to a queue.
@@ -82,11 +82,11 @@ impl Lender {
             }
             nic.unbound = Some(handle);
             // Close one socket that is of no use to this client, and another only if someone else got its queue.
-            if !nic.idle.is_empty()
+            if let Some(unwanted) = nic.idle.iter().position(|kept| device.given.contains(&kept.claim.queue))
                 && (!has_made_room || all_claimed(device))
-                && !nic.idle.iter().any(|kept| kept.suits(shape, user))
+                && !nic.idle.iter().any(|kept| kept.suits(device, shape, user))
             {
-                nic.idle.remove(0);
+                nic.idle.remove(unwanted);
                 has_made_room = true;
             }
             Ok(None)
@@ -96,7 +96,7 @@ impl Lender {
     fn take_idle(&self, device: &Device, shape: Shape, user: u32) -> Option<Bound> {
         let mut nics = self.nics();
         let idle = &mut nics.get_mut(&device.index)?.idle;
-        Some(idle.remove(idle.iter().position(|kept| kept.suits(shape, user))?))
+        Some(idle.remove(idle.iter().position(|kept| kept.suits(device, shape, user))?))
     }
 
     /// Keeps a socket whose steering has ended.
@@ -111,13 +111,17 @@ impl Lender {
 
 impl Bound {
     /// A borrower that still has the memory could read the next job's data, even if both are one user's.
-    fn suits(&self, shape: Shape, user: u32) -> bool {
-        self.user == user && self.handle.shape == shape && sys::is_open_only_here(&self.handle.memory)
+    fn suits(&self, device: &Device, shape: Shape, user: u32) -> bool {
+        (self.user, self.handle.shape) == (user, shape) && device.given.contains(&self.claim.queue) && sys::is_open_only_here(&self.handle.memory)
     }
 }
 
 /// The kernel counts only the openers of a file that came by its path, so the agent becomes one.
 fn new_handle(shape: Shape) -> io::Result<Handle> {
-    let handle = Handle::new(shape)?;
-    Ok(Handle { memory: handle.reopen_memory()?, ..handle })
+    let open = |pages| -> io::Result<_> {
+        let handle = Handle::new(shape, pages)?;
+        Ok(Handle { memory: handle.reopen_memory()?, ..handle })
+    };
+    // Some kernels cannot count the openers of huge pages, and then no socket could be lent twice.
+    Some(open(Pages::Huge)?).filter(|it| sys::is_open_only_here(&it.memory)).map_or_else(|| open(Pages::Ordinary), Ok)
 }

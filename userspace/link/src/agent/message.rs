@@ -4,6 +4,7 @@
 //! queue. The loan lasts until the client hangs up. The agent may refuse in place of any of its lines.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use braid_ebpf_maps::MAX_QUEUES;
 
@@ -11,7 +12,7 @@ use crate::xdp::Shape;
 
 const NAME: &str = "braid-agent";
 /// Raise it when a message or the layout of a socket's memory changes.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Message {
@@ -31,6 +32,7 @@ pub(super) enum Message {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Request {
     pub(super) ifname: String,
+    pub(super) queues: RangeInclusive<u32>,
     pub(super) zero_copy: bool,
     /// The client has no UDP to turn to, so a queue is worth a longer wait.
     pub(super) required: bool,
@@ -42,12 +44,12 @@ impl fmt::Display for Message {
         write!(f, "{NAME} {VERSION} ")?;
         match self {
             Self::Greeting => write!(f, "greeting"),
-            Self::Ask(Request { ifname, zero_copy, required, only_asking }) => {
-                write!(f, "ask {ifname} {zero_copy} {required} {only_asking}")
+            Self::Ask(Request { ifname, queues, zero_copy, required, only_asking }) => {
+                write!(f, "ask {ifname} {} {} {zero_copy} {required} {only_asking}", queues.start(), queues.end())
             }
             Self::Willing => write!(f, "willing"),
-            Self::Offer(Shape { frame_size, multi_buffer, zero_copy }) => {
-                write!(f, "offer {frame_size} {multi_buffer} {zero_copy}")
+            Self::Offer(Shape { frame_size, multi_buffer, zero_copy, busy_poll, offloads_checksum }) => {
+                write!(f, "offer {frame_size} {multi_buffer} {zero_copy} {busy_poll} {offloads_checksum}")
             }
             Self::Mapped => write!(f, "mapped"),
             Self::Grant(queue) => write!(f, "grant {queue}"),
@@ -75,17 +77,20 @@ impl Message {
     fn of(words: &[&str]) -> Option<Self> {
         Some(match *words {
             ["greeting"] => Self::Greeting,
-            ["ask", ifname, zero_copy, required, only_asking] if ifname.len() < libc::IFNAMSIZ => Self::Ask(Request {
+            ["ask", ifname, first, last, zero_copy, required, only_asking] if ifname.len() < libc::IFNAMSIZ => Self::Ask(Request {
                 ifname: ifname.into(),
+                queues: first.parse().ok()?..=last.parse().ok()?,
                 zero_copy: zero_copy.parse().ok()?,
                 required: required.parse().ok()?,
                 only_asking: only_asking.parse().ok()?,
             }),
             ["willing"] => Self::Willing,
-            ["offer", frame_size, multi_buffer, zero_copy] => Self::Offer(Shape {
+            ["offer", frame_size, multi_buffer, zero_copy, busy_poll, offloads_checksum] => Self::Offer(Shape {
                 frame_size: frame_size.parse().ok()?,
                 multi_buffer: multi_buffer.parse().ok()?,
                 zero_copy: zero_copy.parse().ok()?,
+                busy_poll: busy_poll.parse().ok()?,
+                offloads_checksum: offloads_checksum.parse().ok()?,
             }),
             ["mapped"] => Self::Mapped,
             ["grant", queue] => Self::Grant(queue.parse().ok().filter(|&queue| queue < MAX_QUEUES)?),
@@ -106,9 +111,9 @@ mod tests {
     fn samples() -> Vec<Message> {
         vec![
             Message::Greeting,
-            Message::Ask(Request { ifname: "eth0.7".into(), zero_copy: false, required: true, only_asking: false }),
+            Message::Ask(Request { ifname: "eth0.7".into(), queues: 2..=5, zero_copy: false, required: true, only_asking: false }),
             Message::Willing,
-            Message::Offer(Shape { frame_size: 4096, multi_buffer: true, zero_copy: false }),
+            Message::Offer(Shape { frame_size: 4096, multi_buffer: true, zero_copy: false, busy_poll: true, offloads_checksum: false }),
             Message::Mapped,
             Message::Grant(255),
             Message::Refusal("not today; try `braid doctor`".into()),
@@ -121,7 +126,7 @@ mod tests {
             assert_eq!(Message::parse(message.to_string().as_bytes()), Ok(message));
         }
         assert!(Message::parse(b"braid-agent 7 greeting").unwrap_err().contains("version 7"));
-        assert!(Message::parse(b"braid-agent 1 grant 256").is_err());
+        assert!(Message::parse(b"braid-agent 2 grant 256").is_err());
     }
 
     proptest! {

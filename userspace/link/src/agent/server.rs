@@ -15,7 +15,7 @@ use super::proof::{self, Caller};
 use super::wire::{Wire, await_input, out_of_turn};
 use crate::error::During;
 use crate::interface::Interface;
-use crate::xdp::{Attachment, Claim, Handle, Patience, Privileges, Program, Shape, kernel_has_multi_buffer, refusal};
+use crate::xdp::{Attachment, Claim, Handle, Pages, Patience, Privileges, Program, Shape, kernel_has_multi_buffer, refusal};
 use crate::{LinkConfig, LinkError, sys};
 
 /// Clients that have no queue yet: every rank of a large host at once, twice over. Queues bound the others.
@@ -70,7 +70,7 @@ impl Agent {
         let lender = Lender::default();
         for name in &config.interfaces {
             let interface = Interface::choose(&LinkConfig { ifname: Some(name.clone()), ..LinkConfig::default() })?;
-            refusal::check(&interface)?;
+            refusal::check(&interface, false)?;
             lender.program(&interface, Patience::new(true))?;
         }
         let keeps_sockets = kernel_has_multi_buffer();
@@ -117,19 +117,20 @@ impl Agent {
         let (Message::Ask(request), held) = wire.receive(CLIENT_LIMIT)? else { return Err(out_of_turn()) };
         let address = proof::held_address(held.first().ok_or_else(out_of_turn)?, self.namespace)?;
         self.check_policy(&request)?;
-        let interface = Interface::holding(&request.ifname, address.ip()).map_err(plainly)?;
-        refusal::check(&interface).map_err(plainly)?;
+        let mut interface = Interface::holding(&request.ifname, address.ip()).map_err(plainly)?;
+        interface.device.given = request.queues;
+        refusal::check(&interface, request.zero_copy).map_err(plainly)?;
         if request.only_asking {
             return wire.send(&Message::Willing, &[]);
         }
         let (shape, patience) = (Shape::of(&interface, request.zero_copy), Patience::new(request.required));
         let program = self.lender.program(&interface, patience).map_err(plainly)?;
         let interface = interface.recounted().map_err(plainly)?;
-        let attachment = Attachment::for_job(&interface.device, request.required);
+        let attachment = Attachment::for_job(request.required || Attachment::for_agent(&interface.device) != Attachment::Lasting);
         let client = Client { wire, caller, interface, port: address.port(), shape, program, attachment };
         let (device, unbound) = (&client.interface.device, |error| client.unbound(&error));
         if !self.keeps_sockets {
-            let handle = Handle::new(shape).map_err(unbound)?;
+            let handle = Handle::new(shape, Pages::Huge).map_err(unbound)?;
             client.offer(&handle)?;
             let claim = patience.until(device, || Claim::first_free(&handle, device)).map_err(unbound)?;
             return client.grant(&handle, &claim, false, place);

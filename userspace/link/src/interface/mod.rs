@@ -5,6 +5,7 @@ mod patterns;
 
 use std::fs;
 use std::net::IpAddr;
+use std::ops::{Range, RangeInclusive};
 use std::path::PathBuf;
 
 use braid_ebpf_maps::MAX_QUEUES;
@@ -13,7 +14,7 @@ use self::choice::Address;
 use crate::error::During;
 use crate::netlink::{Netlink, Vlan};
 use crate::sys::{self, Mac};
-use crate::{IPV4_AND_UDP_HEADERS, IPV6_AND_UDP_HEADERS, LinkConfig, LinkError, ethtool};
+use crate::{IPV4_AND_UDP_HEADERS, IPV6_AND_UDP_HEADERS, LinkConfig, LinkError, XdpFeatures, ethtool};
 
 /// Jumbo frames; loopback's 65,536 would make one lost datagram cost too much.
 const MAX_MTU: usize = 9000;
@@ -45,13 +46,18 @@ pub(crate) struct Device {
     pub(crate) driver: String,
     /// Receive queues in use, as far as the program has room for them.
     pub(crate) queues: u32,
+    /// Those that braid may take.
+    pub(crate) given: RangeInclusive<u32>,
+    /// `None` before Linux 6.3.
+    pub(crate) features: Option<XdpFeatures>,
 }
 
 impl Interface {
     pub(crate) fn choose(config: &LinkConfig) -> Result<Self, LinkError> {
         let mut netlink = Netlink::open().during("open a netlink socket")?;
         let address = choice::choose(config, &mut netlink)?;
-        let interface = Self::of(address, &mut netlink)?;
+        let mut interface = Self::of(address, &mut netlink)?;
+        config.queues.iter().for_each(|queues| interface.device.given = queues.clone());
         Ok(Self { egress: (choice::is_named(config) && interface.has_wire()).then_some(interface.index), ..interface })
     }
 
@@ -94,7 +100,7 @@ impl Interface {
     /// With its queues as they are now: virtio-net turns more on when a program is attached.
     pub(crate) fn recounted(&self) -> Result<Self, LinkError> {
         let netlink = Netlink::open().during("open a netlink socket")?;
-        Ok(Self { device: Device::new(&netlink, self.device.name.clone(), self.device.index)?, ..self.clone() })
+        Ok(Self { device: Device { queues: self.device.count_queues(&netlink), ..self.device.clone() }, ..self.clone() })
     }
 
     /// A routed host keeps its address on loopback or a dummy interface, by which nothing can leave.
@@ -120,10 +126,24 @@ impl Device {
     fn new(netlink: &Netlink, name: String, index: u32) -> Result<Self, LinkError> {
         let mtu = sys::mtu(netlink, &name).during("read the interface's MTU")?;
         let driver = ethtool::driver(netlink, &name).map(|driver| driver.name).unwrap_or_default();
-        let mut device = Self { name, index, mtu, driver, queues: 0 };
-        let channels = ethtool::channels(netlink, &device.name).ok().map(|channels| channels.rx + channels.combined);
-        device.queues = channels.or_else(|| device.queues_in_sysfs()).unwrap_or(1).clamp(1, MAX_QUEUES);
-        Ok(device)
+        let features = crate::netlink::xdp_features(index).ok();
+        let device = Self { name, index, mtu, driver, queues: 0, given: 0..=MAX_QUEUES - 1, features };
+        Ok(Self { queues: device.count_queues(netlink), ..device })
+    }
+
+    fn count_queues(&self, netlink: &Netlink) -> u32 {
+        let channels = ethtool::channels(netlink, &self.name).ok().map(|channels| channels.rx + channels.combined);
+        channels.or_else(|| self.queues_in_sysfs()).unwrap_or(1).clamp(1, MAX_QUEUES)
+    }
+
+    pub(crate) fn given_queues(&self) -> Range<u32> {
+        *self.given.start()..self.given.end().saturating_add(1).min(self.queues)
+    }
+
+    /// The operator has set it up for busy polling: a packet that nobody polls for waits for a timer.
+    pub(crate) fn defers_interrupts(&self) -> bool {
+        let setting = |name| fs::read_to_string(self.sysfs()?.join(name)).ok()?.trim().parse::<u64>().ok();
+        ["napi_defer_hard_irqs", "gro_flush_timeout"].into_iter().all(|name| setting(name) > Some(0))
     }
 
     /// `/sys` shows the namespace that mounted it, where the name may be another interface's.

@@ -30,6 +30,9 @@ const GENLMSGHDR: usize = 4;
 const NETDEV_CMD_DEV_GET: u8 = 1;
 const NETDEV_A_DEV_IFINDEX: u16 = 1;
 const NETDEV_A_DEV_XDP_FEATURES: u16 = 3;
+const NETDEV_A_DEV_XDP_ZC_MAX_SEGS: u16 = 4;
+const NETDEV_A_DEV_XSK_FEATURES: u16 = 6;
+const XSK_FLAGS_TX_CHECKSUM: u64 = 1 << 1;
 const XDP_ACT_BASIC_AND_REDIRECT: u64 = 0b11;
 const XDP_ACT_XSK_ZEROCOPY: u64 = 1 << 3;
 const XDP_ACT_RX_SG: u64 = 1 << 5;
@@ -117,6 +120,8 @@ pub(crate) fn xdp_features(ifindex: u32) -> io::Result<XdpFeatures> {
         native: has(XDP_ACT_BASIC_AND_REDIRECT),
         zero_copy: has(XDP_ACT_XSK_ZEROCOPY),
         multi_buffer: has(XDP_ACT_RX_SG),
+        zero_copy_pieces: number(answer, NETDEV_A_DEV_XDP_ZC_MAX_SEGS).map_or(1, u32::from_ne_bytes) as usize,
+        tx_checksum: number(answer, NETDEV_A_DEV_XSK_FEATURES).map_or(0, u64::from_ne_bytes) & XSK_FLAGS_TX_CHECKSUM != 0,
     })
 }
 

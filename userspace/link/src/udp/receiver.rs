@@ -34,15 +34,10 @@ impl Receiver {
             let congestion_experienced = congestion_experienced(message.tos);
             let arrival = Arrival { source: message.from, steered: false, congestion_experienced };
             self.bytes_received += message.bytes.len() as u64;
-            let mut rest = message.bytes;
-            loop {
-                let (datagram, after) = rest.split_at(message.segment.unwrap_or(usize::MAX).min(rest.len()));
+            datagrams += usize::from(message.bytes.is_empty());
+            for datagram in message.bytes.chunks(message.segment.unwrap_or(usize::MAX).max(1)) {
                 each(datagram, arrival);
                 datagrams += 1;
-                rest = after;
-                if rest.is_empty() {
-                    break;
-                }
             }
         });
         match result {

@@ -114,18 +114,8 @@ impl Sender {
     }
 
     #[inline]
-    pub(crate) fn holds(&self, path: u8) -> bool {
-        self.bursts.iter().any(|burst| burst.envelope.path == path)
-    }
-
-    #[inline]
     pub(crate) fn ends_in_long_burst(&self) -> bool {
         self.bursts.back().is_some_and(|burst| burst.len > MAX_BURST_BYTES / 2)
-    }
-
-    #[inline]
-    pub(crate) fn has_gso(&self) -> bool {
-        self.gso != Gso::Refused
     }
 
     #[inline]

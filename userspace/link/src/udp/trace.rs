@@ -34,7 +34,8 @@ pub struct Tracer {
     nic: LinkInfo,
     egress: Option<u32>,
     kind: LinkKind,
-    sources: Vec<(u16, Weak<Descriptor>)>,
+    /// Each with its port and path.
+    sources: Vec<(u16, u8, Weak<Descriptor>)>,
 }
 
 /// One probe that is on its way.
@@ -51,16 +52,16 @@ pub enum Echo {
 
 impl Tracer {
     pub(crate) fn new(info: &LinkInfo, kind: LinkKind, paths: &Paths) -> Self {
-        let source = |path: usize| (paths.port(path as u8), Arc::downgrade(paths.shared_socket(path)));
+        let source = |path: usize| (paths.port(path as u8), path as u8, Arc::downgrade(paths.shared_socket(path)));
         // A second socket on a listening port would take datagrams from it.
-        let only_sends = |(port, _): &(u16, _)| ![info.plain_port, info.steered_port].contains(port);
+        let only_sends = |(port, ..): &(u16, _, _)| ![info.plain_port, info.steered_port].contains(port);
         let sources = (0..paths.len()).map(source).filter(only_sends).collect();
         Self { nic: info.clone(), egress: info.egress.filter(|_| paths.untied().is_none()), kind, sources }
     }
 
     /// The source ports that can be traced.
     pub fn ports(&self) -> Vec<u16> {
-        self.sources.iter().map(|(port, _)| *port).collect()
+        self.sources.iter().map(|(port, ..)| *port).collect()
     }
 
     /// Asks what lies `ttl` hops towards `host` on any one route. It never reaches a port of the peer's.
@@ -82,19 +83,21 @@ impl Tracer {
         if self.kind == LinkKind::Tcp {
             return self.call(port, SocketAddr::new(steered.ip(), tcp_port), ttl);
         }
-        let source = self.sources.iter().find(|(own, _)| *own == port).and_then(|(_, source)| source.upgrade());
-        let source = source.ok_or(io::ErrorKind::NotConnected)?;
+        let found = self.sources.iter().find(|(own, ..)| *own == port);
+        let found = found.and_then(|(_, path, source)| Some((*path, source.upgrade()?)));
+        let (path, source) = found.ok_or(io::ErrorKind::NotConnected)?;
+        let by_xdp = self.kind == LinkKind::Xdp && !self.nic.is_kernel_path(path);
         let sharing = option(&*source, SOL_SOCKET, SO_REUSEADDR)?;
         set_option(&*source, SOL_SOCKET, SO_REUSEADDR, 1)?;
         let probe = socket::bind(SocketAddr::new(self.nic.ip, port), Some(SO_REUSEADDR));
         set_option(&*source, SOL_SOCKET, SO_REUSEADDR, sharing)?;
         let probe = probe?;
-        let to = if self.kind == LinkKind::Xdp { steered } else { SocketAddr::new(steered.ip(), plain_port) };
+        let to = if by_xdp { steered } else { SocketAddr::new(steered.ip(), plain_port) };
         self.listen(&probe, to)?;
         // A switch may hash IPv6's flow label. AF_XDP's frames have the source port there; the kernel labels a
         // connected socket's datagrams at random, so only the data socket itself can give its own label.
         match to {
-            SocketAddr::V6(_) if self.kind == LinkKind::Xdp => send(&probe, label_flow(&probe, port, to)?, ttl)?,
+            SocketAddr::V6(_) if by_xdp => send(&probe, label_flow(&probe, port, to)?, ttl)?,
             _ => send(&source, to, ttl)?,
         }
         Ok(Probe(probe))

@@ -9,14 +9,6 @@ use crate::interface::{Device, Interface};
 use crate::netlink::Netlink;
 use crate::{LinkConfig, LinkError};
 
-/// The drivers that keep passing packets while a program comes or goes. `docs/links.md` says what the others do.
-const HARMLESS: [&str; 1] = ["veth"];
-
-/// Whether a NIC with this driver takes and loses an XDP program without interrupting its traffic.
-pub fn attaching_is_harmless(driver: &str) -> bool {
-    HARMLESS.contains(&driver)
-}
-
 /// What a caller may do to a NIC.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Attachment {
@@ -29,20 +21,21 @@ pub(crate) enum Attachment {
 }
 
 impl Attachment {
-    pub(crate) fn for_job(device: &Device, asked: bool) -> Self {
-        if asked || attaching_is_harmless(&device.driver) { Self::WhileHeld } else { Self::Never }
+    /// Even where it interrupts nothing, as on a container's veth, a program costs everybody the segmentation offloads.
+    pub(crate) fn for_job(asked: bool) -> Self {
+        if asked { Self::WhileHeld } else { Self::Never }
     }
 
-    /// An agent that restarts must not interrupt the NIC each time.
+    /// An agent that restarts must not interrupt the NIC each time. A veth keeps running, and gets its offloads back.
     pub(crate) fn for_agent(device: &Device) -> Self {
-        if attaching_is_harmless(&device.driver) { Self::WhileHeld } else { Self::Lasting }
+        if device.driver == "veth" { Self::WhileHeld } else { Self::Lasting }
     }
 }
 
 /// Attaches braid's program to the interface that `config` chooses, until [`detach_program`]. Returns the NIC's name.
 pub fn attach_program(config: &LinkConfig) -> Result<String, LinkError> {
     let interface = choose_as_root(config)?;
-    refusal::check(&interface)?;
+    refusal::check(&interface, false)?;
     let program = Program::acquire(&interface, Attachment::Lasting, Patience::new(true))?;
     if program.link.is_some() { Err(held(&interface.device)) } else { Ok(interface.device.name) }
 }

@@ -71,7 +71,7 @@ pub(crate) struct Claim {
 impl Claim {
     /// Binds the socket to the first queue that has none.
     pub(crate) fn first_free(handle: &Handle, device: &Device) -> io::Result<Option<Self>> {
-        for queue in 0..device.queues {
+        for queue in device.given_queues() {
             match handle.bind(device.index, queue) {
                 Err(error) if error.raw_os_error() == Some(libc::EBUSY) => continue,
                 result => result?,
@@ -88,7 +88,7 @@ pub(crate) fn is_claimed(ifindex: u32, queue: u32) -> bool {
 }
 
 pub(crate) fn all_claimed(device: &Device) -> bool {
-    (0..device.queues).all(|queue| is_claimed(device.index, queue))
+    device.given_queues().all(|queue| is_claimed(device.index, queue))
 }
 
 /// Abstract names belong to a network namespace, as interfaces do.

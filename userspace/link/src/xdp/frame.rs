@@ -13,7 +13,8 @@ use crate::{IPV4_AND_UDP_HEADERS, IPV6_AND_UDP_HEADERS};
 const MACS: usize = 12;
 const VLAN_TAG: usize = 4;
 const TAGGED_ETHERNET: usize = MACS + VLAN_TAG + 2;
-const UDP_HEADER: usize = size_of::<Udp>();
+pub(super) const UDP_HEADER: usize = size_of::<Udp>();
+pub(super) const UDP_CHECKSUM_AT: usize = std::mem::offset_of!(Udp, checksum);
 pub(super) const MAX_HEADERS: usize = TAGGED_ETHERNET + IPV6_AND_UDP_HEADERS;
 /// What a buffer keeps before its payload, so that this starts a cache line whatever the headers are.
 pub(super) const HEADER_ROOM: usize = MAX_HEADERS.next_multiple_of(64);
@@ -82,6 +83,8 @@ pub(super) struct Template {
     packet: Packet,
     /// The fixed part of IPv4's header checksum, or of UDP's over IPv6.
     sum: u32,
+    /// The NIC finishes UDP's checksum, from the sum of the pseudo-header.
+    is_offloaded: bool,
 }
 
 impl Template {
@@ -122,7 +125,12 @@ impl Template {
                 .copy_from_slice([vlan.ethertype, vlan.id].map(u16::to_be_bytes).as_flattened());
         }
         ethernet[MACS + VLAN_TAG..].copy_from_slice(&ethertype.to_be_bytes());
-        Some(Self { ethernet, ethernet_len: ethernet_header(vlan) as u8, packet, sum })
+        Some(Self { ethernet, ethernet_len: ethernet_header(vlan) as u8, packet, sum, is_offloaded: false })
+    }
+
+    pub(super) fn offloaded(self) -> Self {
+        let Packet::V6(ip) = &self.packet else { return self };
+        Self { sum: self.sum - sum(ip.udp.as_bytes()), is_offloaded: true, ..self }
     }
 
     /// Writes the headers for `payload` at the end of `room`, and returns their length.
@@ -141,9 +149,13 @@ impl Template {
                 )
             }
             Packet::V6(ip) => {
-                let total = self.sum + 2 * u32::from(udp_length) + u32::from(source_port) + sum(payload);
-                // A checksum of 0 means none, which IPv6 forbids; all ones is the same number.
-                let checksum = Some(!fold(total.into())).filter(|&checksum| checksum != 0).unwrap_or(u16::MAX);
+                let checksum = if self.is_offloaded {
+                    fold((self.sum + u32::from(udp_length)).into())
+                } else {
+                    let total = self.sum + 2 * u32::from(udp_length) + u32::from(source_port) + sum(payload);
+                    // A checksum of 0 means none, which IPv6 forbids; all ones is the same number.
+                    Some(!fold(total.into())).filter(|&checksum| checksum != 0).unwrap_or(u16::MAX)
+                };
                 // A switch may hash the flow label in place of the ports, so it too names the path.
                 let first = 6 << 28 | u32::from(tos) << 20 | u32::from(source_port);
                 let udp = Udp { checksum: checksum.into(), ..udp(ip.udp) };

@@ -13,6 +13,15 @@ use crate::sys::{self, Mac};
 /// Routes to look up in one go after a change. Each is four system calls, so this keeps the pause near 100 µs.
 const LOOKUPS_AT_ONCE: usize = 16;
 
+/// How a datagram leaves.
+pub(crate) enum Departure {
+    Xdp,
+    /// The kernel checks a stale neighbour only when it uses it, so it must also send an empty datagram, about twice a
+    /// minute. Asking by `NTF_USE` instead would strip an operator's flags from the entry.
+    XdpAndProbe,
+    Kernel,
+}
+
 struct Hop {
     /// The peer's steered port.
     peer: SocketAddr,
@@ -25,7 +34,8 @@ struct Hop {
 
 impl Hop {
     fn learn(&mut self, neighbour: Neighbour, ours: &Source) {
-        self.template = neighbour.mac.and_then(|mac| Template::new([ours.mac, mac], ours.vlan, ours.ip, self.peer));
+        let template = neighbour.mac.and_then(|mac| Template::new([ours.mac, mac], ours.vlan, ours.ip, self.peer));
+        self.template = template.map(|template| if ours.offloads_checksum { template.offloaded() } else { template });
         self.stale = neighbour.stale;
     }
 }
@@ -35,6 +45,7 @@ struct Source {
     ip: IpAddr,
     mac: Mac,
     vlan: Option<Vlan>,
+    offloads_checksum: bool,
 }
 
 pub(super) struct Hops {
@@ -52,12 +63,12 @@ pub(super) struct Hops {
 }
 
 impl Hops {
-    pub(super) fn new(interface: &Interface, mac: Mac) -> io::Result<Self> {
+    pub(super) fn new(interface: &Interface, mac: Mac, offloads_checksum: bool) -> io::Result<Self> {
         Ok(Self {
             ifname: interface.name.clone(),
             ifindex: interface.index,
             egress: interface.egress,
-            source: Source { ip: interface.ip, mac, vlan: interface.vlan },
+            source: Source { ip: interface.ip, mac, vlan: interface.vlan, offloads_checksum },
             netlink: Netlink::open()?,
             changes: Changes::subscribe(interface.index, interface.ip)?,
             hops: Vec::new(),
@@ -78,14 +89,16 @@ impl Hops {
         }
     }
 
-    /// The headers for the route's next datagram, or `None` if that must go through the kernel.
-    ///
-    /// The kernel checks a stale neighbour only when it uses it, so it gets one datagram each time that one goes
-    /// stale, about twice a minute. Asking by `NTF_USE` instead would strip an operator's flags from the entry.
+    /// The headers for the route's next datagram, unless that must go through the kernel.
     #[inline]
-    pub(super) fn template(&mut self, route: Route) -> Option<&Template> {
+    pub(super) fn template(&mut self, route: Route) -> (Option<&Template>, Departure) {
         let hop = &mut self.hops[route.index()];
-        if std::mem::take(&mut hop.stale) { None } else { hop.template.as_ref() }
+        let departure = match (&hop.template, std::mem::take(&mut hop.stale)) {
+            (None, _) => Departure::Kernel,
+            (_, true) => Departure::XdpAndProbe,
+            (_, false) => Departure::Xdp,
+        };
+        (hop.template.as_ref(), departure)
     }
 
     /// Drains the subscription.

@@ -1,13 +1,11 @@
-//! The AF_XDP half of the XDP link: the program, one socket, the steered port, and the way to each peer.
+//! The AF_XDP half of the XDP link: the program, a socket for each queue, the steered port, and the way to each peer.
 
 mod attachment;
 mod bpf;
-mod change;
 mod claim;
 mod frame;
 mod hops;
 mod program;
-mod recess;
 pub(crate) mod refusal;
 mod socket;
 mod table;
@@ -18,14 +16,13 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
 pub(crate) use self::attachment::Attachment;
-pub use self::attachment::{attach_program, attaching_is_harmless, detach_program};
-use self::change::Change;
+pub use self::attachment::{attach_program, detach_program};
 pub(crate) use self::claim::{Claim, Patience, all_claimed, is_claimed};
+pub(crate) use self::hops::Departure;
 use self::hops::Hops;
 pub(crate) use self::program::{Lineage, Program, Steering, program_name};
-use self::recess::Recess;
 pub(crate) use self::refusal::Privileges;
-pub(crate) use self::socket::{Handle, LEAST_LOCKED_BYTES, Shape, Socket, kernel_has_multi_buffer};
+pub(crate) use self::socket::{Handle, LEAST_LOCKED_BYTES, Pages, Shape, Socket, kernel_has_multi_buffer};
 use self::table::Counts;
 use self::tenancy::Tenancy;
 use crate::error::During;
@@ -45,30 +42,24 @@ const LOG_INTERVAL: Duration = Duration::from_millis(100);
 pub(crate) struct Xdp {
     /// First, so that steering stops before the port is free.
     tenancy: Tenancy,
+    /// Queues that only receive.
+    further: Vec<Tenancy>,
     /// Holds the steered port, and gets what arrives for it on other queues.
     steered: Listener,
     hops: Hops,
-    /// Only where the program may come and go.
-    recess: Option<(Recess, Interface)>,
-    change: Option<Change>,
     polled: Instant,
     logged: Instant,
     kernel_busy_until: Instant,
     bytes_sent: u64,
     bytes_received: u64,
-    steered_datagrams: u64,
     unsteered_datagrams: u64,
 }
 
 impl Xdp {
     pub(crate) fn open(interface: &Interface, config: &LinkConfig, required: bool) -> Result<Self, LinkError> {
-        let mac = refusal::check(interface)?;
+        let mac = refusal::check(interface, config.zero_copy)?;
         let steered = Listener::bind(interface.ip, config.ports.as_ref())?;
-        let xdp = Self::new(interface, mac, Tenancy::acquire(interface, config, required, &steered)?, steered)?;
-        // With one queue, nobody else can be using the program.
-        let device = &interface.device;
-        let may_leave = !required && xdp.tenancy.holds_program() && device.queues == 1 && device.driver == "veth";
-        Ok(Self { recess: may_leave.then(|| (Recess::new(xdp.polled), interface.clone())), ..xdp })
+        Self::new(interface, mac, Tenancy::acquire(interface, config, required, &steered)?, steered)
     }
 
     pub(crate) fn sibling(
@@ -84,20 +75,28 @@ impl Xdp {
 
     fn new(interface: &Interface, mac: sys::Mac, tenancy: Tenancy, steered: Listener) -> Result<Self, LinkError> {
         let now = Instant::now();
+        let hops = Hops::new(interface, mac, tenancy.socket.shape().offloads_checksum);
         Ok(Self {
             tenancy,
+            further: Vec::new(),
             steered,
-            hops: Hops::new(interface, mac).during("subscribe to routes and neighbours")?,
-            recess: None,
-            change: None,
+            hops: hops.during("subscribe to routes and neighbours")?,
             polled: now,
             logged: now,
             kernel_busy_until: now,
             bytes_sent: 0,
             bytes_received: 0,
-            steered_datagrams: 0,
             unsteered_datagrams: 0,
         })
+    }
+
+    pub(crate) fn add_queue(&mut self, interface: &Interface, config: &LinkConfig) -> Result<(), LinkError> {
+        self.further.push(self.tenancy.another(interface, config, &self.steered)?);
+        Ok(())
+    }
+
+    fn tenancies(&self) -> impl Iterator<Item = &Tenancy> {
+        [&self.tenancy].into_iter().chain(&self.further)
     }
 
     pub(crate) fn listener(&self) -> &Listener {
@@ -108,9 +107,8 @@ impl Xdp {
         self.tenancy.queue
     }
 
-    /// Where the queue came from, in words to follow its number.
-    pub(crate) fn provenance(&self) -> String {
-        self.tenancy.provenance()
+    pub(crate) fn describe(&self) -> String {
+        format!("AF_XDP in {} on queue {}{}", self.tenancy.socket.mode(), self.queue(), self.tenancy.provenance())
     }
 
     /// How many datagrams can wait unread.
@@ -128,13 +126,15 @@ impl Xdp {
         self.tenancy.socket.slot()
     }
 
-    /// Returns false, and leaves the slot as it is, if the datagram must go through the kernel.
+    /// Leaves the slot as it is if the datagram must go through the kernel.
     #[inline]
-    pub(crate) fn commit(&mut self, len: usize, envelope: Envelope, source_port: u16) -> bool {
-        let Some(template) = self.hops.template(envelope.route) else { return false };
-        self.tenancy.socket.commit(len, |room, payload| template.write(room, payload, source_port, envelope.tos));
-        self.bytes_sent += len as u64;
-        true
+    pub(crate) fn commit(&mut self, len: usize, envelope: Envelope, source_port: u16) -> Departure {
+        let (template, departure) = self.hops.template(envelope.route);
+        if let Some(template) = template {
+            self.tenancy.socket.commit(len, |room, payload| template.write(room, payload, source_port, envelope.tos));
+            self.bytes_sent += len as u64;
+        }
+        departure
     }
 
     #[inline]
@@ -167,84 +167,21 @@ impl Xdp {
         kernel: &mut Receiver,
         each: &mut impl FnMut(&[u8], Arrival),
     ) -> Result<usize, LinkError> {
-        let (mut delivered, before) = (0, self.bytes_received + kernel.bytes_received());
-        // A batch of malformed frames must not pass for an empty ring. The ring's size bounds the search.
-        for _ in 0..=self.tenancy.socket.capacity() {
-            let frames = self.tenancy.socket.receive(|frame| {
-                let Some(datagram) = frame::parse(frame) else { return };
+        let mut delivered = 0;
+        for tenancy in [&mut self.tenancy].into_iter().chain(&mut self.further) {
+            delivered += tenancy.receive(thorough, |frame| {
+                let Some(datagram) = frame::parse(frame) else { return false };
                 let congestion_experienced = congestion_experienced(datagram.tos);
                 self.bytes_received += datagram.payload.len() as u64;
-                delivered += 1;
                 each(datagram.payload, Arrival { source: datagram.source, steered: true, congestion_experienced });
+                true
             });
-            if frames == 0 || delivered > 0 || !thorough {
-                break;
-            }
         }
-        self.steered_datagrams += delivered as u64;
         let interval = if delivered > 0 { POLL_OVERDUE } else { POLL_INTERVAL };
         if thorough || now < self.kernel_busy_until || now.saturating_duration_since(self.polled) >= interval {
             delivered += self.poll_kernel(now, thorough, plain, kernel, each)?;
         }
-        let bytes = self.bytes_received + kernel.bytes_received() - before;
-        if bytes > 0
-            && let Some(attached) = self.recess.as_mut().and_then(|(recess, _)| recess.on_arrival(now, bytes))
-        {
-            self.set_attached(attached);
-        }
         Ok(delivered)
-    }
-
-    #[inline]
-    pub(crate) fn on_bulk_sent(&mut self) {
-        self.recess.iter_mut().for_each(|(recess, _)| recess.on_bulk_sent());
-    }
-
-    pub(crate) fn on_other_bulk(&mut self, now: Instant, bytes: u64) {
-        if let Some(attached) = self.recess.as_mut().and_then(|(recess, _)| recess.on_tcp(now, bytes)) {
-            self.set_attached(attached);
-        }
-    }
-
-    /// Meanwhile the steered port's datagrams come through the kernel, as those on another queue do.
-    #[cold]
-    fn set_attached(&mut self, attached: bool) {
-        let Some((_, interface)) = &self.recess else { return };
-        // The interface's index would name another device in another namespace.
-        if !sys::can_administer(&self.steered) || !Privileges::of_this_thread().attach {
-            let error = interface.no_xdp("this thread has lost its privileges, or is in another network namespace");
-            return self.end_recesses(&error);
-        }
-        tracing::debug!("the XDP program {} {}", if attached { "returns to" } else { "comes off" }, interface.name);
-        let (interface, leaving) = (interface.clone(), self.tenancy.stop_steering());
-        let make = move || {
-            drop(leaving);
-            attached.then(|| Program::acquire(&interface, Attachment::WhileHeld, Patience::new(false))).transpose()
-        };
-        match Change::start(self.change.take(), make) {
-            Ok(change) => self.change = Some(change),
-            Err(error) => self.end_recesses(&error),
-        }
-    }
-
-    #[cold]
-    fn finish_change(&mut self) {
-        let Some((outcome, (_, interface))) = self.change.as_ref().and_then(Change::outcome).zip(self.recess.as_ref())
-        else {
-            return;
-        };
-        self.change = None;
-        let steer = |program| self.tenancy.steer_again(program, interface, self.steered.port());
-        if let Err(error) = outcome.and_then(|program| program.map_or(Ok(()), steer)) {
-            self.end_recesses(&error);
-        }
-    }
-
-    fn end_recesses(&mut self, cause: &LinkError) {
-        if let Some((_, interface)) = self.recess.take().filter(|_| !self.tenancy.holds_program()) {
-            tracing::warn!("packets on {} keep arriving through the kernel: {cause}", interface.name);
-        }
-        self.change = None;
     }
 
     /// One system call, unless there is something to read.
@@ -265,9 +202,6 @@ impl Xdp {
             self.hops.read_changes().during("read changes of routes and neighbours")?;
         }
         self.hops.catch_up(thorough);
-        if self.change.is_some() {
-            self.finish_change();
-        }
         let mut delivered = 0;
         if on_steered {
             delivered += kernel.receive(&self.steered, each)?;
@@ -286,12 +220,13 @@ impl Xdp {
         Ok(delivered)
     }
 
-    pub(crate) fn descriptors(&self) -> [RawFd; 3] {
-        [self.tenancy.socket.as_raw_fd(), self.steered.as_raw_fd(), self.hops.as_raw_fd()]
+    pub(crate) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        let sockets = self.tenancies().map(|tenancy| tenancy.socket.as_raw_fd());
+        sockets.chain([self.steered.as_raw_fd(), self.hops.as_raw_fd()])
     }
 
     pub(crate) fn counters(&self) -> Counters {
-        let counts = self.tenancy.counts().unwrap_or(Counts { redirected: self.steered_datagrams, passed: 0 });
+        let counts = self.tenancies().map(Tenancy::counts).fold(Counts::default(), Counts::plus);
         Counters {
             xdp_bytes_sent: self.bytes_sent,
             xdp_bytes_received: self.bytes_received,
@@ -302,3 +237,6 @@ impl Xdp {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -42,13 +42,25 @@ impl Privileges {
 }
 
 /// Refuses what is known to fail before anything is loaded, since attaching resets some NICs.
-pub(crate) fn check(interface: &Interface) -> Result<Mac, LinkError> {
-    let Interface { name, mtu, .. } = interface;
+pub(crate) fn check(interface: &Interface, zero_copy: bool) -> Result<Mac, LinkError> {
+    let Interface { name, mtu, device, .. } = interface;
+    let pieces = Shape::of(interface, zero_copy).pieces(interface.max_datagram());
+    // The kernel holds a driver to these only for zero-copy. One from outside its tree may leave them unset otherwise.
+    let features = device.features.filter(|_| zero_copy);
     let why = match interface.mac {
         _ if interface.loopback => "loopback has no native XDP; to reach other hosts, name a NIC with --ifname".into(),
         None => "it is not an Ethernet interface; name one with --ifname".into(),
-        _ if Shape::of(interface, false).multi_buffer && !kernel_has_multi_buffer() => {
+        _ if device.given_queues().is_empty() => {
+            format!("--queues names none of its queues, which are 0-{}; see: ethtool -l {name}", device.queues - 1)
+        }
+        _ if pieces > 1 && !kernel_has_multi_buffer() => {
             format!("MTU {mtu} needs multi-buffer AF_XDP, from Linux 6.6; {}", lowering(name, COMMON_MTU))
+        }
+        _ if features.is_some_and(|features| !features.zero_copy) => {
+            "the driver has no zero-copy as it is set up (see `braid doctor`); drop --zero-copy to use copy mode".into()
+        }
+        _ if features.is_some_and(|features| pieces > features.zero_copy_pieces) => {
+            format!("MTU {mtu} is too large for the driver's zero-copy; drop --zero-copy, {}", lowering(name, COMMON_MTU))
         }
         Some(mac) => return Ok(mac),
     };
@@ -63,8 +75,8 @@ fn lowering(ifname: &str, mtu: usize) -> String {
 pub(super) fn of_unasked(interface: &Interface) -> LinkError {
     let Interface { name, device: Device { driver, .. }, .. } = interface;
     interface.no_xdp(format!(
-        "attaching an XDP program may interrupt all traffic on this NIC (driver {driver:?}), and nobody asked for that; \
-         to attach it once and leave it there, run: sudo braid xdp attach --ifname {name}"
+        "attaching an XDP program may interrupt or slow all traffic on this NIC (driver {driver:?}), and nobody asked for \
+         that; to attach it once and leave it there, run: sudo braid xdp attach --ifname {name}"
     ))
 }
 
@@ -130,6 +142,9 @@ pub(super) fn of_attach(interface: &Interface, error: &io::Error) -> LinkError {
 pub(crate) fn of_bind(interface: &Interface, error: &io::Error, zero_copy: bool) -> LinkError {
     let Device { name, queues, .. } = &interface.device;
     interface.no_xdp(match error.raw_os_error() {
+        Some(libc::EBUSY) if interface.device.given_queues().len() < *queues as usize => {
+            "no queue is free among those in --queues; name more, or use --link auto or udp".into()
+        }
         Some(libc::EBUSY) => {
             let holders = if all_claimed(&interface.device) { "braid has" } else { "other AF_XDP sockets have" };
             format!(

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::table::Counts;
-use super::{Attachment, Claim, Handle, Patience, Privileges, Program, Shape, Socket, Steering, refusal};
+use super::{Attachment, Claim, Handle, Pages, Patience, Privileges, Program, Shape, Socket, Steering, refusal};
 use crate::agent::client::{self, Loan, NoLoan};
 use crate::interface::Interface;
 use crate::udp::Listener;
@@ -16,14 +16,14 @@ pub(super) struct Tenancy {
     pub(super) socket: Socket,
     pub(super) queue: u32,
     title: Title,
+    datagrams_read: u64,
 }
 
 enum Title {
     Own {
-        /// `None` while the program is off.
-        steering: Option<Steering>,
-        /// What to add to the queue's counters: less its earlier tenants', plus those of earlier programs.
-        offset: Counts,
+        steering: Steering,
+        /// What the queue's earlier tenants left in its counters.
+        earlier: Counts,
         _claim: Claim,
         ignored_agent: Option<String>,
     },
@@ -45,7 +45,7 @@ impl Tenancy {
         let no_loan = match client::borrow(agent, interface, config.zero_copy, required, port) {
             Ok(lent) => {
                 let title = Title::Lent { _loan: lent.loan, agent: agent.into() };
-                return Ok(Self { socket: lent.socket, queue: lent.queue, title });
+                return Ok(Self { socket: lent.socket, queue: lent.queue, title, datagrams_read: 0 });
             }
             Err(NoLoan::Absent) => config.agent.as_ref().map(|_| format!("no agent listens at {}", agent.display())),
             Err(NoLoan::Failed(why)) => Some(format!("the agent at {} gave no queue: {why}", agent.display())),
@@ -53,7 +53,7 @@ impl Tenancy {
         if !Privileges::of_this_thread().attach {
             return Err(refusal::of_privileges(interface, no_loan));
         }
-        let how = Attachment::for_job(&interface.device, config.attach || config.requires_xdp());
+        let how = Attachment::for_job(config.may_attach());
         let program = Arc::new(Program::acquire(interface, how, Patience::new(required))?);
         Self::own(&program, interface, config.zero_copy, required, port, no_loan)
     }
@@ -66,7 +66,7 @@ impl Tenancy {
         port: &Listener,
     ) -> Result<Self, LinkError> {
         match &self.title {
-            Title::Own { steering: Some(steering), .. } => {
+            Title::Own { steering, .. } => {
                 Self::own(&steering.program, interface, config.zero_copy, false, port, None)
             }
             _ => Self::acquire(interface, config, false, port),
@@ -83,33 +83,28 @@ impl Tenancy {
     ) -> Result<Self, LinkError> {
         let interface = &interface.recounted()?;
         let (device, refused) = (&interface.device, |error| refusal::of_bind(interface, &error, zero_copy));
-        let handle = Handle::new(Shape::of(interface, zero_copy)).map_err(refused)?;
+        let handle = Handle::new(Shape::of(interface, zero_copy), Pages::Huge).map_err(refused)?;
         let socket = Socket::adopt(&handle, interface.max_datagram()).map_err(refused)?;
         let claim = Patience::new(required).until(device, || Claim::first_free(&handle, device)).map_err(refused)?;
-        let (queue, offset) = (claim.queue, Counts::default().minus(program.table.counts(claim.queue)));
-        let steering = Some(program.steer(interface, port.port(), queue, &handle.socket)?);
-        Ok(Self { socket, queue, title: Title::Own { steering, offset, _claim: claim, ignored_agent } })
+        let (queue, earlier) = (claim.queue, program.table.counts(claim.queue));
+        let steering = program.steer(interface, port.port(), queue, &handle.socket)?;
+        let title = Title::Own { steering, earlier, _claim: claim, ignored_agent };
+        Ok(Self { socket, queue, title, datagrams_read: 0 })
     }
 
-    /// Whether the program is attached for this link's sake, and goes when no such link is left.
-    pub(super) fn holds_program(&self) -> bool {
-        matches!(&self.title, Title::Own { steering: Some(steering), .. } if steering.program.link.is_some())
-    }
-
-    /// Keeps the queue, and returns this link's share of the program.
-    pub(super) fn stop_steering(&mut self) -> Option<Arc<Program>> {
-        let (Some(counts), Title::Own { steering, offset, .. }) = (self.counts(), &mut self.title) else { return None };
-        *offset = counts;
-        steering.take().map(|steering| steering.program.clone())
-    }
-
-    pub(super) fn steer_again(&mut self, program: Program, interface: &Interface, port: u16) -> Result<(), LinkError> {
-        if let Title::Own { steering, offset, .. } = &mut self.title {
-            let before = program.table.counts(self.queue);
-            *steering = Some(Arc::new(program).steer(interface, port, self.queue, self.socket.descriptor())?);
-            *offset = offset.minus(before);
+    /// Hands a batch of packets to `each`, and returns how many of them it found to be datagrams.
+    #[inline]
+    pub(super) fn receive(&mut self, thorough: bool, mut each: impl FnMut(&[u8]) -> bool) -> usize {
+        let mut datagrams = 0;
+        // A batch of malformed frames must not pass for an empty ring. The ring's size bounds the search.
+        for _ in 0..=self.socket.capacity() {
+            let frames = self.socket.receive(thorough, |packet| datagrams += usize::from(each(packet)));
+            if frames == 0 || datagrams > 0 || !thorough {
+                break;
+            }
         }
-        Ok(())
+        self.datagrams_read += datagrams as u64;
+        datagrams
     }
 
     /// To follow the queue's number in a link's reason.
@@ -121,14 +116,16 @@ impl Tenancy {
         }
     }
 
-    /// `None` for a borrower: the kernel maps the table only to those who may write it.
-    pub(super) fn counts(&self) -> Option<Counts> {
-        let Title::Own { steering, offset, .. } = &self.title else { return None };
-        Some(steering.as_ref().map_or(*offset, |steering| offset.plus(steering.program.table.counts(self.queue))))
+    pub(super) fn counts(&self) -> Counts {
+        match &self.title {
+            Title::Own { steering, earlier, .. } => steering.program.table.counts(self.queue).minus(*earlier),
+            // The kernel maps the table only to those who may write it.
+            Title::Lent { .. } => Counts { redirected: self.datagrams_read, passed: 0 },
+        }
     }
 
     pub(super) fn forward_log(&self) {
-        if let Title::Own { steering: Some(steering), .. } = &self.title {
+        if let Title::Own { steering, .. } = &self.title {
             steering.program.forward_log();
         }
     }

@@ -107,7 +107,6 @@ impl<P: Policy> Connection<P> {
             class,
             head: out.len(),
             payload: Some(payload),
-            bulk: false,
             carried: false,
             write: None,
             socket: Some(socket),

@@ -73,7 +73,9 @@ impl<P: Policy> Connection<P> {
         if self.handshake.peer_token == Token(0) {
             self.handshake.learn(hello, &context.settings);
             self.liveness.on_heard(now);
-            self.lane.open(context.settings.max_datagram.min(hello.max_datagram.into()), hello.receive_buffer.into());
+            let Settings { max_datagram, has_kernel_paths, ref further_rails, .. } = context.settings;
+            let bulk_nics = if has_kernel_paths { 1 + further_rails.len().min(hello.further_rails.len()) } else { 0 };
+            self.lane.open(max_datagram.min(hello.max_datagram.into()), hello.receive_buffer.into(), bulk_nics);
             self.messages.outbox.on_credit(hello.credit.into());
             for send in std::mem::take(&mut self.messages.held) {
                 self.send(send, context);
@@ -122,7 +124,6 @@ impl<P: Policy> Connection<P> {
             class: self.lane.class,
             head: out.len(),
             payload: None,
-            bulk: false,
             carried: false,
             write: None,
             socket: None,

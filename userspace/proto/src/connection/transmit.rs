@@ -20,7 +20,7 @@ const RIDING_CONTROLS_MAX: usize = 16;
 /// in doubt, so a larger packet of controls could be lost for ever.
 const SIGNALS_MAX: usize = 576 - 28;
 
-/// A chunk of this many packets is bulk. Shorter runs cost less by AF_XDP than by a system call of their own.
+/// A chunk or a message of this many packets is bulk. Shorter runs cost less by AF_XDP than by a system call of their own.
 const BULK_PACKETS: u64 = 4;
 
 /// Signals follow a chunk longer than this in the same send. Only a fast lane makes one; on a slow link they would wait
@@ -119,7 +119,7 @@ impl<P: Policy> Connection<P> {
     fn write_next(&mut self, now: Instant, out: &mut Writer, context: &mut Context) -> Option<Transmit> {
         // As the last segment of a bulk send, signals cost no system call.
         if let Some(path) = self.run.bulk_ended_on.take() {
-            return Some(Transmit { bulk: true, ..self.write_signals(now, out, Some(path), context) });
+            return Some(self.write_signals(now, out, Some(path), context));
         }
         // A duplicate's acknowledgement may have ended the message in the middle of a chunk.
         self.run.chunk.take_if(|chunk| self.messages.outbox.describe(chunk.rest).is_none());
@@ -193,6 +193,8 @@ impl<P: Policy> Connection<P> {
             Permit::Blocked => return,
         };
         let Some((piece, purpose)) = self.messages.outbox.take(limit) else { return };
+        let total = self.messages.outbox.describe(piece).map_or(0, |(data, _)| data.total);
+        self.lane.paths.prepare_for(total >= BULK_PACKETS * packet);
         let path = match purpose {
             Purpose::Copy(original) => self.lane.paths.other_than(original),
             Purpose::First | Purpose::Repair => {
@@ -271,7 +273,7 @@ impl<P: Policy> Connection<P> {
             self.run.bulk_ended_on = Some(path);
         }
         self.run.chunk = (chunk.rest.len > 0).then_some(Chunk { started: true, ..chunk });
-        Some(Transmit { write, bulk, ..self.finish(now, out, path, Cargo::Data(piece), Some(payload)) })
+        Some(Transmit { write, ..self.finish(now, out, path, Cargo::Data(piece), Some(payload)) })
     }
 
     /// A packet with no data. These are sprayed too, or one dead link would silence the connection.
@@ -337,7 +339,6 @@ impl<P: Policy> Connection<P> {
             class,
             head: out.len(),
             payload,
-            bulk: false,
             carried,
             write: None,
             socket: None,

@@ -60,6 +60,8 @@ pub(crate) struct Lane<P> {
     is_local: bool,
     /// What to go back to after a carrier: the handshake's largest datagram, and whether paths should reach AF_XDP.
     network: (usize, bool),
+    /// Likewise, the NICs that have paths for bulk.
+    bulk_nics: usize,
     /// Payload bytes since the lane began.
     pub sent: u64,
     pub lost: u64,
@@ -96,6 +98,7 @@ impl<P: Policy> Lane<P> {
         Self {
             acks: Acks::default(),
             network: (DATAGRAM_MIN, paths.prefers_steered),
+            bulk_nics: 0,
             paths,
             policy,
             class: Class::default(),
@@ -124,9 +127,10 @@ impl<P: Policy> Lane<P> {
     }
 
     /// Takes the limits that the handshake revealed.
-    pub fn open(&mut self, max_datagram: usize, peer_buffer: u64) {
-        self.network.0 = max_datagram;
+    pub fn open(&mut self, max_datagram: usize, peer_buffer: u64, bulk_nics: usize) {
+        (self.network.0, self.bulk_nics) = (max_datagram, bulk_nics);
         if !self.is_local {
+            self.paths.keep_for_bulk(bulk_nics);
             (self.mtu, self.peer_buffer) = (Mtu::new(max_datagram), peer_buffer);
         }
     }
@@ -146,6 +150,7 @@ impl<P: Policy> Lane<P> {
     pub fn move_to_network(&mut self, paths: usize) {
         self.mtu = Mtu::new(self.network.0);
         self.paths.replace(paths, self.network.1);
+        self.paths.keep_for_bulk(self.bulk_nics);
         (self.rtt.patience, self.probes_unanswered) = (Duration::ZERO, 0);
     }
 

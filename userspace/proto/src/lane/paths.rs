@@ -12,6 +12,8 @@ const PROBE_INTERVAL_MAX: Duration = Duration::from_millis(500);
 /// Paths that miss the peer's AF_XDP queue are used only to make up this many: enough to cover eight links nine times in
 /// ten, since a link left idle costs more than the kernel does.
 const STEERED_MIN: usize = 32;
+/// Where bulk has paths of its own, these carry too little to need every link.
+const STEERED_MIN_FOR_SMALL: usize = 8;
 
 /// Once this many paths have missed the peer's queue, the untried ones are tried with bare packets: a chunk on each would
 /// send megabytes through the kernel. Fewer misses may only be packets that waited for ARP.
@@ -51,6 +53,8 @@ struct Path {
     /// What is left of its [`EXCUSES`].
     excuses: u8,
     usable: bool,
+    /// The kernel sends it, to the peer's plain port, and it is kept for bulk.
+    by_kernel: bool,
     misses_xdp: bool,
     /// An acknowledgement has said where it lands.
     located: bool,
@@ -70,11 +74,20 @@ struct Path {
     bytes_lost: u64,
 }
 
+impl Path {
+    fn is_unlocated(&self) -> bool {
+        !self.located && !self.by_kernel
+    }
+}
+
 /// The paths of one lane, for a policy to choose from.
 #[derive(Debug)]
 pub struct Paths {
     paths: Vec<Path>,
-    usable: Vec<PathId>,
+    /// The ordinary ones, and those kept for bulk.
+    usable: [Vec<PathId>; 2],
+    /// The last chunk was of a large message. Signals go as it did, since that is where paths are best known.
+    is_in_bulk: bool,
     quarantine: VecDeque<PathId>,
     pub(super) prefers_steered: bool,
     /// The policy keeps to one path, so no second copies go on the others.
@@ -87,14 +100,20 @@ pub struct Paths {
 }
 
 impl Paths {
-    /// The paths worth sending on: not quarantined, and reaching the peer's AF_XDP socket if enough do. Never empty.
+    /// The paths worth sending the next chunk on: not quarantined, of the link that suits its message, and reaching the
+    /// peer's AF_XDP socket if enough do. Never empty.
     pub fn usable(&self) -> &[PathId] {
-        &self.usable
+        &self.usable[usize::from(self.offers_kernel())]
+    }
+
+    #[inline]
+    fn offers_kernel(&self) -> bool {
+        self.usable[0].is_empty() || (self.is_in_bulk && !self.usable[1].is_empty())
     }
 
     /// Whether `path` is among [`Paths::usable`].
     pub fn is_usable(&self, path: PathId) -> bool {
-        self.paths.get(path.index()).is_some_and(|path| path.usable)
+        self.paths.get(path.index()).is_some_and(|path| path.usable && path.by_kernel == self.offers_kernel())
     }
 
     /// The path's latest round trip, if it has been tried.
@@ -107,13 +126,15 @@ impl Paths {
 
     /// A usable path, from the lane's seeded generator, so that a simulation repeats.
     pub fn random(&mut self) -> PathId {
-        self.usable[self.rng.usize(..self.usable.len())]
+        let index = self.rng.usize(..self.usable().len());
+        self.usable()[index]
     }
 
     pub(crate) fn new(count: usize, prefers_steered: bool, seed: u64) -> Self {
         let mut paths = Self {
             paths: vec![Path::default(); count],
-            usable: Vec::new(),
+            usable: Default::default(),
+            is_in_bulk: false,
             quarantine: VecDeque::new(),
             prefers_steered,
             is_single: false,
@@ -129,6 +150,19 @@ impl Paths {
     /// Forgets everything, for paths that now lead another way.
     pub(super) fn replace(&mut self, count: usize, prefers_steered: bool) {
         *self = Self::new(count, prefers_steered, self.rng.u64(..));
+    }
+
+    /// Keeps every other path of each of so many NICs for bulk. With 0, none.
+    pub(super) fn keep_for_bulk(&mut self, nics: usize) {
+        for (index, path) in self.paths.iter_mut().enumerate() {
+            path.by_kernel = index.checked_div(nics).is_some_and(|on_its_nic| on_its_nic % 2 == 1);
+        }
+        self.select_usable();
+    }
+
+    #[inline]
+    pub(crate) fn prepare_for(&mut self, is_bulk: bool) {
+        self.is_in_bulk = is_bulk;
     }
 
     /// Whether that packet or a later one has been delivered on the path.
@@ -170,14 +204,15 @@ impl Paths {
 
     /// One of the first few paths that were far slower than the rest.
     pub(crate) fn suspect(&mut self) -> Option<PathId> {
-        let suspects = self.usable.iter().filter(|id| self.paths[id.index()].slowness > VERY_SLOW);
-        suspects.take(self.rng.usize(1..=SUSPECTS)).last().copied()
+        let count = self.rng.usize(1..=SUSPECTS);
+        self.usable().iter().filter(|id| self.paths[id.index()].slowness > VERY_SLOW).take(count).last().copied()
     }
 
     /// A good path that is not `avoided`, if there is any other.
     pub(crate) fn other_than(&mut self, avoided: PathId) -> PathId {
         let path = self.better_of_two();
-        if path == avoided { self.usable.iter().copied().find(|&other| other != avoided).unwrap_or(path) } else { path }
+        let mut candidates = [&path].into_iter().chain(self.usable()).chain(self.usable.iter().flatten());
+        *candidates.find(|&&other| other != avoided).unwrap_or(&path)
     }
 
     /// Any path at all: when nothing is answered, what is known of health may be stale.
@@ -209,21 +244,22 @@ impl Paths {
         let restricted = self.paths.iter().any(|path| !path.quarantined && !path.excluded);
         let is_barred = |path: &Path| path.quarantined || (restricted && path.excluded);
         let count = |is: fn(&Path) -> bool| self.paths.iter().filter(|path| !is_barred(path) && is(path)).count();
-        let (healthy, misses, unlocated) =
-            (count(|_| true), count(|path| path.misses_xdp), count(|path| !path.located));
+        let (healthy, for_bulk) = (count(|path| !path.by_kernel), count(|path| path.by_kernel));
+        let (misses, unlocated) = (count(|path| path.misses_xdp), count(Path::is_unlocated));
         let scouting = misses >= MISSES_TO_SCOUT && unlocated > 0;
         self.scout = scouting.then(|| self.scout.unwrap_or(0));
         let mut stand_ins = match scouting {
             true => STEERED_WHILE_SCOUTING.saturating_sub(healthy - misses - unlocated),
+            false if for_bulk > 0 => STEERED_MIN_FOR_SMALL.saturating_sub(healthy - misses),
             false => STEERED_MIN.saturating_sub(healthy - misses),
         };
-        self.usable.clear();
+        self.usable.iter_mut().for_each(Vec::clear);
         for (index, path) in self.paths.iter_mut().enumerate() {
-            let is_stand_in = path.misses_xdp || (scouting && !path.located);
-            path.usable = healthy == 0 || !(is_barred(path) || (is_stand_in && stand_ins == 0));
+            let is_stand_in = path.misses_xdp || (scouting && path.is_unlocated());
+            path.usable = healthy + for_bulk == 0 || !(is_barred(path) || (is_stand_in && stand_ins == 0));
             stand_ins = stand_ins.saturating_sub((path.usable && is_stand_in).into());
             if path.usable {
-                self.usable.push(PathId(index as u8));
+                self.usable[usize::from(path.by_kernel)].push(PathId(index as u8));
             }
         }
     }
@@ -233,7 +269,7 @@ impl Paths {
             self.set_rtt(id, rtt, typical);
         }
         let Some(path) = self.paths.get_mut(id.index()) else { return };
-        if self.prefers_steered && (path.misses_xdp == steered || !path.located) {
+        if self.prefers_steered && !path.by_kernel && (path.misses_xdp == steered || !path.located) {
             (path.misses_xdp, path.located) = (!steered, true);
             self.select_usable();
         }
@@ -330,7 +366,7 @@ impl Paths {
     fn next_scout(&mut self) -> Option<PathId> {
         let (from, count) = (usize::from(self.scout?), self.paths.len());
         self.packets_since_probe = self.packets_since_probe.min(SCOUTS_AT_ONCE).checked_sub(1)?;
-        let is_unknown = |&index: &usize| !self.paths[index].located && !self.paths[index].quarantined;
+        let is_unknown = |&index: &usize| self.paths[index].is_unlocated() && !self.paths[index].quarantined;
         let index = (from..from + count).map(|index| index % count).find(is_unknown)?;
         self.scout = Some((index as u8).wrapping_add(1));
         Some(PathId(index as u8))
@@ -380,6 +416,28 @@ mod tests {
         };
         let trips = [(0, 9), (1, 40), (0, 40), (0, 40), (0, 40)];
         assert_eq!(trips.map(uneven_after), [false, true, false, false, true]);
+    }
+
+    #[test]
+    fn bulk_has_the_kernels_paths_of_every_nic_and_small_messages_those_that_reach_the_queue() {
+        let usable = |paths: &mut Paths, is_bulk| {
+            paths.prepare_for(is_bulk);
+            paths.usable().iter().map(|path| path.0).collect::<Vec<_>>()
+        };
+        let mut paths = Paths::new(256, true, 1);
+        paths.keep_for_bulk(1);
+        (0..=255).for_each(|path| paths.on_sample(PathId(path), None, Duration::ZERO, path % 16 == 0));
+        assert!(usable(&mut paths, true).into_iter().eq((1..=255).step_by(2)));
+        assert!(usable(&mut paths, false).into_iter().eq((0..=255).step_by(16)));
+        assert!(paths.is_usable(PathId(16)) && !paths.is_usable(PathId(17)));
+
+        let mut paths = Paths::new(6, true, 1);
+        paths.keep_for_bulk(3);
+        assert_eq!([false, true].map(|is_bulk| usable(&mut paths, is_bulk)), [[0, 1, 2], [3, 4, 5]]);
+        (0..3).for_each(|path| paths.on_lost(Instant::default(), PathId(path), PacketNumber(1), 100));
+        assert_eq!(usable(&mut paths, false), [3, 4, 5]);
+        paths.restrict(|path| path.0 == 4);
+        assert_eq!(usable(&mut paths, true), [4]);
     }
 
     #[test]

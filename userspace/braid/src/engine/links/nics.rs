@@ -84,11 +84,8 @@ impl DatagramLink for Nics {
     }
 
     fn receive(&mut self, state: &mut State, now: Instant, thorough: bool) -> bool {
-        let (mut count, by_sockets) = (0, std::mem::take(&mut state.moved_by_sockets));
+        let mut count = 0;
         self.on_each(state, |link, state| {
-            if by_sockets > 0 {
-                link.on_other_bulk(now, by_sockets);
-            }
             count += link.receive(
                 now,
                 thorough,
@@ -116,7 +113,7 @@ impl DatagramLink for Nics {
         let (index, path) = self.deal(packet.path.0, rails.len());
         let (nic, tos) = (&mut self.0[index], state.dscp_of(packet.class) << 2 | packet.ecn as u8);
         if let Some(route) = nic.route(packet.connection, rails[index]) {
-            nic.link.send(Envelope { route, path, tos }, packet.bulk, |slot| state.write_sealed(packet, slot));
+            nic.link.send(Envelope { route, path, tos }, |slot| state.write_sealed(packet, slot));
         }
     }
 

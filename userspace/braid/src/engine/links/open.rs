@@ -50,6 +50,9 @@ impl Host {
                 }
             }
         }
+        if config.queues.is_some() {
+            take_share_of_queues(&mut queues, config.ranks_on_host.map_or(1, usize::from));
+        }
         let note = if leaves_xdp(config) { "; the background class leaves AF_XDP to others" } else { "" };
         let engines = if queues.len() > 1 { format!("; {} engines", queues.len()) } else { String::new() };
         let kind = |nic: &LinkInfo| if config.link == LinkChoice::Tcp { LinkKind::Tcp } else { nic.kind };
@@ -74,6 +77,19 @@ impl Host {
     }
 }
 
+/// Deals this rank's share of each NIC's given queues to its shards, which have one each so far.
+fn take_share_of_queues(shards: &mut [Vec<Link>], ranks: usize) {
+    let count = shards.len();
+    for nic in 0..shards[0].len() {
+        let LinkInfo { kind: LinkKind::Xdp, queues, interface, .. } = shards[0][nic].info().clone() else { continue };
+        let share = (queues as usize / ranks.max(1)).max(count);
+        match (count..share).try_for_each(|taken| shards[taken % count][nic].add_queue().map_err(|why| (taken, why))) {
+            Ok(()) => tracing::info!("receiving on {share} of the {queues} queues of {interface} that braid was given"),
+            Err((taken, why)) => tracing::warn!("receiving on {taken} queues of {interface}, and not {share}: {why}"),
+        }
+    }
+}
+
 /// A NIC's queue serves one process, and a job that starts later needs it more than a background copy does.
 fn leaves_xdp(config: &Config) -> bool {
     config.link == LinkChoice::Auto && config.class == Class::Background
@@ -92,6 +108,7 @@ fn open_nics(config: &Config) -> Result<Vec<Link>> {
             paths: config.paths.div_ceil(count),
             zero_copy: config.zero_copy,
             attach: config.attach,
+            queues: config.queues.clone(),
             agent: config.agent.clone(),
         })?)
     };

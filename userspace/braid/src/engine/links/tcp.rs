@@ -186,16 +186,12 @@ fn report(state: &mut State, outlet: Outlet, is_open: bool) {
     }
 }
 
-fn count_chunk(state: &mut State, len: usize) {
-    (state.moved, state.moved_by_sockets) = (state.moved + len, state.moved_by_sockets + len);
-}
-
 /// Returns whether its socket may go on. A chunk that is dropped ends it, since a receipt speaks for all before it.
 fn on_record(state: &mut State, packet: &[u8]) -> bool {
     let is_taken = state.on_datagram(packet, Arrival::default());
     match wire::outline(packet) {
         Some(Outline::Frames { number, .. }) if number & CHUNK_BIT != 0 => {
-            count_chunk(state, packet.len());
+            state.moved += packet.len();
             is_taken
         }
         Some(Outline::Frames { token, .. }) if is_taken => {
@@ -296,7 +292,7 @@ impl PlacementLink for Streams {
     fn place(&mut self, state: &mut State, chunk: &Transmit) {
         let Some((socket, payload)) = chunk.socket.zip(chunk.payload.as_ref()) else { return };
         let (outlet, tos) = (outlet(chunk.connection, socket), state.dscp_of(chunk.class) << 2);
-        count_chunk(state, payload.len);
+        state.moved += payload.len;
         let mut send = |parts: [&[u8]; 3]| {
             if payload.len < COPIED_BELOW {
                 return self.tcp.send_later(outlet, tos, parts);

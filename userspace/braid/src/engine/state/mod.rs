@@ -48,10 +48,8 @@ pub(crate) struct State {
     clock: Clock,
     pub(super) now: braid_proto::Instant,
     pub(super) corrupt: u64,
-    /// Bytes that have crossed the network either way since the driver last asked, and those of them that sockets moved
-    /// since the NICs did.
+    /// Bytes that have crossed the network either way since the driver last asked.
     pub(super) moved: usize,
-    pub(super) moved_by_sockets: usize,
 }
 
 impl State {
@@ -80,7 +78,6 @@ impl State {
             clock,
             corrupt: 0,
             moved: 0,
-            moved_by_sockets: 0,
         }
     }
 

@@ -1,6 +1,8 @@
-//! What each driver demands of XDP, from its source, for 4 KiB pages.
+//! What drivers demand of XDP and do not tell the kernel, for 4 KiB pages: from Linux 7.3, and Amazon's ENA 2.17.
 
-use super::super::facts::{Abilities, Facts, Nic, version};
+use braid_link::XdpFeatures;
+
+use super::super::facts::{Nic, version};
 
 /// A page, less XDP's headroom, the kernel's shared info and an Ethernet header.
 const ONE_PAGE: usize = 3506;
@@ -19,18 +21,15 @@ pub struct Rules {
     pub offloads: &'static [&'static str],
     /// It keeps a transmit queue for XDP beside each ordinary one.
     pub halves_queues: bool,
-    /// What it can do once its rules are met.
-    pub abilities: Abilities,
-    /// Its multi-buffer XDP also works in zero-copy mode.
-    pub chains_zero_copy: bool,
+    /// What it can do, where it cannot be asked: before Linux 6.3, or since it reports nothing while a rule is broken.
+    pub presumed: XdpFeatures,
     pub way_to_zero_copy: Option<&'static str>,
     pub remark: Option<&'static str>,
 }
 
 /// `None` for a driver that is not described here.
-pub fn rules_of(nic: &Nic, facts: &Facts) -> Option<Rules> {
-    let kernel = version(&facts.kernel);
-    let can = |zero_copy, multi_buffer| Abilities { native: true, zero_copy, multi_buffer };
+pub fn rules_of(nic: &Nic) -> Option<Rules> {
+    let can = |zero_copy, multi_buffer| XdpFeatures { zero_copy, multi_buffer, ..UNKNOWN.presumed };
     let plain = |title, mtu| Rules { title, mtu, offloads: &[], ..UNKNOWN };
     Some(match nic.driver.as_str() {
         // ena_xdp.h and RELEASENOTES.md. Amazon's build has a version of its own; the kernel's reports the kernel's.
@@ -42,7 +41,7 @@ pub fn rules_of(nic: &Nic, facts: &Facts) -> Option<Rules> {
             let lifted = offers_xdp && 2 * nic.queues.receive > nic.queues.most;
             Rules {
                 halves_queues: !since(17) && !lifted,
-                abilities: can(since(13), since(14)),
+                presumed: can(since(13), since(14)),
                 way_to_zero_copy: Some(
                     "install Amazon's ENA driver, 2.13 or later: https://github.com/amzn/amzn-drivers",
                 ),
@@ -54,7 +53,7 @@ pub fn rules_of(nic: &Nic, facts: &Facts) -> Option<Rules> {
         "gve" => Rules {
             offloads: &[LRO, HARDWARE_GRO],
             halves_queues: true,
-            abilities: can(true, false),
+            remark: Some("it needs header split off and 2 KiB buffers (ethtool -g), and for zero-copy a VPC whose MTU is at most 3826"),
             ..plain("Google's gVNIC", 2032)
         },
         // netvsc_xdp_set, which hands the program on to the virtual function.
@@ -66,20 +65,14 @@ pub fn rules_of(nic: &Nic, facts: &Facts) -> Option<Rules> {
         // MANA_XDP_MTU_MAX.
         "mana" => plain("Azure's MANA", ONE_PAGE),
         // virtnet_xdp_set.
-        "virtio_net" => Rules {
-            abilities: can(kernel >= (6, 11), true),
-            way_to_zero_copy: Some("run Linux 6.11 or later"),
-            ..plain("virtio", ONE_PAGE)
-        },
+        "virtio_net" => Rules { way_to_zero_copy: Some("run Linux 6.13 or later"), ..plain("virtio", ONE_PAGE) },
         // mlx5e_xdp_allowed and mlx5e_set_xdp_feature.
         "mlx5_core" => {
-            Rules { offloads: &[LRO, HARDWARE_GRO], abilities: can(true, true), ..plain("NVIDIA ConnectX", COMMON) }
+            Rules { offloads: &[LRO, HARDWARE_GRO], presumed: can(true, true), ..plain("NVIDIA ConnectX", COMMON) }
         }
-        "ice" | "i40e" => {
-            Rules { abilities: can(true, false), chains_zero_copy: true, ..plain("Intel Ethernet", 3046) }
-        }
+        "ice" | "i40e" => Rules { presumed: can(true, false), ..plain("Intel Ethernet", 3046) },
         // veth_xdp_set checks the peer's MTU, which is taken to be the same.
-        "veth" => Rules { abilities: can(false, true), ..plain("a virtual cable", 3520) },
+        "veth" => plain("a virtual cable", 3520),
         _ => return None,
     })
 }
@@ -90,8 +83,7 @@ pub const UNKNOWN: Rules = Rules {
     mtu: COMMON,
     offloads: &[LRO],
     halves_queues: false,
-    abilities: Abilities { native: true, zero_copy: false, multi_buffer: false },
-    chains_zero_copy: false,
+    presumed: XdpFeatures { native: true, zero_copy: false, multi_buffer: false, zero_copy_pieces: 1, tx_checksum: false },
     way_to_zero_copy: None,
     remark: None,
 };
@@ -99,6 +91,12 @@ pub const UNKNOWN: Rules = Rules {
 /// Whether the hypervisor merges or checksums packets and gives the guest no way to stop it (virtnet_xdp_set).
 pub fn virtio_offloads_are_fixed(features: u64) -> bool {
     const CTRL_GUEST_OFFLOADS: u64 = 1 << 2;
-    const GUEST_CSUM_TSO4_TSO6_ECN_UFO: u64 = 1 << 1 | 0b1111 << 7;
-    features & CTRL_GUEST_OFFLOADS == 0 && features & GUEST_CSUM_TSO4_TSO6_ECN_UFO != 0
+    const GUEST_CSUM_TSO4_TSO6_ECN_UFO_USO4_USO6: u64 = 1 << 1 | 0b1111 << 7 | 0b11 << 54;
+    features & CTRL_GUEST_OFFLOADS == 0 && features & GUEST_CSUM_TSO4_TSO6_ECN_UFO_USO4_USO6 != 0
+}
+
+/// virtio-net reports zero-copy, and then refuses it unless the device uses the DMA API (virtnet_xsk_pool_enable).
+pub fn virtio_lacks_dma(features: u64) -> bool {
+    const ACCESS_PLATFORM: u64 = 1 << 33;
+    features & ACCESS_PLATFORM == 0
 }

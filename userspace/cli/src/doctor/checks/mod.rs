@@ -97,6 +97,7 @@ impl Judge<'_> {
             self.program(nic);
             self.privileges();
         }
+        self.interrupts(nic);
         self.limits();
         self.allowances(nic);
         self.add(self.link());

@@ -1,19 +1,21 @@
 //! Whether the NIC, as it is set up, will take braid's XDP program.
 
-use super::super::facts::{Abilities, Agent, Cloud, Nic, Program};
+use braid_link::{Moderation, XdpFeatures};
+
+use super::super::facts::{Agent, Cloud, Nic, Program};
 use super::super::finding::{Check, Finding, Status, command_line};
 use super::drivers::{self, LRO, Rules};
 use super::{Judge, LEAST_MTU};
 
 impl Judge<'_> {
     pub(super) fn driver(&mut self, nic: &Nic) {
-        let described = drivers::rules_of(nic, self.facts);
+        let described = drivers::rules_of(nic);
         let rules = described.as_ref().unwrap_or(&drivers::UNKNOWN);
         let offloads = self.offloads(nic, rules);
         let has_room = !rules.halves_queues || nic.queues.receive <= nic.queues.most / 2;
         // ENA and mlx5 report no abilities while a rule is broken, so their word counts only when none is.
         let is_masked = (nic.driver == "ena" && !has_room) || (nic.driver == "mlx5_core" && !offloads.is_empty());
-        let abilities = nic.abilities.filter(|_| !is_masked).unwrap_or(rules.abilities);
+        let abilities = nic.abilities.filter(|_| !is_masked).unwrap_or(rules.presumed);
 
         let name = format!("{} {}", nic.driver, nic.driver_version).trim().to_owned();
         if !abilities.native {
@@ -53,10 +55,31 @@ impl Judge<'_> {
         self.findings.extend(offloads);
         self.queues(nic, rules);
         self.mtu(nic, rules, abilities);
-        if self.facts.job.zero_copy && !abilities.zero_copy {
+        let lacks_dma = abilities.zero_copy && nic.virtio_features.is_some_and(drivers::virtio_lacks_dma);
+        let dma = lacks_dma.then_some("on the hypervisor, give virtio-net-pci iommu_platform=on,disable-legacy=on");
+        let has_zero_copy = abilities.zero_copy && !lacks_dma;
+        if self.facts.job.zero_copy && !has_zero_copy {
             self.bars.push(Check::ZeroCopy);
         }
-        self.add(self.zero_copy(rules, abilities));
+        self.add(self.zero_copy(has_zero_copy, dma.or(rules.way_to_zero_copy)));
+    }
+
+    /// On every link, a small message waits for the receive interrupt that the NIC holds back.
+    pub(super) fn interrupts(&mut self, nic: &Nic) {
+        let Some(Moderation { micros, adaptive }) = nic.moderation else { return };
+        let finding = if nic.defers_interrupts && self.facts.job.zero_copy {
+            Check::Interrupts.finds(Status::Ok, "they are deferred, and braid polls the driver")
+        } else if adaptive || micros > 0 {
+            let delay = if adaptive { "for a time that grows with the load".into() } else { format!("up to {micros} µs") };
+            let finding = Check::Interrupts.finds(Status::Note, format!("moderation holds a packet back {delay}"));
+            // A driver without the adaptive kind refuses to hear of it.
+            let off: &[&str] = if adaptive { &["adaptive-rx", "off"] } else { &[] };
+            let command = command_line(&[&["ethtool", "-C", &nic.device], off, &["rx-usecs", "0"]].concat());
+            finding.advising(format!("for the least latency, at some cost in CPU: {command}"))
+        } else {
+            Check::Interrupts.finds(Status::Ok, "moderation is off")
+        };
+        self.add(finding);
     }
 
     fn offloads(&mut self, nic: &Nic, rules: &Rules) -> Vec<Finding> {
@@ -99,8 +122,8 @@ impl Judge<'_> {
         self.add(finding);
     }
 
-    fn mtu(&mut self, nic: &Nic, rules: &Rules, abilities: Abilities) {
-        let suits_the_mode = !self.facts.job.zero_copy || rules.chains_zero_copy;
+    fn mtu(&mut self, nic: &Nic, rules: &Rules, abilities: XdpFeatures) {
+        let suits_the_mode = !self.facts.job.zero_copy || abilities.zero_copy_pieces > 1;
         let has_multi_buffer = abilities.multi_buffer && nic.kernel_has_multi_buffer && suits_the_mode;
         let (device, mtu, limit) = (&nic.device, nic.device_mtu, rules.mtu);
         let finding = if mtu > limit && has_multi_buffer {
@@ -126,13 +149,13 @@ impl Judge<'_> {
         self.add(finding);
     }
 
-    fn zero_copy(&self, rules: &Rules, abilities: Abilities) -> Finding {
+    fn zero_copy(&self, has_it: bool, way: Option<&str>) -> Finding {
         let check = Check::ZeroCopy;
-        match (abilities.zero_copy, self.facts.job.zero_copy, rules.way_to_zero_copy) {
+        match (has_it, self.facts.job.zero_copy, way) {
             (true, true, _) => check.finds(Status::Ok, "the driver has it, and it is asked for"),
             (true, false, _) => {
                 let finding = check.finds(Status::Note, "the driver has it, and braid will use copy mode");
-                finding.advising("on a NIC that carries nothing else: export BRAID_ZERO_COPY=1")
+                finding.advising("on a NIC that carries nothing else: export BRAID_ZERO_COPY=1 BRAID_QUEUES=all")
             }
             (false, true, way) => {
                 let finding = check.finds(Status::Failure, "it is asked for, and the driver does not have it");
@@ -185,10 +208,12 @@ impl Judge<'_> {
         let (job, summary) = (&self.facts.job, format!("{} has no XDP program", nic.device));
         // Where a job could not attach one anyway, another finding says why.
         let is_moot = self.bars.contains(&Check::Driver) || self.bars.contains(&Check::Kernel);
-        if is_moot || braid_link::attaching_is_harmless(&nic.driver) {
+        if is_moot {
             return Check::Program.finds(Status::Ok, summary);
         }
-        let summary = format!("{summary}, and attaching one may interrupt all of its traffic");
+        let is_veth = nic.driver == "veth";
+        let harm = if is_veth { "slows all large transfers" } else { "may interrupt all of its traffic" };
+        let summary = format!("{summary}, and attaching one {harm}");
         let finding = if self.facts.rights.agent == Agent::Serves {
             Check::Program.finds(Status::Note, format!("{summary}; the agent will, for its first job"))
         } else if job.requires_xdp() || job.attach {
@@ -196,6 +221,10 @@ impl Judge<'_> {
         } else if nic.is_accelerated() {
             self.bars.push(Check::Program);
             return Check::Program.finds(Status::Note, format!("{summary}, for little gain over a virtual function"));
+        } else if is_veth {
+            self.bars.push(Check::Program);
+            let finding = Check::Program.finds(Status::Note, format!("{summary}, so `auto` does not"));
+            return finding.advising("for a job of small messages: export BRAID_ATTACH=1");
         } else {
             self.bar(Check::Program, format!("{summary}, so `auto` does not"))
         };

@@ -1,11 +1,13 @@
 //! Each driver's advice, on hosts described as they come.
 
+use braid_link::{Moderation, XdpFeatures};
+
 use super::super::facts::*;
 use super::super::finding::command_line;
 use super::*;
 
-const FULL: Abilities = Abilities { native: true, zero_copy: true, multi_buffer: true };
-const COPY_ONLY: Abilities = Abilities { native: true, zero_copy: false, multi_buffer: false };
+const COPY_ONLY: XdpFeatures = drivers::UNKNOWN.presumed;
+const FULL: XdpFeatures = XdpFeatures { zero_copy: true, multi_buffer: true, ..COPY_ONLY };
 
 /// A host with nothing wrong outside its NIC, which uses all of its eight queues and has braid's program.
 fn host(driver: &str, mtu: usize, change: impl FnOnce(&mut Nic)) -> Facts {
@@ -72,7 +74,7 @@ fn assert_finds(facts: &Facts, check: Check, status: Status, text: &str) {
 
 #[test]
 fn the_kernels_ena_needs_half_its_queues_and_a_smaller_mtu() {
-    for abilities in [None, Some(Abilities::default())] {
+    for abilities in [None, Some(XdpFeatures::default())] {
         let facts = host("ena", 9001, |nic| nic.abilities = abilities);
         assert_eq!(changes(&facts), ["ethtool -L eth0 combined 4", "ip link set dev eth0 mtu 3498"]);
         assert_finds(&facts, Check::Link, Status::Note, "barred by: queues, mtu");
@@ -85,7 +87,7 @@ fn the_kernels_ena_needs_half_its_queues_and_a_smaller_mtu() {
 
 #[test]
 fn amazons_ena_needs_less_with_each_release() {
-    let masked = |nic: &mut Nic| nic.abilities = Some(Abilities::default());
+    let masked = |nic: &mut Nic| nic.abilities = Some(XdpFeatures::default());
     assert_eq!(changes(&host("ena 2.13.3g", 9001, masked)).len(), 2);
     assert_eq!(changes(&host("ena 2.14.0g", 9001, masked)), ["ethtool -L eth0 combined 4"]);
     let mut newest = host("ena 2.17.0g", 9001, |nic| nic.abilities = Some(FULL));
@@ -117,7 +119,7 @@ fn gvnic_needs_separate_halved_queues_no_merging_and_a_small_mtu() {
         changes(&facts),
         ["ethtool -K eth0 rx-gro-hw off", "ethtool -L eth0 rx 4 tx 4", "ip link set dev eth0 mtu 2032"]
     );
-    facts.nic.as_mut().unwrap().abilities = Some(Abilities::default());
+    facts.nic.as_mut().unwrap().abilities = Some(XdpFeatures::default());
     assert_eq!(changes(&facts), [""; 0], "nothing helps a queue format without XDP");
     assert_finds(&facts, Check::Driver, Status::Warning, "queue formats");
     let tiny = host("gve", 1460, |nic| nic.queues = Queues { receive: 1, transmit: 1, most: 1, ..Queues::default() });
@@ -149,9 +151,32 @@ fn virtio_needs_a_hypervisor_that_lets_offloads_go_and_multi_buffer_for_jumbo_fr
 }
 
 #[test]
+fn zero_copy_follows_the_drivers_limit_on_pieces_and_virtios_need_of_dma() {
+    let asking = |driver, mtu, pieces, virtio_features| {
+        let abilities = Some(XdpFeatures { zero_copy_pieces: pieces, ..FULL });
+        let mut facts = host(driver, mtu, |nic| (nic.abilities, nic.virtio_features) = (abilities, virtio_features));
+        facts.job.zero_copy = true;
+        facts
+    };
+    assert_finds(&asking("a_new_one", 9000, 8, None), Check::Link, Status::Ok, "xdp");
+    assert_finds(&asking("a_new_one", 9000, 1, None), Check::Mtu, Status::Failure, "zero-copy");
+    assert_finds(&asking("virtio_net", 1500, 1, Some(1 << 33)), Check::Link, Status::Ok, "xdp");
+    assert_finds(&asking("virtio_net", 1500, 1, Some(0)), Check::ZeroCopy, Status::Failure, "iommu_platform=on");
+}
+
+#[test]
+fn interrupt_moderation_is_reported_with_the_command_that_ends_it() {
+    let with = |micros, adaptive| host("ena 2.17.0g", 3498, |nic| nic.moderation = Some(Moderation { micros, adaptive }));
+    assert_finds(&with(20, false), Check::Interrupts, Status::Note, "up to 20 µs");
+    assert_finds(&with(20, false), Check::Interrupts, Status::Note, "ethtool -C eth0 rx-usecs 0");
+    assert_finds(&with(0, true), Check::Interrupts, Status::Note, "ethtool -C eth0 adaptive-rx off rx-usecs 0");
+    assert_finds(&with(0, false), Check::Interrupts, Status::Ok, "off");
+}
+
+#[test]
 fn mlx5_hides_its_abilities_while_it_merges_packets() {
     let facts = host("mlx5_core", 9000, |nic| {
-        (nic.abilities, nic.offloads) = (Some(Abilities::default()), vec!["rx-lro".into()])
+        (nic.abilities, nic.offloads) = (Some(XdpFeatures::default()), vec!["rx-lro".into()])
     });
     assert_eq!(changes(&facts), ["ethtool -K eth0 lro off"]);
     assert_finds(&facts, Check::ZeroCopy, Status::Note, "BRAID_ZERO_COPY=1");
@@ -173,7 +198,8 @@ fn auto_attaches_no_program_where_that_may_interrupt_traffic_and_the_doctor_says
             assert_finds(&facts, Check::Link, Status::Ok, "xdp");
         }
     }
-    assert_finds(&bare("veth"), Check::Link, Status::Ok, "xdp");
+    assert_finds(&bare("veth"), Check::Program, Status::Note, "BRAID_ATTACH=1");
+    assert_finds(&bare("veth"), Check::Link, Status::Note, "udp");
     let accelerated = host("hv_netvsc", 1500, |nic| (nic.program, nic.lower_driver) = (None, Some("mana".into())));
     assert_finds(&accelerated, Check::Program, Status::Note, "little gain");
     assert_finds(&accelerated, Check::Link, Status::Note, "udp");

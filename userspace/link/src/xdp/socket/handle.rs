@@ -7,24 +7,18 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 
+use libc::{SO_BUSY_POLL, SO_BUSY_POLL_BUDGET, SO_PREFER_BUSY_POLL};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::mapped::Mapped;
 use super::ring::stock;
+use super::shape::{LARGE_FRAME, METADATA_BYTES, Shape};
 use crate::BATCH;
 use crate::fork::{Descriptor, Mapping};
-use crate::interface::Interface;
 use crate::sys::{self, check};
-use crate::xdp::frame::ethernet_header;
 
-/// A frame cannot cross a page.
-const LARGE_FRAME: usize = 4096;
-/// The smallest that the kernel takes. It fits MTU 1500, and so doubles the frames in the same memory.
-const SMALL_FRAME: usize = 2048;
-/// `XDP_PACKET_HEADROOM`, which the kernel keeps at the front of a frame.
-pub(super) const HEADROOM: usize = 256;
-
+const HUGE_PAGE: usize = 2 << 20;
 /// Receive memory, in the order tried. The first is half a millisecond at 100 Gb/s; the second keeps the whole UMEM
 /// within the usual `RLIMIT_MEMLOCK` of 8 MiB.
 const RECEIVE_BYTES: [usize; 2] = [8 << 20, 4 << 20];
@@ -33,28 +27,18 @@ pub(super) const SEND_FRAMES: u32 = 8 * BATCH as u32;
 pub(crate) const LEAST_LOCKED_BYTES: usize = RECEIVE_BYTES[1] + SEND_FRAMES as usize * LARGE_FRAME;
 /// In copy mode, packets that the NIC has not sent yet are charged to the socket: let every send frame fit.
 const SEND_BUFFER: libc::c_int = SEND_FRAMES as libc::c_int * LARGE_FRAME as libc::c_int;
-/// From linux/if_xdp.h; older kernels lack it.
+/// From linux/if_xdp.h; older kernels lack them.
 const XDP_MAX_TX_SKB_BUDGET: libc::c_int = 9;
+const XDP_UMEM_TX_METADATA_LEN: u32 = 1 << 2;
 
-/// What must be settled before a socket is bound.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Shape {
-    pub(crate) frame_size: usize,
-    /// A packet may take several frames.
-    pub(crate) multi_buffer: bool,
-    pub(crate) zero_copy: bool,
+/// The pages to try first for a socket's memory. Huge ones spare the IOMMU's and the CPU's caches of translations.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Pages {
+    Huge,
+    Ordinary,
 }
 
-impl Shape {
-    pub(crate) fn of(interface: &Interface, zero_copy: bool) -> Self {
-        let needed = HEADROOM + ethernet_header(interface.vlan) + interface.max_packet();
-        // Drivers differ in how much of a small frame they can fill, so zero-copy gets whole pages.
-        let frame_size = if !zero_copy && needed <= SMALL_FRAME { SMALL_FRAME } else { LARGE_FRAME };
-        Self { frame_size, multi_buffer: needed > frame_size, zero_copy }
-    }
-}
-
-/// The frames to receive into come first in `memory`, and [`SEND_FRAMES`] follow.
+/// The frames to receive into come first in `memory`. They are a power of two, and [`SEND_FRAMES`] follow.
 pub(crate) struct Handle {
     pub(crate) socket: Arc<Descriptor>,
     pub(crate) memory: Descriptor,
@@ -63,19 +47,24 @@ pub(crate) struct Handle {
 
 impl Handle {
     /// A socket that is ready to be bound. `ENOBUFS` means that its memory cannot be locked.
-    pub(crate) fn new(shape: Shape) -> io::Result<Self> {
-        match Self::with_receive_bytes(shape, RECEIVE_BYTES[0]) {
-            Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {
-                Self::with_receive_bytes(shape, RECEIVE_BYTES[1])
-            }
+    pub(crate) fn new(shape: Shape, pages: Pages) -> io::Result<Self> {
+        // Most hosts have set no huge pages aside.
+        let with = |bytes| match Self::with_memory(shape, bytes, pages) {
+            Err(_) if pages == Pages::Huge => Self::with_memory(shape, bytes, Pages::Ordinary),
+            result => result,
+        };
+        match with(RECEIVE_BYTES[0]) {
+            Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => with(RECEIVE_BYTES[1]),
             result => result,
         }
     }
 
-    fn with_receive_bytes(shape: Shape, receive_bytes: usize) -> io::Result<Self> {
+    fn with_memory(shape: Shape, receive_bytes: usize, pages: Pages) -> io::Result<Self> {
         let len = receive_bytes + SEND_FRAMES as usize * shape.frame_size;
-        let (socket, memory) = (new_socket()?, new_memory(len)?);
-        register(&socket, &Mapping::new(&memory, 0, len)?, shape.frame_size)?;
+        let len = if pages == Pages::Huge { len.next_multiple_of(HUGE_PAGE) } else { len };
+        let memory = new_memory(len, pages)?;
+        let (mapping, socket) = (Mapping::new(&memory, 0, len)?, new_socket()?);
+        register(&socket, &mapping, shape)?;
         let receive_frames = (receive_bytes / shape.frame_size) as u32;
         for (ring, size) in [
             (libc::XDP_RX_RING, receive_frames),
@@ -89,6 +78,12 @@ impl Handle {
         sys::grow_send_buffer(&socket, SEND_BUFFER)?;
         if let Err(error) = sys::set_option(&socket, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, SEND_FRAMES as _) {
             tracing::debug!("no XDP_MAX_TX_SKB_BUDGET ({error}), so a system call sends fewer frames");
+        }
+        if shape.busy_poll {
+            // A call that does not block polls once, however many microseconds it is allowed.
+            for (option, value) in [(SO_PREFER_BUSY_POLL, 1), (SO_BUSY_POLL, 1), (SO_BUSY_POLL_BUDGET, BATCH as _)] {
+                sys::set_option(&socket, libc::SOL_SOCKET, option, value)?;
+            }
         }
         Ok(Self { socket: Arc::new(socket), memory, shape })
     }
@@ -119,11 +114,7 @@ pub(crate) fn kernel_has_multi_buffer() -> bool {
             bind(&socket, 0, 0, libc::XDP_USE_SG).is_err_and(|error| error.raw_os_error() == Some(libc::ENODEV))
         }
         // Without privileges, only the version can tell.
-        Err(_) => {
-            let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-            let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse::<u32>().ok());
-            (numbers.next().flatten(), numbers.next().flatten()) >= (Some(6), Some(6))
-        }
+        Err(_) => sys::kernel_version() >= (6, 6),
     }
 }
 
@@ -137,9 +128,10 @@ fn new_socket() -> io::Result<Descriptor> {
 }
 
 /// Sealed, so that no holder can make another's mapping fault.
-fn new_memory(len: usize) -> io::Result<Descriptor> {
+fn new_memory(len: usize, pages: Pages) -> io::Result<Descriptor> {
+    let size = if pages == Pages::Huge { MFdFlags::MFD_HUGETLB | MFdFlags::MFD_HUGE_2MB } else { MFdFlags::empty() };
     Descriptor::new(|| -> io::Result<_> {
-        let file = File::from(memfd_create(c"braid-frames", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+        let file = File::from(memfd_create(c"braid-frames", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING | size)?);
         file.set_len(len as u64)?;
         file.set_permissions(Permissions::from_mode(0o600))?;
         fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL))?;
@@ -148,14 +140,14 @@ fn new_memory(len: usize) -> io::Result<Descriptor> {
 }
 
 /// The kernel pins the pages, and has no more need of the mapping.
-fn register(socket: &Descriptor, memory: &Mapping, frame_size: usize) -> io::Result<()> {
+fn register(socket: &Descriptor, memory: &Mapping, shape: Shape) -> io::Result<()> {
     let umem = libc::xdp_umem_reg {
         addr: memory.start().as_ptr() as u64,
         len: memory.len() as u64,
-        chunk_size: frame_size as u32,
+        chunk_size: shape.frame_size as u32,
         headroom: 0,
-        flags: 0,
-        tx_metadata_len: 0,
+        flags: if shape.offloads_checksum { XDP_UMEM_TX_METADATA_LEN } else { 0 },
+        tx_metadata_len: if shape.offloads_checksum { METADATA_BYTES as u32 } else { 0 },
     };
     let (value, len) = ((&raw const umem).cast(), size_of_val(&umem) as _);
     // SAFETY: the kernel reads `len` bytes, and will write only to the file that they name.

@@ -7,22 +7,32 @@
 mod handle;
 mod mapped;
 mod ring;
+mod shape;
+mod wakeup;
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use self::handle::{HEADROOM, SEND_FRAMES};
-pub(crate) use self::handle::{Handle, LEAST_LOCKED_BYTES, Shape, kernel_has_multi_buffer};
+use nix::sys::socket::{MsgFlags, recv};
+
+use self::handle::SEND_FRAMES;
+pub(crate) use self::handle::{Handle, LEAST_LOCKED_BYTES, Pages, kernel_has_multi_buffer};
 use self::mapped::Mapped;
 use self::ring::{Buffers, Inbound, Outbound, Piece, REFILL, Ring};
-use super::frame::{HEADER_ROOM, MAX_HEADERS};
+use self::shape::METADATA_BYTES;
+pub(crate) use self::shape::Shape;
+use self::wakeup::Wakeup;
+use super::frame::{HEADER_ROOM, MAX_HEADERS, UDP_CHECKSUM_AT, UDP_HEADER};
 use crate::fork::{Descriptor, Mapping};
 use crate::sys;
 
 /// What one copy-mode kick sends unless the budget is raised (`TX_BATCH_SIZE`).
 const DEFAULT_BUDGET: usize = 32;
+// From linux/if_xdp.h.
+const XDP_TX_METADATA: u32 = 1 << 1;
+const XDP_TXMD_FLAGS_CHECKSUM: u64 = 1 << 1;
 
 pub(crate) struct Socket {
     inbound: Inbound<Mapped<Piece>, Mapped<AtomicU64>>,
@@ -33,7 +43,10 @@ pub(crate) struct Socket {
     receive_frames: u32,
     max_datagram: usize,
     shape: Shape,
+    has_huge_pages: bool,
     stalled: bool,
+    fill_wakeup: Wakeup<u32>,
+    tx_wakeup: Wakeup<(u32, u32)>,
 }
 
 /// A packet that came in several pieces. They do not lie together, so they are copied.
@@ -58,8 +71,10 @@ impl Socket {
     /// Takes over where the socket's last user, if it had one, left off. Before Linux 6.4, it must not be bound yet.
     pub(crate) fn adopt(handle: &Handle, max_datagram: usize) -> io::Result<Self> {
         let (socket, shape, frame_size) = (&*handle.socket, handle.shape, handle.shape.frame_size);
-        let len = nix::sys::stat::fstat(&handle.memory)?.st_size as usize;
-        let receive_frames = ((len / frame_size) as u32).saturating_sub(SEND_FRAMES);
+        let file = nix::sys::stat::fstat(&handle.memory)?;
+        let len = file.st_size as usize;
+        let spare = ((len / frame_size) as u32).saturating_sub(SEND_FRAMES);
+        let receive_frames = 1 << spare.checked_ilog2().ok_or(io::ErrorKind::InvalidData)?;
         let (rx, fill) = (Mapped::rx(socket, receive_frames)?, Mapped::fill(socket, receive_frames)?);
         let buffers = Buffers {
             start: receive_frames as usize * frame_size,
@@ -80,19 +95,29 @@ impl Socket {
             receive_frames,
             max_datagram,
             shape,
+            has_huge_pages: file.st_blksize >= 1 << 20,
             stalled: false,
+            fill_wakeup: Wakeup::default(),
+            tx_wakeup: Wakeup::default(),
         })
     }
 
-    pub(super) fn descriptor(&self) -> &Arc<Descriptor> {
-        &self.descriptor
+    pub(super) fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    /// In words.
+    pub(super) fn mode(&self) -> String {
+        let Shape { zero_copy, busy_poll, offloads_checksum, .. } = self.shape;
+        let aids = [(self.has_huge_pages, "huge pages"), (busy_poll, "busy polling"), (offloads_checksum, "checksum offload")];
+        let aids = aids.into_iter().filter_map(|(is_on, name)| is_on.then_some(name)).collect::<Vec<_>>().join(", ");
+        let mode = if zero_copy { "zero-copy mode" } else { "copy mode" };
+        if aids.is_empty() { mode.into() } else { format!("{mode} ({aids})") }
     }
 
     /// How many datagrams of full size can wait unread.
     pub(super) fn capacity(&self) -> usize {
-        let room = self.shape.frame_size - HEADROOM;
-        let pieces = if self.shape.multi_buffer { (MAX_HEADERS + self.max_datagram).div_ceil(room) } else { 1 };
-        (self.receive_frames - REFILL) as usize / pieces
+        (self.receive_frames - REFILL) as usize / self.shape.pieces(self.max_datagram)
     }
 
     /// The next buffer to send: [`HEADER_ROOM`], and then the payload's place.
@@ -112,9 +137,16 @@ impl Socket {
     /// Queues the slot's first `len` bytes. `prefix` writes their headers at the end of the room, and says how many.
     #[inline]
     pub(super) fn commit(&mut self, len: usize, prefix: impl FnOnce(&mut [u8; HEADER_ROOM], &[u8]) -> usize) {
+        let is_offloaded = self.shape.offloads_checksum;
         let (room, payload) = self.buffer().and_then(<[u8]>::split_first_chunk_mut).expect("a commit follows a slot");
         let headers = prefix(room, &payload[..len]);
-        self.outbound.commit(HEADER_ROOM - headers, HEADER_ROOM + len);
+        if is_offloaded {
+            let metadata = &mut room[HEADER_ROOM - headers - METADATA_BYTES..];
+            let start_and_offset = [headers - UDP_HEADER, UDP_CHECKSUM_AT].map(|at| (at as u16).to_ne_bytes());
+            metadata[..8].copy_from_slice(&XDP_TXMD_FLAGS_CHECKSUM.to_ne_bytes());
+            metadata[8..12].copy_from_slice(start_and_offset.as_flattened());
+        }
+        self.outbound.commit(HEADER_ROOM - headers, HEADER_ROOM + len, if is_offloaded { XDP_TX_METADATA } else { 0 });
     }
 
     #[inline]
@@ -131,7 +163,9 @@ impl Socket {
     pub(super) fn flush(&mut self) -> io::Result<()> {
         self.outbound.publish();
         self.stalled = false;
-        if !self.shape.zero_copy || self.outbound.tx.needs_wakeup() {
+        // In copy mode, and under busy polling, the call itself does the sending.
+        let always = !self.shape.zero_copy || self.shape.busy_poll;
+        if always || self.tx_wakeup.is_due(self.outbound.tx.needs_wakeup(), self.outbound.position()) {
             self.kick()?;
         }
         self.outbound.note_taken();
@@ -144,6 +178,7 @@ impl Socket {
         let mut budgets = self.outbound.unsent() / DEFAULT_BUDGET;
         for _ in 0..=self.outbound.unsent().min(SEND_FRAMES as usize) {
             let Err(error) = sys::kick(self) else { break };
+            self.tx_wakeup.forget();
             match error.raw_os_error() {
                 // The device dropped one frame, and the rest wait.
                 Some(libc::EBUSY) if !self.shape.zero_copy => {}
@@ -162,7 +197,15 @@ impl Socket {
 
     /// Reads up to a batch of frames, hands each whole packet to `each`, and returns how many frames that was.
     #[inline]
-    pub(super) fn receive(&mut self, mut each: impl FnMut(&[u8])) -> usize {
+    pub(super) fn receive(&mut self, thorough: bool, mut each: impl FnMut(&[u8])) -> usize {
+        if self.shape.busy_poll {
+            // A driver that is down says so to the sender.
+            let _ = recv(self.as_raw_fd(), &mut [], MsgFlags::MSG_DONTWAIT);
+        }
+        if thorough {
+            self.fill_wakeup.forget();
+            self.tx_wakeup.forget();
+        }
         let (memory, size, joined) = (self.memory.start(), self.memory.len(), &mut self.joined);
         let count = self.inbound.receive(|start, len, more| {
             assert!(start.saturating_add(len) <= size, "the kernel fills only the socket's frames");
@@ -172,7 +215,7 @@ impl Socket {
                 each(packet);
             }
         });
-        if self.shape.zero_copy && self.inbound.fill.needs_wakeup() {
+        if self.shape.zero_copy && self.fill_wakeup.is_due(self.inbound.fill.needs_wakeup(), self.inbound.position()) {
             // Polling is the call that wakes the driver; what it finds is of no interest.
             let _ = sys::readable([self.as_raw_fd()]);
         }

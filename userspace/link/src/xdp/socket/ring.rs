@@ -90,6 +90,12 @@ impl<R: Ring<Entry = Piece>, F: Ring<Entry = AtomicU64>> Inbound<R, F> {
         count as usize
     }
 
+    /// It changes when frames return to the fill ring.
+    #[inline]
+    pub(super) fn position(&self) -> u32 {
+        self.recycled
+    }
+
     fn recycle(&mut self) {
         let (first, frames, frame_mask) = (self.recycled, self.frames, !(self.frame_size as u64 - 1));
         for index in (0..self.read.wrapping_sub(first)).map(|offset| first.wrapping_add(offset)) {
@@ -155,10 +161,10 @@ impl<T: Ring<Entry = Piece>, C: Ring<Entry = AtomicU64>> Outbound<T, C> {
 
     /// Queues the bytes from `start`, which is in the first frame, to `end` of the next buffer.
     #[inline]
-    pub(super) fn commit(&mut self, start: usize, end: usize) {
+    pub(super) fn commit(&mut self, start: usize, end: usize, options: u32) {
         let buffer = self.free.pop().expect("a commit follows a slot");
         let start = if self.buffers.span > 1 { self.write_all_but_last(buffer, start, end) } else { start };
-        self.write(buffer + start, end - start, 0);
+        self.write(buffer + start, end - start, options);
     }
 
     /// Returns where the last piece starts.
@@ -194,6 +200,12 @@ impl<T: Ring<Entry = Piece>, C: Ring<Entry = AtomicU64>> Outbound<T, C> {
     #[inline]
     pub(super) fn unsent(&self) -> usize {
         self.written.wrapping_sub(self.taken) as usize
+    }
+
+    /// It changes when a packet is committed, and when the kernel is seen to have taken one.
+    #[inline]
+    pub(super) fn position(&self) -> (u32, u32) {
+        (self.written, self.taken)
     }
 
     #[inline]

@@ -120,7 +120,7 @@ proptest! {
                 prop_assert!(in_kernel.iter().all(|&(other, _)| other != buffer));
                 // Every other packet ends at a frame's edge.
                 let end = if len % 2 == 0 { (1 + len / 2 % span) * FRAME_SIZE } else { 128 + len % (span * FRAME_SIZE - 128) };
-                outbound.commit(86, end);
+                outbound.commit(86, end, 0);
                 prop_assert!(tx.pop().is_none() && outbound.unsent() > 0);
                 outbound.publish();
                 let mut at = buffer + 86;
