@@ -4,14 +4,12 @@
 //! limit like `memcpy`.
 
 mod memcpy;
-mod options;
 mod protocol;
 mod raw_xdp;
-mod report;
-mod tcp;
 
 use std::process::ExitCode;
 
+use braid_tcp_peer::{self as tcp, options};
 use clap::Parser;
 
 /// Runs braid's benchmarks over other transports.

@@ -5,10 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use braid_raw::{Case, cpu_time};
-
-use crate::options::{Op, Options};
-use crate::report::{Measurement, Report};
-use crate::tcp::ROUND_BYTES;
+use braid_tcp_peer::ROUND_BYTES;
+use braid_tcp_peer::options::{Op, Options};
+use braid_tcp_peer::report::{Measurement, Report};
 
 pub fn run(options: &Options) -> Result<()> {
     options.validate()?;

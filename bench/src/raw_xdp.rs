@@ -5,9 +5,8 @@ mod bare;
 use anyhow::{Result, bail, ensure};
 use braid_link::{LinkChoice, LinkConfig};
 use braid_raw::{Outcome, Pair, Routed, Seat, Wire};
-
-use crate::options::{Op, Options};
-use crate::report::{Measurement, Report};
+use braid_tcp_peer::options::{Op, Options};
+use braid_tcp_peer::report::{Measurement, Report};
 
 #[derive(clap::Args)]
 pub struct Args {

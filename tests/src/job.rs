@@ -16,10 +16,15 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    /// The sizes take a message through each regime: one packet, eager, announced, and several windows.
+    /// The sizes take a message through each regime: one packet, eager, announced, and several windows. `auto` has
+    /// the most links to choose from when it may attach the XDP program.
     pub(crate) fn new(testbed: &'a Testbed, op: &str) -> Self {
         let job = Job { testbed, op: op.into(), settings: BTreeMap::new(), unprivileged: false };
-        job.set("--sizes", "64,20000,70000,1M").set("--iters", 3).set("--warmup", 1).set("--join-timeout", 20)
+        job.set("--sizes", "64,20000,70000,1M")
+            .set("--iters", 3)
+            .set("--warmup", 1)
+            .set("--join-timeout", 20)
+            .set("BRAID_ATTACH", 1)
     }
 
     /// Sets or replaces a flag (`--paths`) or a variable (`BRAID_KEY`).

@@ -5,18 +5,19 @@ use std::ffi::OsString;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use xtask::bench_flags::{Contender, Flags};
+use braid_comparison::flags::Contender;
+use xtask::bench_flags::LabFlags;
 use xtask::cargo;
 
 use crate::privilege::{Privilege, become_command};
 use crate::{packages, python};
 
-pub fn run(flags: &Flags) -> Result<()> {
+pub fn run(flags: &LabFlags) -> Result<()> {
     // The harness only waits for what it measures, so it needs no optimising.
     let harness = cargo::build(&["--package", "braid-harness"])?;
-    let added = if flags.report.is_some() { Vec::new() } else { prepare(flags)? };
+    let added = if flags.common.report.is_some() { Vec::new() } else { prepare(flags)? };
     let mut privilege = Privilege::Unavailable;
-    if flags.uses_lab() && flags.report.is_none() {
+    if flags.uses_lab() && flags.common.report.is_none() {
         privilege = Privilege::acquire("build labs of network namespaces and attach XDP programs in them");
         ensure!(privilege != Privilege::Unavailable, "the lab needs root; use sudo, --hosts or --suites protocol");
         packages::ensure_installed(packages::LAB)?;
@@ -25,22 +26,22 @@ pub fn run(flags: &Flags) -> Result<()> {
 }
 
 /// Returns the flags that tell the harness where things are. A peer that cannot be had is the harness's to report.
-fn prepare(flags: &Flags) -> Result<Vec<OsString>> {
+fn prepare(flags: &LabFlags) -> Result<Vec<OsString>> {
     let warn = |error: anyhow::Error| eprintln!("warning: {error:#}");
     let mut added = Vec::new();
     if flags.programs.is_none() {
         packages::ensure_installed(packages::BUILD)?;
         let mut arguments = vec!["--release", "--package", "braid-cli", "--package", "braid-peers"];
-        if flags.uses_torch() && flags.wants(Contender::BraidTorch) {
+        if flags.uses_torch() && flags.common.wants(Contender::BraidTorch) {
             arguments.extend(["--package", "braid-python"]);
         }
         let programs = cargo::build(&arguments)?;
         added.extend(["--programs".into(), programs.path("braid")?.parent().context("braid has no directory")?.into()]);
     }
-    if flags.wants(Contender::Mpi) && (flags.uses_lab() || flags.has_hosts()) {
+    if flags.common.wants(Contender::Mpi) && (flags.uses_lab() || flags.common.has_hosts()) {
         packages::ensure_installed(packages::MPI).unwrap_or_else(warn);
     }
-    if flags.uses_torch() && flags.python.is_none() && !flags.has_hosts() {
+    if flags.uses_torch() && flags.common.python.is_none() && !flags.common.has_hosts() {
         match python::with_torch() {
             Ok(python) => {
                 // Root may not write bytecode among the user's files, and without it every rank would start slowly.

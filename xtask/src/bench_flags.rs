@@ -2,32 +2,18 @@
 
 use std::path::PathBuf;
 
+use braid_comparison::flags::{self, Condition};
 use clap::{ValueEnum, value_parser};
 
 use crate::lab::{MTU_RANGE, Nic};
 
-/// MPI counts in an `int`.
-const MAX_SIZE: u64 = 1 << 30;
-
 #[derive(Clone, Debug, clap::Args)]
 // xtask adds the programs that it built after the user's flags.
 #[command(args_override_self = true)]
-pub struct Flags {
+pub struct LabFlags {
     /// What to run; with a host list, the hosts take the place of the pair and the fabric
     #[arg(long, value_enum, value_delimiter = ',', default_value = "pair,fabric,protocol")]
     pub suites: Vec<Suite>,
-    /// The operations
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "pingpong,stream,allreduce,alltoall")]
-    pub ops: Vec<Op>,
-    /// Run only these [default: all]
-    #[arg(long, value_enum, value_delimiter = ',', value_name = "CONTENDERS")]
-    pub only: Vec<Contender>,
-    /// Leave these out
-    #[arg(long, value_enum, value_delimiter = ',', value_name = "CONTENDERS", hide_possible_values = true)]
-    pub skip: Vec<Contender>,
-    /// Sizes, such as 64,4K,32M, up to 1G [default: by operation and network]
-    #[arg(long, value_delimiter = ',', value_parser = parse_size)]
-    pub sizes: Vec<u64>,
     /// The pair's MTUs
     #[arg(long, value_delimiter = ',', default_value = "1500,9000", value_parser = value_parser!(u16).range(MTU_RANGE))]
     pub mtu: Vec<u16>,
@@ -40,56 +26,14 @@ pub struct Flags {
     /// The fabric's conditions
     #[arg(long, value_enum, value_delimiter = ',', default_value = "healthy,slow,loss5,dead")]
     pub faults: Vec<Condition>,
-    /// How often each contender takes its turn
-    #[arg(long, default_value_t = 3, value_parser = value_parser!(u16).range(1..=1000))]
-    pub rounds: u16,
-    /// Iterations, as a percentage of the default
-    #[arg(long, value_name = "PERCENT", default_value_t = 100, value_parser = value_parser!(u32).range(1..=10_000))]
-    pub effort: u32,
-    /// Try every variant of TCP, and run the slow cases of Open MPI and torch on the fabric
-    #[arg(long)]
-    pub thorough: bool,
     /// Pin no rank, where each could have cores of its own
     #[arg(long)]
     pub no_pin: bool,
-    /// A setting for braid's ranks, which is saved with the results; may be repeated
-    #[arg(long, value_name = "BRAID_NAME=VALUE", value_parser = parse_setting)]
-    pub env: Vec<(String, String)>,
-    /// How long one job may take
-    #[arg(long, value_name = "SECONDS", default_value_t = 90, value_parser = value_parser!(u64).range(1..=86_400))]
-    pub limit: u64,
-
-    /// Where results.json, report.html and headline.svg go [default: target/bench/TIME, or beside --report's file]
-    #[arg(long, value_name = "DIR", help_heading = "Files")]
-    pub out: Option<PathBuf>,
-    /// Run nothing, and report on these saved results
-    #[arg(long, value_name = "FILE", help_heading = "Files")]
-    pub report: Option<PathBuf>,
     /// Take braid, braid-peers and libbraid_python.so from here, and build no release
     #[arg(long, value_name = "DIR", help_heading = "Files")]
     pub programs: Option<PathBuf>,
-    /// An interpreter that has torch [default: that of the tests; on hosts, python3]
-    #[arg(long, value_name = "PROGRAM", help_heading = "Files")]
-    pub python: Option<String>,
-
-    /// Hosts, as `braid launch` takes them
-    #[arg(long, value_name = "LIST", group = "list", help_heading = "Real hosts")]
-    pub hosts: Option<String>,
-    /// A file of hosts, likewise
-    #[arg(long, value_name = "FILE", group = "list", help_heading = "Real hosts")]
-    pub hostfile: Option<String>,
-    /// The SSH command
-    #[arg(long, value_name = "COMMAND", default_value = "ssh", requires = "list", help_heading = "Real hosts")]
-    pub ssh: String,
-    /// Run the ranks as root, which gives them AF_XDP without the agent
-    #[arg(long, requires = "list", help_heading = "Real hosts")]
-    pub sudo: bool,
-    /// The first host's address on the network to measure [default: the one that SSH reaches]
-    #[arg(long, value_name = "HOST", requires = "list", help_heading = "Real hosts")]
-    pub master: Option<String>,
-    /// The interface that every contender uses [default: the first host's that has that address]
-    #[arg(long, value_name = "IF", requires = "list", help_heading = "Real hosts")]
-    pub ifname: Option<String>,
+    #[command(flatten)]
+    pub common: flags::Flags,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -99,80 +43,12 @@ pub enum Suite {
     Protocol,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-pub enum Op {
-    Pingpong,
-    Stream,
-    Allreduce,
-    Alltoall,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-pub enum Condition {
-    Healthy,
-    Slow,
-    Loss1,
-    Loss5,
-    Dead,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-pub enum Contender {
-    BraidAuto,
-    BraidXdp,
-    BraidUdp,
-    BraidTcp,
-    BraidTorch,
-    Tcp,
-    Mpi,
-    Gloo,
-    Nccl,
-    RawXdp,
-    RawUdp,
-    Memcpy,
-}
-
-/// As it is written in a flag, and in the results.
-pub fn name(value: impl ValueEnum) -> String {
-    value.to_possible_value().expect("no value is hidden").get_name().into()
-}
-
-impl Flags {
-    pub fn wants(&self, contender: Contender) -> bool {
-        (self.only.is_empty() || self.only.contains(&contender)) && !self.skip.contains(&contender)
-    }
-
-    pub fn has_hosts(&self) -> bool {
-        self.hosts.is_some() || self.hostfile.is_some()
-    }
-
+impl LabFlags {
     pub fn uses_lab(&self) -> bool {
-        !self.has_hosts() && self.suites.iter().any(|&suite| suite != Suite::Protocol)
+        !self.common.has_hosts() && self.suites.iter().any(|&suite| suite != Suite::Protocol)
     }
 
     pub fn uses_torch(&self) -> bool {
-        let has_collective = self.ops.iter().any(|op| matches!(op, Op::Allreduce | Op::Alltoall));
-        let wants_torch =
-            [Contender::BraidTorch, Contender::Gloo, Contender::Nccl].into_iter().any(|it| self.wants(it));
-        has_collective && wants_torch && (self.has_hosts() || self.uses_lab())
-    }
-}
-
-fn parse_size(text: &str) -> Result<u64, &'static str> {
-    let text = text.trim().to_ascii_uppercase();
-    let suffixed =
-        [('K', 10), ('M', 20), ('G', 30)].into_iter().find_map(|(it, shift)| Some((text.strip_suffix(it)?, shift)));
-    let (digits, shift) = suffixed.unwrap_or((&text, 0));
-    let bytes = digits.parse::<u64>().ok().and_then(|count| count.checked_mul(1 << shift));
-    bytes.filter(|bytes| (1..=MAX_SIZE).contains(bytes)).ok_or("expected a size from 1 to 1G, such as 64, 4K or 32M")
-}
-
-fn parse_setting(text: &str) -> Result<(String, String), &'static str> {
-    match text.split_once('=') {
-        Some(("BRAID_KEY", _)) => {
-            Err("a key would be saved with the results; export BRAID_KEY, and braid's ranks get it")
-        }
-        Some((name, value)) if name.starts_with("BRAID_") => Ok((name.into(), value.into())),
-        _ => Err("expected BRAID_NAME=VALUE"),
+        self.common.uses_torch() && (self.common.has_hosts() || self.uses_lab())
     }
 }

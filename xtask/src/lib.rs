@@ -1,6 +1,6 @@
 //! What `cargo xtask` shares with the end-to-end tests and the harness: the lab, child processes and cargo builds.
 //!
-//! This crate depends on no braid crate and on no system library, so that it builds on a fresh machine and can then
+//! This crate depends on no system library and on none of the transport, so that it builds on a fresh machine and can then
 //! install what the others need.
 
 pub mod bench_flags;

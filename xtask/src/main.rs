@@ -47,7 +47,7 @@ enum Task {
         filters: Vec<String>,
     },
     /// Measure braid beside Gloo, Open MPI, TCP and the links' limits, and write a report
-    Bench(Box<bench_flags::Flags>),
+    Bench(Box<bench_flags::LabFlags>),
     /// Check the instructions that the protocol takes for each packet against their budgets
     Guard,
     /// Build the manylinux wheel

@@ -21,14 +21,15 @@ struct Guests<'a> {
 }
 
 impl Guests<'_> {
-    /// Each rank leaves its process id in `/run/rank`.
+    /// The first rank has an engine for each queue, and the second one engine for all. Each leaves its process id in `/run/rank`.
     fn start(&self, iterations: u32) -> [Job<'_>; 2] {
         let (braid, master) = (program(self.testbed), self.testbed.master());
         let command = |rank| {
+            let engines = if rank == 0 { QUEUES } else { 1 };
             format!(
                 "echo $$ > /run/rank
-                 exec {braid} bench allreduce --json --rank {rank} --world 2 --master {master} --zero-copy --engines {QUEUES} \
-                 --sizes 1M --iters {iterations} --warmup 0 --join-timeout {TIMEOUT_SECONDS}"
+                 exec {braid} bench allreduce --json --rank {rank} --world 2 --master {master} --zero-copy \
+                 --queues all --engines {engines} --sizes 1M --iters {iterations} --warmup 0 --join-timeout {TIMEOUT_SECONDS}"
             )
         };
         [0, 1].map(|rank| self.guests[rank].start(&command(rank)).unwrap())
@@ -62,6 +63,12 @@ fn zero_copy_is_exact_on_every_queue_through_loss_a_link_flap_and_a_stopped_rank
         |host| Guest::boot(&Machine { linux: Linux::Recent, in_place_of: Some((lab, host)), ..Machine::default() });
     let pair = Guests { testbed: &testbed, guests: [0, 1].map(|host| boot(host).unwrap()) };
 
+    // The second is set up for speed, and the first is as it comes.
+    pair.on_second(
+        "echo 16 >/proc/sys/vm/nr_hugepages
+         cd /sys/class/net/eth0; echo 2 >napi_defer_hard_irqs; echo 200000 >gro_flush_timeout",
+    );
+
     let [survivor, killed] = pair.start(1_000_000);
     pair.await_traffic(8 * MIB);
     pair.on_second("kill -KILL $(cat /run/rank)");
@@ -88,6 +95,13 @@ fn zero_copy_is_exact_on_every_queue_through_loss_a_link_flap_and_a_stopped_rank
     assert!(ends.iter().all(|end| end.status.success() && end.stderr.contains("zero-copy mode")), "{ends:#?}");
     let row: Row = serde_json::from_str(&ends[0].stdout).unwrap();
     assert!((row.wrong, row.iters) == (0, ITERATIONS.into()) && row.xdp_share > 0.95, "{row:?}");
+    assert_eq!(
+        ends.each_ref().map(|end| end.stderr.contains("(huge pages, busy polling)")),
+        [false, true],
+        "{ends:#?}"
+    );
+    let polled = pair.on_second("nstat -asz TcpExtBusyPollRxPackets");
+    assert!(polled.split_whitespace().nth(2).unwrap().parse::<u64>().unwrap() > 0, "{polled}");
     let counters = pair.on_second("ethtool -S eth0 | grep 'rx[0-9]*_xdp_redirects'; ip link show eth0");
     assert!(!counters.contains("redirects: 0") && !counters.contains("xdp "), "{counters}");
 }

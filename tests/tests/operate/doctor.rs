@@ -114,9 +114,10 @@ fn under_the_launcher_it_prints_the_matrices_and_names_a_host_with_a_smaller_mtu
 #[test]
 fn the_link_that_it_foretells_is_the_one_that_opens() {
     let Some(testbed) = Testbed::with(Settings::pair()) else { return };
-    for (privileged, link) in [(true, "xdp"), (false, "udp")] {
+    for (privileged, attach, link) in [(true, "1", "xdp"), (true, "0", "udp"), (false, "1", "udp")] {
         let output_of = |arguments: &str| {
             let mut command = if privileged { testbed.braid(0) } else { testbed.unprivileged_braid(0) };
+            command.env("BRAID_ATTACH", attach);
             let end = run(command.args(arguments.split(' ')).env("BRAID_AGENT", "/nonexistent").env("BRAID_JSON", "1"));
             serde_json::from_str::<Value>(&end.stdout).unwrap_or_else(|_| panic!("{end:#?}"))
         };

@@ -1,6 +1,7 @@
-//! An operator's tools in the lab: `braid launch` through a real sshd, `braid doctor`, and the Wireshark dissector.
+//! An operator's tools in the lab: `braid launch` and `evaluate` through a real sshd, `braid doctor`, and the Wireshark dissector.
 
 mod doctor;
+mod evaluate;
 mod launch;
 mod sshd;
 mod wireshark;

@@ -1,6 +1,7 @@
 //! Privileged processes share the program among themselves.
 
 use braid_tests::eventually;
+use xtask::lab::Fault;
 
 use crate::{MIB, all_to_all, assert_mostly_by_xdp, four_queues, hosts_with_xdp, run_exact, start};
 
@@ -10,6 +11,34 @@ fn four_processes_a_host_get_nine_tenths_of_their_bytes_by_af_xdp() {
     let row = run_exact(&testbed, &all_to_all(&testbed, "xdp", 4), 4);
     assert_mostly_by_xdp(&row);
     assert_eq!(hosts_with_xdp(&testbed), 0);
+}
+
+#[test]
+fn a_process_with_every_queue_gets_all_by_af_xdp_and_ranks_divide_the_queues_that_they_are_given() {
+    let Some(testbed) = four_queues(1) else { return };
+    let job = all_to_all(&testbed, "xdp", 1).set("--sizes", "64,4M");
+    for (engines, queues) in [(4, ""), (1, "all"), (3, "0-3")] {
+        let row = run_exact(&testbed, &job.clone().set("--engines", engines).set("BRAID_QUEUES", queues), 1);
+        assert!(row.xdp_share > 0.99, "{engines} engines on {queues:?}: {row:?}");
+    }
+    let job = all_to_all(&testbed, "xdp", 2).set("--queues", "all").set("LOCAL_WORLD_SIZE", 2).endless("64K");
+    let mut ranks = start(&testbed, &job, 2);
+    ranks.await_traffic(&testbed, MIB);
+    let claims = testbed.on_host(0, || std::fs::read_to_string("/proc/thread-self/net/unix").unwrap());
+    assert_eq!(claims.matches("/queue/").count(), 4);
+}
+
+#[test]
+fn auto_sends_small_messages_by_af_xdp_and_large_ones_through_the_kernel_also_past_faults() {
+    let Some(testbed) = four_queues(1) else { return };
+    let job = all_to_all(&testbed, "auto", 1).set("--queues", "all").set("--sizes", "4M,64,4K").set("--iters", 8);
+    let rows = job.run_exact();
+    assert!(rows[0].xdp_share < 0.01 && rows[2].xdp_share > 0.9, "{rows:?}");
+    for fault in [Fault::Blackhole { spine: 1 }, Fault::Loss { per_10000: 100 }] {
+        testbed.lab().inject(fault).unwrap();
+    }
+    job.run_exact();
+    assert!(testbed.lab().packets_struck().unwrap() > 0);
 }
 
 #[test]

@@ -41,6 +41,11 @@ struct Cli {
 enum Command {
     /// Time an operation among the ranks of a job, and check its data
     Bench(Box<bench::Args>),
+    /// Measure braid on your hosts, on each link beside TCP, Gloo and NCCL, and write a report
+    Evaluate(Box<braid_comparison::flags::Flags>),
+    /// The TCP that `evaluate` measures against
+    #[command(hide = true)]
+    TcpPeer(Box<braid_tcp_peer::Args>),
     /// Simulate the protocol on a described network, or test it under random faults
     Sim(sim::Args),
     /// Check this host, or every rank of a job, and say how to fix what is wrong
@@ -82,6 +87,8 @@ fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Bench(args) => bench::run(&args),
+        Command::Evaluate(flags) => braid_comparison::evaluate(&flags, &std::env::current_exe()?),
+        Command::TcpPeer(args) => braid_tcp_peer::run(&args),
         Command::Sim(args) => sim::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Launch(args) => launch::run(&args),

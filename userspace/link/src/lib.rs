@@ -27,7 +27,9 @@ pub use config::{LinkChoice, LinkConfig, LinkKind};
 pub use egress::reverse_path_fault;
 pub use error::LinkError;
 pub use fork::Descriptor;
-pub use inspect::{AgentStatus, AttachedProgram, Channels, Driver, Inspection, Moderation, ProgramOwner, XdpFeatures, inspect};
+pub use inspect::{
+    AgentStatus, AttachedProgram, Channels, Driver, Inspection, Moderation, ProgramOwner, XdpFeatures, inspect,
+};
 pub use link::Link;
 pub use tcp::{Outlet, Tcp};
 pub use udp::{Echo, Probe, Selector, Tracer, label_flow};

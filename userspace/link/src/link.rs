@@ -240,7 +240,11 @@ impl Link {
         let mut staged_len = len;
         if let Some(xdp) = self.xdp.as_mut().filter(|xdp| !xdp.is_stalled()) {
             let port = self.sender.paths().port(envelope.path);
-            match if self.info.is_kernel_path(envelope.path) { Departure::Kernel } else { xdp.commit(len, envelope, port) } {
+            match if self.info.is_kernel_path(envelope.path) {
+                Departure::Kernel
+            } else {
+                xdp.commit(len, envelope, port)
+            } {
                 Departure::Xdp => return,
                 Departure::XdpAndProbe => staged_len = 0,
                 Departure::Kernel => {

@@ -82,7 +82,7 @@ def test_large_messages_pass_where_mtus_differ(lab, narrow):
     run(2, body, lab=network)
 
 
-def test_root_gets_af_xdp_and_keeps_it_across_a_fork(lab):
+def test_root_gets_af_xdp_on_request_and_keeps_it_across_a_fork(lab):
     def body(rank):
         if not (child := os.fork()):
             time.sleep(1)
@@ -95,7 +95,7 @@ def test_root_gets_af_xdp_and_keeps_it_across_a_fork(lab):
             check_usable()
         return braid.stats()["link"], braid.stats()["xdp_bytes_sent"] > before
 
-    assert run(2, body, lab=lab("pair")) == [("xdp", True)] * 2
+    assert run(2, body, lab=lab("pair"), env={"BRAID_ATTACH": "1"}) == [("xdp", True)] * 2
 
 
 @pytest.mark.newest_only

@@ -25,7 +25,9 @@ pub use vars::ConfigError;
 pub(crate) use vars::{Vars, environment};
 
 use self::vars::{EXPECTED_ENGINES, EXPECTED_PATHS, EXPECTED_PORTS, EXPECTED_SECONDS};
-use self::vars::{parse_advertised, parse_engines, parse_listener, parse_ports, parse_queues, parse_seconds, parse_switch};
+use self::vars::{
+    parse_advertised, parse_engines, parse_listener, parse_ports, parse_queues, parse_seconds, parse_switch,
+};
 
 /// Outlasts a switch's restart or a VM's move. The odd nanosecond tells it from two minutes that the user chose.
 const DEFAULT_PEER_TIMEOUT: Duration = Duration::new(120, 1);

@@ -79,9 +79,13 @@ pub(super) fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, &'static st
 }
 
 pub(super) fn parse_queues(text: &str) -> Result<RangeInclusive<u32>, &'static str> {
-    let (first, last) = if text.eq_ignore_ascii_case("all") { ("0", "255") } else { text.split_once('-').unwrap_or((text, text)) };
+    let (first, last) =
+        if text.eq_ignore_ascii_case("all") { ("0", "255") } else { text.split_once('-').unwrap_or((text, text)) };
     let [first, last] = [first, last].map(|number| number.trim().parse::<u8>().ok());
-    let queues = first.zip(last).map(|(first, last)| first.into()..=last.into()).filter(|it: &RangeInclusive<u32>| !it.is_empty());
+    let queues = first
+        .zip(last)
+        .map(|(first, last)| first.into()..=last.into())
+        .filter(|it: &RangeInclusive<u32>| !it.is_empty());
     queues.ok_or("expected all, a queue's number, or FIRST-LAST within 0-255")
 }
 

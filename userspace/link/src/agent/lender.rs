@@ -112,7 +112,9 @@ impl Lender {
 impl Bound {
     /// A borrower that still has the memory could read the next job's data, even if both are one user's.
     fn suits(&self, device: &Device, shape: Shape, user: u32) -> bool {
-        (self.user, self.handle.shape) == (user, shape) && device.given.contains(&self.claim.queue) && sys::is_open_only_here(&self.handle.memory)
+        (self.user, self.handle.shape) == (user, shape)
+            && device.given.contains(&self.claim.queue)
+            && sys::is_open_only_here(&self.handle.memory)
     }
 }
 

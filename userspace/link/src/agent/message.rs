@@ -77,13 +77,15 @@ impl Message {
     fn of(words: &[&str]) -> Option<Self> {
         Some(match *words {
             ["greeting"] => Self::Greeting,
-            ["ask", ifname, first, last, zero_copy, required, only_asking] if ifname.len() < libc::IFNAMSIZ => Self::Ask(Request {
-                ifname: ifname.into(),
-                queues: first.parse().ok()?..=last.parse().ok()?,
-                zero_copy: zero_copy.parse().ok()?,
-                required: required.parse().ok()?,
-                only_asking: only_asking.parse().ok()?,
-            }),
+            ["ask", ifname, first, last, zero_copy, required, only_asking] if ifname.len() < libc::IFNAMSIZ => {
+                Self::Ask(Request {
+                    ifname: ifname.into(),
+                    queues: first.parse().ok()?..=last.parse().ok()?,
+                    zero_copy: zero_copy.parse().ok()?,
+                    required: required.parse().ok()?,
+                    only_asking: only_asking.parse().ok()?,
+                })
+            }
             ["willing"] => Self::Willing,
             ["offer", frame_size, multi_buffer, zero_copy, busy_poll, offloads_checksum] => Self::Offer(Shape {
                 frame_size: frame_size.parse().ok()?,
@@ -111,9 +113,21 @@ mod tests {
     fn samples() -> Vec<Message> {
         vec![
             Message::Greeting,
-            Message::Ask(Request { ifname: "eth0.7".into(), queues: 2..=5, zero_copy: false, required: true, only_asking: false }),
+            Message::Ask(Request {
+                ifname: "eth0.7".into(),
+                queues: 2..=5,
+                zero_copy: false,
+                required: true,
+                only_asking: false,
+            }),
             Message::Willing,
-            Message::Offer(Shape { frame_size: 4096, multi_buffer: true, zero_copy: false, busy_poll: true, offloads_checksum: false }),
+            Message::Offer(Shape {
+                frame_size: 4096,
+                multi_buffer: true,
+                zero_copy: false,
+                busy_poll: true,
+                offloads_checksum: false,
+            }),
             Message::Mapped,
             Message::Grant(255),
             Message::Refusal("not today; try `braid doctor`".into()),

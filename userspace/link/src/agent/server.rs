@@ -15,7 +15,9 @@ use super::proof::{self, Caller};
 use super::wire::{Wire, await_input, out_of_turn};
 use crate::error::During;
 use crate::interface::Interface;
-use crate::xdp::{Attachment, Claim, Handle, Pages, Patience, Privileges, Program, Shape, kernel_has_multi_buffer, refusal};
+use crate::xdp::{
+    Attachment, Claim, Handle, Pages, Patience, Privileges, Program, Shape, kernel_has_multi_buffer, refusal,
+};
 use crate::{LinkConfig, LinkError, sys};
 
 /// Clients that have no queue yet: every rank of a large host at once, twice over. Queues bound the others.
@@ -126,7 +128,8 @@ impl Agent {
         let (shape, patience) = (Shape::of(&interface, request.zero_copy), Patience::new(request.required));
         let program = self.lender.program(&interface, patience).map_err(plainly)?;
         let interface = interface.recounted().map_err(plainly)?;
-        let attachment = Attachment::for_job(request.required || Attachment::for_agent(&interface.device) != Attachment::Lasting);
+        let attachment =
+            Attachment::for_job(request.required || Attachment::for_agent(&interface.device) != Attachment::Lasting);
         let client = Client { wire, caller, interface, port: address.port(), shape, program, attachment };
         let (device, unbound) = (&client.interface.device, |error| client.unbound(&error));
         if !self.keeps_sockets {

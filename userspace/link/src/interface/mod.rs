@@ -100,7 +100,10 @@ impl Interface {
     /// With its queues as they are now: virtio-net turns more on when a program is attached.
     pub(crate) fn recounted(&self) -> Result<Self, LinkError> {
         let netlink = Netlink::open().during("open a netlink socket")?;
-        Ok(Self { device: Device { queues: self.device.count_queues(&netlink), ..self.device.clone() }, ..self.clone() })
+        Ok(Self {
+            device: Device { queues: self.device.count_queues(&netlink), ..self.device.clone() },
+            ..self.clone()
+        })
     }
 
     /// A routed host keeps its address on loopback or a dummy interface, by which nothing can leave.

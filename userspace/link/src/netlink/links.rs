@@ -121,7 +121,8 @@ pub(crate) fn xdp_features(ifindex: u32) -> io::Result<XdpFeatures> {
         zero_copy: has(XDP_ACT_XSK_ZEROCOPY),
         multi_buffer: has(XDP_ACT_RX_SG),
         zero_copy_pieces: number(answer, NETDEV_A_DEV_XDP_ZC_MAX_SEGS).map_or(1, u32::from_ne_bytes) as usize,
-        tx_checksum: number(answer, NETDEV_A_DEV_XSK_FEATURES).map_or(0, u64::from_ne_bytes) & XSK_FLAGS_TX_CHECKSUM != 0,
+        tx_checksum: number(answer, NETDEV_A_DEV_XSK_FEATURES).map_or(0, u64::from_ne_bytes) & XSK_FLAGS_TX_CHECKSUM
+            != 0,
     })
 }
 

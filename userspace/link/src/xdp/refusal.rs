@@ -60,7 +60,10 @@ pub(crate) fn check(interface: &Interface, zero_copy: bool) -> Result<Mac, LinkE
             "the driver has no zero-copy as it is set up (see `braid doctor`); drop --zero-copy to use copy mode".into()
         }
         _ if features.is_some_and(|features| pieces > features.zero_copy_pieces) => {
-            format!("MTU {mtu} is too large for the driver's zero-copy; drop --zero-copy, {}", lowering(name, COMMON_MTU))
+            format!(
+                "MTU {mtu} is too large for the driver's zero-copy; drop --zero-copy, {}",
+                lowering(name, COMMON_MTU)
+            )
         }
         Some(mac) => return Ok(mac),
     };

@@ -66,9 +66,7 @@ impl Tenancy {
         port: &Listener,
     ) -> Result<Self, LinkError> {
         match &self.title {
-            Title::Own { steering, .. } => {
-                Self::own(&steering.program, interface, config.zero_copy, false, port, None)
-            }
+            Title::Own { steering, .. } => Self::own(&steering.program, interface, config.zero_copy, false, port, None),
             _ => Self::acquire(interface, config, false, port),
         }
     }

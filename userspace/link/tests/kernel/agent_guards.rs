@@ -14,7 +14,7 @@ use nix::sys::time::TimeVal;
 use crate::lab::*;
 use crate::processes::Office;
 
-const ASK: &str = "braid-agent 1 ask eth0 false false false";
+const ASK: &str = "braid-agent 2 ask eth0 0 255 false false false";
 
 fn new_socket(family: AddressFamily, kind: SockType) -> OwnedFd {
     socket::socket(family, kind, SockFlag::SOCK_CLOEXEC, None).unwrap()
@@ -77,7 +77,7 @@ fn a_request_without_proof_of_its_port_or_that_makes_no_sense_is_refused_and_lea
         let good = bound(B, &|_| Ok(()));
         let cases = [
             (ASK, 0, "without its descriptors"),
-            ("braid-agent 1 mapped", 1, "out of turn"),
+            ("braid-agent 2 mapped", 1, "out of turn"),
             ("braid-agent 2 ask", 1, "version 2"),
             ("GET / HTTP/1.1\r\n", 40, "does not speak"),
             (&"x".repeat(50_000), 1, "does not speak"),

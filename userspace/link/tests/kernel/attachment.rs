@@ -1,4 +1,4 @@
-//! Who attaches and detaches the program on a NIC whose driver is not known to take that harmlessly. A tap stands for one.
+//! Who attaches and detaches the program. A tap stands for a real NIC.
 
 use braid_link::LinkChoice::{Auto, Xdp};
 use braid_link::{Link, LinkConfig, LinkKind, attach_program, detach_program, inspect};
@@ -13,6 +13,10 @@ fn host_with_tap() -> Option<Host> {
     Some(host)
 }
 
+fn unasking() -> LinkConfig {
+    LinkConfig { attach: false, ..config(Auto) }
+}
+
 #[track_caller]
 fn open_on_xdp(host: &Host, config: LinkConfig) -> Link {
     let link = host.try_open(config).unwrap();
@@ -23,15 +27,17 @@ fn open_on_xdp(host: &Host, config: LinkConfig) -> Link {
 #[test]
 fn auto_attaches_nothing_unless_it_is_asked_to_and_says_how_to_get_xdp() {
     let Some(host) = host_with_tap() else { return };
-    let link = host.open(Auto);
+    let link = host.try_open(unasking()).unwrap();
     host.enter(|| inspect(&config(Xdp))).unwrap();
     assert!(link.info().kind == LinkKind::Udp && !host.has_program());
     assert_says(&link.info().reason, "(driver \"tun\")");
     assert_says(&link.info().reason, "sudo braid xdp attach --ifname eth0");
-    for asking in [config(Xdp), LinkConfig { attach: true, ..config(Auto) }] {
+    for asking in [config(Xdp), config(Auto), LinkConfig { queues: Some(0..=255), ..unasking() }] {
         drop(open_on_xdp(&host, asking));
         host.await_no_program();
     }
+    let (veth, _) = &pair().unwrap();
+    assert!(veth.try_open(unasking()).unwrap().info().kind == LinkKind::Udp && !veth.has_program());
 }
 
 #[test]
@@ -40,8 +46,8 @@ fn a_program_that_was_attached_once_outlasts_every_job_until_it_is_detached() {
     let attach = || host.enter(|| attach_program(&config(Auto))).unwrap();
     assert_eq!(attach(), "eth0");
     let program = host.program_id();
-    for choice in [Auto, Xdp, Auto] {
-        drop(open_on_xdp(&host, config(choice)));
+    for config in [unasking(), config(Xdp), config(Auto)] {
+        drop(open_on_xdp(&host, config));
         attach();
         assert_eq!(host.program_id(), program);
     }
@@ -59,12 +65,12 @@ fn a_program_that_was_attached_once_outlasts_every_job_until_it_is_detached() {
 fn a_lasting_program_steers_and_a_job_that_did_not_ask_is_never_the_one_to_detach() {
     let Some((a, b)) = pair() else { return };
     b.enter(|| attach_program(&config(Auto))).unwrap();
-    assert_eq!(crate::frames::assert_carried(&mut a.open(Xdp), &mut b.open(Auto), [100; 5]), 5);
+    assert_eq!(crate::frames::assert_carried(&mut a.open(Xdp), &mut open_on_xdp(&b, unasking()), [100; 5]), 5);
 
     let host = Host::new().unwrap();
     let _queues = tap_with_two_queues(&host);
     let asking = host.open(Xdp);
-    let _guest = open_on_xdp(&host, config(Auto));
+    let _guest = open_on_xdp(&host, unasking());
     assert_says(host.enter(|| attach_program(&config(Auto))).unwrap_err(), "a running job or agent holds");
     drop(asking);
     host.await_no_program();

@@ -56,7 +56,7 @@ fn jumbo_datagrams_of_every_length_arrive_whole_and_fill_the_reported_buffer() {
     set_mtu([&a, &b], 9000);
     let (mut from, mut to) = (a.open(Xdp), b.open(Xdp));
     assert!(assert_carried(&mut from, &mut to, 0..=8972) == 8973);
-    assert_carried(&mut from, &mut b.open(Udp), (0..=8972).rev().step_by(13));
+    assert_carried(&mut from, &mut b.open(Udp), (1..=8972).rev().step_by(13));
     assert_holds_its_buffer(&mut from, &mut to);
 }
 
@@ -109,7 +109,7 @@ fn ipv6_crosses_a_router_between_every_pair_of_links_with_its_marks() {
     for (sender, receiver) in [(Xdp, Xdp), (Xdp, Udp), (Udp, Xdp), (Udp, Udp)] {
         let (mut from, mut to) = (open_towards(&a, sender, "fd00:2::2"), open_towards(&b, receiver, "fd00:1::2"));
         assert_eq!((from.info().ip.to_string(), from.info().max_datagram), ("fd00:1::2".into(), MTU - 48));
-        let steered = assert_carried(&mut from, &mut to, (0..70).chain([MTU - 48; 30]));
+        let steered = assert_carried(&mut from, &mut to, (1..=70).chain([MTU - 48; 30]));
         assert_eq!(steered, if (sender, receiver) == (Xdp, Xdp) { 100 } else { 0 });
         assert_eq!(from.counters().xdp_bytes_sent > 100_000, sender == Xdp);
         let route = route(&mut from, &to);

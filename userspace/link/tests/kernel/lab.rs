@@ -83,7 +83,7 @@ impl Host {
 }
 
 pub fn config(choice: LinkChoice) -> LinkConfig {
-    LinkConfig { choice, paths: 16, ..LinkConfig::default() }
+    LinkConfig { choice, paths: 16, attach: true, ..LinkConfig::default() }
 }
 
 /// Joins two hosts by a veth pair. An end is a host, an interface and an address in a /24.

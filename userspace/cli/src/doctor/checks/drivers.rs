@@ -53,7 +53,9 @@ pub fn rules_of(nic: &Nic) -> Option<Rules> {
         "gve" => Rules {
             offloads: &[LRO, HARDWARE_GRO],
             halves_queues: true,
-            remark: Some("it needs header split off and 2 KiB buffers (ethtool -g), and for zero-copy a VPC whose MTU is at most 3826"),
+            remark: Some(
+                "it needs header split off and 2 KiB buffers (ethtool -g), and for zero-copy a VPC whose MTU is at most 3826",
+            ),
             ..plain("Google's gVNIC", 2032)
         },
         // netvsc_xdp_set, which hands the program on to the virtual function.
@@ -83,7 +85,13 @@ pub const UNKNOWN: Rules = Rules {
     mtu: COMMON,
     offloads: &[LRO],
     halves_queues: false,
-    presumed: XdpFeatures { native: true, zero_copy: false, multi_buffer: false, zero_copy_pieces: 1, tx_checksum: false },
+    presumed: XdpFeatures {
+        native: true,
+        zero_copy: false,
+        multi_buffer: false,
+        zero_copy_pieces: 1,
+        tx_checksum: false,
+    },
     way_to_zero_copy: None,
     remark: None,
 };

@@ -70,7 +70,8 @@ impl Judge<'_> {
         let finding = if nic.defers_interrupts && self.facts.job.zero_copy {
             Check::Interrupts.finds(Status::Ok, "they are deferred, and braid polls the driver")
         } else if adaptive || micros > 0 {
-            let delay = if adaptive { "for a time that grows with the load".into() } else { format!("up to {micros} µs") };
+            let delay =
+                if adaptive { "for a time that grows with the load".into() } else { format!("up to {micros} µs") };
             let finding = Check::Interrupts.finds(Status::Note, format!("moderation holds a packet back {delay}"));
             // A driver without the adaptive kind refuses to hear of it.
             let off: &[&str] = if adaptive { &["adaptive-rx", "off"] } else { &[] };

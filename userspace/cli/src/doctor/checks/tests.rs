@@ -166,7 +166,8 @@ fn zero_copy_follows_the_drivers_limit_on_pieces_and_virtios_need_of_dma() {
 
 #[test]
 fn interrupt_moderation_is_reported_with_the_command_that_ends_it() {
-    let with = |micros, adaptive| host("ena 2.17.0g", 3498, |nic| nic.moderation = Some(Moderation { micros, adaptive }));
+    let with =
+        |micros, adaptive| host("ena 2.17.0g", 3498, |nic| nic.moderation = Some(Moderation { micros, adaptive }));
     assert_finds(&with(20, false), Check::Interrupts, Status::Note, "up to 20 µs");
     assert_finds(&with(20, false), Check::Interrupts, Status::Note, "ethtool -C eth0 rx-usecs 0");
     assert_finds(&with(0, true), Check::Interrupts, Status::Note, "ethtool -C eth0 adaptive-rx off rx-usecs 0");

@@ -131,7 +131,8 @@ fn new_socket() -> io::Result<Descriptor> {
 fn new_memory(len: usize, pages: Pages) -> io::Result<Descriptor> {
     let size = if pages == Pages::Huge { MFdFlags::MFD_HUGETLB | MFdFlags::MFD_HUGE_2MB } else { MFdFlags::empty() };
     Descriptor::new(|| -> io::Result<_> {
-        let file = File::from(memfd_create(c"braid-frames", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING | size)?);
+        let file =
+            File::from(memfd_create(c"braid-frames", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING | size)?);
         file.set_len(len as u64)?;
         file.set_permissions(Permissions::from_mode(0o600))?;
         fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL))?;

@@ -109,7 +109,8 @@ impl Socket {
     /// In words.
     pub(super) fn mode(&self) -> String {
         let Shape { zero_copy, busy_poll, offloads_checksum, .. } = self.shape;
-        let aids = [(self.has_huge_pages, "huge pages"), (busy_poll, "busy polling"), (offloads_checksum, "checksum offload")];
+        let aids =
+            [(self.has_huge_pages, "huge pages"), (busy_poll, "busy polling"), (offloads_checksum, "checksum offload")];
         let aids = aids.into_iter().filter_map(|(is_on, name)| is_on.then_some(name)).collect::<Vec<_>>().join(", ");
         let mode = if zero_copy { "zero-copy mode" } else { "copy mode" };
         if aids.is_empty() { mode.into() } else { format!("{mode} ({aids})") }

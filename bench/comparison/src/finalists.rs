@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use crate::flags::Contender;
 use braid_results::{Sample, Series};
-use xtask::bench_flags::Contender;
 
 use crate::contender::Variant;
 use crate::plan::{Kind, Workload};
@@ -118,7 +118,7 @@ pub fn promote(entries: &mut [Entry], contender: Contender, sizes: &[u64]) {
 
 #[cfg(test)]
 mod tests {
-    use xtask::bench_flags::{Condition, Op};
+    use crate::flags::{Condition, Op};
 
     use super::*;
 

@@ -5,7 +5,8 @@ use std::ops::Range;
 use braid_results::units::{digits, rate, size, time};
 use braid_results::{Network, Run, Series, Spread};
 
-use crate::targets::{self, Level, wire_limit_us};
+use crate::plan::HOSTS;
+use crate::targets::{self, Level, Verdict, wire_limit_us};
 
 pub const PEERS: [&str; 4] = ["tcp", "mpi", "gloo", "nccl"];
 
@@ -23,12 +24,50 @@ fn heading(names: &[&str]) -> Vec<Vec<String>> {
 
 pub fn targets(run: &Run) -> Table {
     let mut rows = heading(&["network", "case", "found, at worst", "must", "", "goal", "", "found for the goal"]);
+    let is_on_hosts = run.networks.iter().any(|network| network.name == HOSTS);
     for targets::Target { network, case, must, goal } in targets::judge(run) {
+        if is_on_hosts && must.verdict == Verdict::Unmeasured {
+            continue;
+        }
         let judged = |level: &Level| [level.asks.clone(), level.verdict.word().into()];
         let other = if goal.found == must.found { String::new() } else { goal.found.clone() };
         rows.push([&[network, case, must.found.clone()][..], &judged(&must), &judged(&goal), &[other]].concat());
     }
     Table { title: "Targets".into(), rows, numbers: 0..0 }
+}
+
+/// For a host list: at each size, what braid does as it comes, its fastest setting, and the peers.
+pub fn verdict(run: &Run) -> Option<Table> {
+    let mut rows = heading(&[
+        "operation",
+        "size",
+        "braid",
+        "TCP",
+        "to TCP",
+        "at its best",
+        "to TCP",
+        "in torch",
+        "Gloo",
+        "NCCL",
+        "best setting",
+    ]);
+    for (_, op, group) in groups(run, &run.best()).iter().filter(|(network, ..)| network.name == HOSTS) {
+        for alike in group.chunk_by(|a, b| a.bytes == b.bytes) {
+            let micros = |who: &str| Some(alike.iter().find(|it| it.contender == who)?.time_us().median);
+            let settings =
+                alike.iter().filter(|it| it.contender.starts_with("braid-") && it.contender != "braid-torch");
+            let best = settings.min_by(|a, b| a.time_us().median.total_cmp(&b.time_us().median));
+            let best = best.map_or("-", |it| &it.contender);
+            let shown = |who| micros(who).map_or("-".into(), time);
+            let to_tcp =
+                |who| micros("tcp").zip(micros(who)).map_or("-".into(), |(tcp, own)| format!("{:.2}×", tcp / own));
+            let mut row =
+                vec![op.to_string(), size(alike[0].bytes), shown("braid-auto"), shown("tcp"), to_tcp("braid-auto")];
+            row.extend([shown(best), to_tcp(best), shown("braid-torch"), shown("gloo"), shown("nccl"), best.into()]);
+            rows.push(row);
+        }
+    }
+    (rows.len() > 1).then(|| Table { title: "Verdict: above 1× braid wins".into(), rows, numbers: 1..10 })
 }
 
 /// Each network's series, by operation, in the order in which they ran.

@@ -8,10 +8,10 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use braid_process::{Background, POLL_INTERVAL};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use xtask::process::{Background, POLL_INTERVAL};
 
 /// For a launcher to stop its ranks once it is told to.
 const GRACE: Duration = Duration::from_secs(3);

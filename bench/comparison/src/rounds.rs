@@ -3,17 +3,17 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use crate::flags::{Condition, Contender, Flags, Op, name};
 use anyhow::{Context, Result, ensure};
 use braid_results::{Absence, Run, Series, merge};
 use clap::ValueEnum;
-use xtask::bench_flags::{Condition, Contender, Flags, Op, name};
 
 use crate::contender::{self, RAW_WINDOW, Setting};
 use crate::finalists::{self, Entry, LARGEST_TRIAL, PATIENCE, Trial, trial_effort};
 use crate::job::{self, Job, Overdue};
 use crate::kit::Kit;
 use crate::plan::{self, Case, Kind, Network, Workload};
-use crate::site::Site;
+use crate::site::{Hosts, Site};
 use crate::{machine, report};
 
 /// For the jitter of starting a job. A trial that is far behind the quickest has lost anyway.
@@ -23,16 +23,26 @@ const CRAWLING_EFFORT: f64 = 0.6;
 
 pub struct Contest<'a> {
     flags: &'a Flags,
-    kit: &'a Kit,
+    pub kit: &'a Kit,
     run: &'a mut Run,
+    /// An operation's later rounds are dropped so as to keep within this.
+    pub(crate) time_allowed: Option<Duration>,
+    /// Those that the results do not even mention.
+    pub(crate) left_out: &'a [Contender],
     /// Those that cannot run on these machines, and why.
     lacking: Vec<(Contender, String)>,
     clock: Instant,
 }
 
 impl<'a> Contest<'a> {
-    pub fn new(flags: &'a Flags, kit: &'a Kit, run: &'a mut Run) -> Self {
-        Contest { flags, kit, run, lacking: Vec::new(), clock: Instant::now() }
+    pub(crate) fn new(flags: &'a Flags, kit: &'a Kit, run: &'a mut Run) -> Self {
+        Contest { flags, kit, run, time_allowed: None, left_out: &[], lacking: Vec::new(), clock: Instant::now() }
+    }
+
+    pub fn hold_on_hosts(&mut self) -> Result<()> {
+        let hosts = Hosts::connect(self.flags, self.kit)?;
+        self.lacking = machine::probe_links(&hosts, self.flags, self.kit);
+        self.hold(&hosts, &plan::for_hosts(self.flags, hosts.count(), hosts.had_program))
     }
 
     pub fn hold(&mut self, site: &dyn Site, network: &Network) -> Result<()> {
@@ -40,10 +50,12 @@ impl<'a> Contest<'a> {
             let described =
                 site.run(&Job::script(machine::DESCRIBE, &[site.ifname()], site.probed_ranks()), self.limit());
             self.run.machines = machine::parse(&described?).context("cannot describe the machines")?;
-            self.lacking = machine::probe(site, self.flags, self.kit, &self.run.machines, &mut self.run.versions);
+            self.lacking.extend(machine::probe(site, self.flags, self.kit, &self.run.machines, &mut self.run.versions));
         }
         self.run.networks.push(network.facts.clone());
-        for workload in &network.workloads {
+        for (workload, left) in network.workloads.iter().zip((1..=network.workloads.len() as u32).rev()) {
+            let share = |allowed: Duration| Instant::now() + allowed.saturating_sub(self.clock.elapsed()) / left;
+            let due = self.time_allowed.map(share);
             let mut entries = Vec::new();
             for &contender in Contender::value_variants() {
                 if self.admits(contender, network, workload.op) {
@@ -51,6 +63,7 @@ impl<'a> Contest<'a> {
                 }
             }
             for round in 1..=self.flags.rounds {
+                let began = Instant::now();
                 self.announce(&format!(
                     "{} {}, round {round} of {}",
                     network.facts.name,
@@ -72,6 +85,11 @@ impl<'a> Contest<'a> {
                 }
                 // Nobody always follows the same rival.
                 entries.reverse();
+                if round < self.flags.rounds && due.is_some_and(|due| Instant::now() + began.elapsed() > due) {
+                    let reason = "left out to save time; fewer --ops or --sizes leave more".into();
+                    self.note(format!("rounds after number {round}"), name(workload.op), reason, false);
+                    break;
+                }
             }
         }
         Ok(())
@@ -130,7 +148,9 @@ impl<'a> Contest<'a> {
     fn admits(&mut self, contender: Contender, network: &Network, op: Op) -> bool {
         let lack = self.lacking.iter().find(|(lacking, _)| *lacking == contender);
         let (place, reason) = match lack {
-            _ if !contender::takes_part(contender, op, network.kind) => return false,
+            _ if self.left_out.contains(&contender) || !contender::takes_part(contender, op, network.kind) => {
+                return false;
+            }
             _ if !self.flags.wants(contender) => ("", "left out by --only or --skip"),
             Some((_, reason)) => ("", reason.as_str()),
             None if contender::is_too_slow(contender, network.kind, self.flags) => {

@@ -7,11 +7,14 @@ use super::plot::{self, Axis, HEIGHT, INK, Style, Trace, WIDTH};
 use super::tables::{PEERS, groups};
 
 /// braid is in blues and greens, the peers in warm colours, and a limit is dashed in its link's colour.
-const STYLES: [(&str, &str, &str); 12] = [
+const STYLES: [(&str, &str, &str); 15] = [
     ("braid-auto", "braid", "#2f7de1"),
+    ("braid-attached", "braid, attached", "#7a6ff0"),
     ("braid-xdp", "braid xdp", "#14a0b4"),
+    ("braid-zero-copy", "braid zero-copy", "#1b4f9c"),
     ("braid-udp", "braid udp", "#2e9e5b"),
     ("braid-tcp", "braid tcp", "#0f8b8d"),
+    ("braid-rdma", "braid rdma", "#7fb800"),
     ("braid-torch", "braid in torch", "#6b8aa8"),
     ("tcp", "best TCP", "#d9730d"),
     ("mpi", "Open MPI", "#dd4455"),

@@ -6,21 +6,18 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use braid_comparison::job::{self, Job};
+use braid_comparison::kit::Kit;
+use braid_comparison::site::{DETACHING, Site, isolate, mpirun_arguments};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use xtask::lab::{Fault, Lab, Settings, TemporaryLab};
 use xtask::process::{POLL_INTERVAL, admin_command, output_of};
 
-use super::{Site, isolate, mpirun_arguments};
-use crate::job::{self, Job};
-use crate::kit::Kit;
-
 const IFNAME: &str = "eth0";
 /// Each job meets on ports of its own, below those that the kernel hands out.
 const PORTS: std::ops::Range<u16> = 20_000..30_000;
-/// The kernel detaches a dead process's XDP program a little after it has gone.
-const DETACHING: Duration = Duration::from_secs(10);
 
 pub struct InLab {
     lab: TemporaryLab,

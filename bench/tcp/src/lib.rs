@@ -1,9 +1,13 @@
 //! The benchmarks over kernel TCP, tuned as a careful user would: no Nagle delay, no copies beyond the kernel's,
 //! a pipelined ring, and on request several sockets a peer, balancing between them, BBR and busy polling.
+//!
+//! The other peers share its flags and its output.
 
 mod balance;
 mod join;
 mod mesh;
+pub mod options;
+pub mod report;
 mod ring;
 mod socket;
 mod workload;

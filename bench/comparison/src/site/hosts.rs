@@ -1,13 +1,13 @@
 //! Ranks on real hosts, started by `braid launch`. Each host gets a copy of the kit, at the path that it has here.
 
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use crate::flags::Flags;
 use anyhow::{Context, Result, ensure};
-use xtask::bench_flags::Flags;
-use xtask::process::{clear_braid_variables, output_of};
+use braid_process::{clear_braid_variables, output_of};
 
-use super::{Site, isolate, mpirun_arguments};
+use super::{DETACHING, Site, isolate, mpirun_arguments};
 use crate::job::{self, Job};
 use crate::kit::Kit;
 
@@ -30,6 +30,8 @@ pub struct Hosts<'a> {
     supplied: Vec<String>,
     ifname: String,
     agent: String,
+    /// The interface had an XDP program before the run, which is then part of what is measured.
+    pub had_program: bool,
 }
 
 impl<'a> Hosts<'a> {
@@ -62,7 +64,17 @@ impl<'a> Hosts<'a> {
             shell_words::join(&ssh)
         );
         let agent = kit.write("enter-host", &agent)?;
-        let mut hosts = Hosts { flags, kit, seats, list, ssh, supplied: Vec::new(), ifname: String::new(), agent };
+        let mut hosts = Hosts {
+            flags,
+            kit,
+            seats,
+            list,
+            ssh,
+            supplied: Vec::new(),
+            ifname: String::new(),
+            agent,
+            had_program: false,
+        };
         for machine in machines.iter().filter(|host| !["localhost", "127.0.0.1", "::1"].contains(&host.as_str())) {
             hosts
                 .supply(machine)
@@ -79,7 +91,12 @@ impl<'a> Hosts<'a> {
                     .into()
             }
         };
+        hosts.had_program = hosts.has_program()?;
         Ok(hosts)
+    }
+
+    fn has_program(&self) -> Result<bool> {
+        Ok(self.run(&Job::script(COUNT_XDP, &[&self.ifname], self.seats.len()), self.limit())?.contains("attached"))
     }
 
     pub fn count(&self) -> usize {
@@ -131,6 +148,8 @@ impl Site for Hosts<'_> {
                 .args(&job.words);
         }
         isolate(&mut command, job);
+        // An agent would attach a program, and leave it there.
+        command.envs((!self.had_program).then_some(("BRAID_AGENT", "/dev/null")));
         job::run_all(vec![command], limit, || {})
     }
 
@@ -143,12 +162,13 @@ impl Site for Hosts<'_> {
     }
 
     fn ensure_no_xdp(&self) -> Result<()> {
-        let attached = self.run(&Job::script(COUNT_XDP, &[&self.ifname], self.seats.len()), self.limit())?;
-        ensure!(
-            !attached.contains("attached"),
-            "{} has an XDP program, which would slow a peer; stop its owner",
-            self.ifname
-        );
+        let (deadline, ifname) = (Instant::now() + DETACHING, &self.ifname);
+        while !self.had_program && self.has_program()? {
+            ensure!(
+                Instant::now() < deadline,
+                "{ifname} has gained an XDP program, which would slow a peer; stop its owner"
+            );
+        }
         Ok(())
     }
 

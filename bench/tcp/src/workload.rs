@@ -199,7 +199,7 @@ impl Buffer {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tcp::socket::Waiting;
+    use crate::socket::Waiting;
 
     #[test]
     fn the_check_notices_data_that_never_arrived() {

@@ -2,7 +2,7 @@
 
 use std::env;
 
-use xtask::bench_flags::{Condition, Contender, Flags, Op, name};
+use crate::flags::{Condition, Contender, Flags, Op, name};
 
 use crate::job::Job;
 use crate::kit::Kit;
@@ -32,7 +32,10 @@ fn variant(name: &str, arguments: &str) -> Variant {
 
 pub fn is_braid(contender: Contender) -> bool {
     use Contender::*;
-    matches!(contender, BraidAuto | BraidXdp | BraidUdp | BraidTcp | BraidTorch)
+    matches!(
+        contender,
+        BraidAuto | BraidAttached | BraidXdp | BraidZeroCopy | BraidUdp | BraidTcp | BraidRdma | BraidTorch
+    )
 }
 
 pub fn is_peer(contender: Contender) -> bool {
@@ -48,6 +51,8 @@ pub fn takes_part(contender: Contender, op: Op, kind: Kind) -> bool {
     let is_fabric = matches!(kind, Kind::Fabric(_));
     match contender {
         Contender::RawXdp | Contender::RawUdp => !is_fabric && matches!(op, Op::Pingpong | Op::Stream),
+        Contender::BraidZeroCopy | Contender::BraidRdma => kind == Kind::Hosts,
+        Contender::BraidAttached => !is_fabric,
         Contender::Memcpy => !is_fabric && op == Op::Stream,
         Contender::Mpi => op != Op::Stream,
         _ => !uses_torch(contender) || matches!(op, Op::Allreduce | Op::Alltoall),
@@ -176,13 +181,16 @@ pub fn job(contender: Contender, variant: &Variant, cases: &[Case], setting: &Se
         )
     };
     let (mut words, arguments) = match contender {
-        Contender::BraidAuto => braid(""),
+        Contender::BraidAuto | Contender::BraidAttached => braid(""),
+        Contender::BraidZeroCopy => braid("--link xdp --zero-copy"),
+        Contender::BraidRdma => braid("--link rdma"),
         Contender::BraidXdp => braid("--link xdp"),
         Contender::BraidUdp => braid("--link udp"),
         Contender::BraidTcp => braid("--link tcp"),
         Contender::RawXdp => braid("--link xdp --raw"),
         Contender::RawUdp => braid("--link udp --raw"),
-        Contender::Tcp => peers("tcp"),
+        Contender::Tcp if kit.has("braid-peers") => peers("tcp"),
+        Contender::Tcp => (vec![kit.path("braid")], peers("tcp-peer").1),
         Contender::Memcpy => peers("memcpy"),
         Contender::Mpi => (vec![kit.path("mpi-peer")], format!("{op}{}", triples(""))),
         Contender::BraidTorch => torch("braid"),
@@ -194,7 +202,10 @@ pub fn job(contender: Contender, variant: &Variant, cases: &[Case], setting: &Se
     let mut variables = vec![("BRAID_IFNAME", ifname)];
     let (site, only_interface) = (kit.path("site"), format!("={ifname}"));
     match contender {
-        Contender::BraidTorch => variables.push(("PYTHONPATH", &site)),
+        Contender::BraidAttached | Contender::BraidXdp | Contender::BraidZeroCopy => {
+            variables.extend([("BRAID_ATTACH", "1"), ("BRAID_QUEUES", "all")]);
+        }
+        Contender::BraidTorch if kit.has("site") => variables.push(("PYTHONPATH", &site)),
         Contender::Mpi => variables.extend(KEEP_MEMORY),
         Contender::Gloo => variables.extend(KEEP_MEMORY.into_iter().chain([("GLOO_SOCKET_IFNAME", ifname)])),
         Contender::Nccl => variables.extend([

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::flags::{Contender, Flags, Op};
 use anyhow::{Context, Result, ensure};
 use braid_results::Machine;
-use xtask::bench_flags::{Contender, Flags};
 
+use crate::contender::{self, Setting, Variant};
 use crate::job::Job;
 use crate::kit::Kit;
+use crate::plan::Case;
 use crate::site::Site;
 
 pub const DESCRIBE: &str = include_str!("machine.sh");
@@ -53,15 +55,39 @@ pub fn probe(
         Err(error) => lacking.extend(needed_by.iter().map(|&it| (it, format!("{program} does not run: {error:#}")))),
     };
     ask("braid", r#""$1" --version"#, &kit.path("braid"), &[]);
-    if flags.wants(Contender::Mpi) {
+    if kit.has("mpi-peer") {
         ask("Open MPI", "ompi_info --version", "", &[Contender::Mpi]);
     }
     if flags.uses_torch() {
         let script = r#"exec "$1" -B -c 'import importlib.metadata as it; print("torch", it.version("torch"))'"#;
         ask("torch", script, &kit.python, &[Contender::BraidTorch, Contender::Gloo, Contender::Nccl]);
+        if flags.wants(Contender::BraidTorch) && !kit.has("site") {
+            let script =
+                r#"exec "$1" -B -c 'import importlib.metadata as it; print("its wheel", it.version("braid"))'"#;
+            ask("braid's wheel", script, &kit.python, &[Contender::BraidTorch]);
+        }
     }
     if machines.iter().any(|machine| machine.gpus == 0) {
         lacking.insert(0, (Contender::Nccl, "there is no NVIDIA GPU".into()));
+    }
+    lacking
+}
+
+/// The links and modes that these NICs refuse, each with braid's own reason. Any other failure is left to the rounds.
+pub fn probe_links(site: &dyn Site, flags: &Flags, kit: &Kit) -> Vec<(Contender, String)> {
+    use Contender::{BraidAttached, BraidRdma, BraidXdp, BraidZeroCopy};
+    let setting = Setting { flags, kit, ifname: site.ifname(), op: Op::Allreduce, world: site.probed_ranks() };
+    let mut lacking = Vec::new();
+    for (modes, refusal) in [(&[BraidXdp, BraidAttached][..], "XDP"), (&[BraidZeroCopy], "XDP"), (&[BraidRdma], "RDMA")]
+    {
+        let job = contender::job(modes[0], &Variant::default(), &[Case { bytes: 8, iters: 1, warmup: 0 }], &setting);
+        if modes.iter().any(|&mode| flags.wants(mode))
+            && let Err(error) = site.run(&job, Duration::from_secs(flags.limit))
+            && error.to_string().contains(refusal)
+        {
+            let advice = if error.to_string().contains("privileges") && !flags.sudo { "; add --sudo" } else { "" };
+            lacking.extend(modes.iter().map(|&mode| (mode, format!("{error:#}{advice}"))));
+        }
     }
     lacking
 }

@@ -8,6 +8,7 @@ use braid_results::{Network, Run, Series, Spread};
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 const AUTO: &str = "braid-auto";
+const ATTACHED: &str = "braid-attached";
 /// At this MTU and below, large all-reduces are held to less.
 const SMALL_MTU: u16 = 1500;
 
@@ -131,9 +132,9 @@ impl Judge<'_> {
 
     fn on_one_cable(&self) -> Vec<Target> {
         let round_trip = |who| Some(self.find(who, "pingpong", 64)?.time_us().median);
-        let gap = round_trip(AUTO).zip(round_trip("raw-xdp")).map(|(ours, raw)| ours - raw);
+        let gap = round_trip(ATTACHED).zip(round_trip("raw-xdp")).map(|(ours, raw)| ours - raw);
         let gap = gap.map(|value| Finding { value, text: format!("{value:+.2} µs"), is_whole: true });
-        let over_tcp = self.speed(AUTO, &["tcp"], &[("pingpong", 64..=64)], times);
+        let over_tcp = self.speed(ATTACHED, &["tcp"], &[("pingpong", 64..=64)], times);
         let (small, large) = ([("allreduce", 8..=4 * KIB)], [("allreduce", 32 * KIB..=256 * MIB)]);
         let least = if self.network.mtu.is_some_and(|mtu| mtu <= SMALL_MTU) { 0.85 } else { 1.0 };
         let stream = |link: &str| {
@@ -157,7 +158,7 @@ impl Judge<'_> {
         );
         vec![
             self.target(
-                "64 B round trip, to TCP; goal: over raw AF_XDP",
+                "64 B round trip with the program attached, to TCP; goal: over raw AF_XDP",
                 at_least(1.2, times, over_tcp.as_ref()),
                 level("≤ 1 µs".into(), gap.as_ref(), |gap| gap <= 1.0),
             ),

@@ -1,18 +1,19 @@
 //! Where ranks run: in a lab, or on hosts from a list.
 
 mod hosts;
-mod lab;
 
 use std::env;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
-use xtask::process::clear_braid_variables;
+use braid_process::clear_braid_variables;
 
 pub use self::hosts::Hosts;
-pub use self::lab::InLab;
 use crate::job::Job;
+
+/// The kernel detaches a dead process's XDP program a little after it has gone.
+pub const DETACHING: Duration = Duration::from_secs(10);
 
 pub trait Site {
     /// Runs a job to its end, and returns what its ranks printed.
@@ -27,7 +28,7 @@ pub trait Site {
 }
 
 /// Keeps the user's settings from the ranks, but for the key.
-fn isolate(command: &mut Command, job: &Job) {
+pub fn isolate(command: &mut Command, job: &Job) {
     clear_braid_variables(command);
     let is_a_peers = |name: &str| ["OMPI_", "NCCL_", "GLOO_", "SLURM_"].iter().any(|prefix| name.starts_with(prefix));
     for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_a_peers)) {
@@ -39,7 +40,12 @@ fn isolate(command: &mut Command, job: &Job) {
 /// The arguments of an `mpirun` that reaches other hosts by `agent`, and starts each rank's words on its host.
 ///
 /// TCP is the only transport that it is given, so it cannot go round the network by shared memory.
-fn mpirun_arguments(options: &[String], agent: &str, ifname: &str, ranks: Vec<(String, Vec<String>)>) -> Vec<String> {
+pub fn mpirun_arguments(
+    options: &[String],
+    agent: &str,
+    ifname: &str,
+    ranks: Vec<(String, Vec<String>)>,
+) -> Vec<String> {
     let mut words: Vec<String> =
         ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"].map(String::from).into();
     let settings = [

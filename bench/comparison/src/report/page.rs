@@ -15,11 +15,13 @@ pub fn page(run: &Run) -> String {
     let paragraph = |text: &String| format!("<p class=\"fact\">{}</p>\n", escape(text));
     let mut page = format!("{HEAD}<h1>braid beside its peers</h1>\n");
     page.extend(circumstances(run).iter().map(paragraph));
-    page += &format!(
-        "<p class=\"fact\"><code>cargo xtask bench {}</code></p>\n",
-        escape(&shell_words::join(&run.arguments))
-    );
-    page += &format!("<p>{METHOD}</p>\n<h2>Targets</h2>\n{}", table(&tables::targets(run)));
+    let program =
+        if run.arguments.first().is_some_and(|word| word == "evaluate") { "braid" } else { "cargo xtask bench" };
+    page += &format!("<p class=\"fact\"><code>{program} {}</code></p>\n", escape(&shell_words::join(&run.arguments)));
+    page += &format!("<p>{METHOD}</p>\n");
+    for summary in tables::verdict(run).into_iter().chain([tables::targets(run)]) {
+        page += &format!("<h2>{}</h2>\n{}", summary.title, table(&summary));
+    }
     if !run.absences.is_empty() {
         let items: String =
             run.absences.iter().map(|it| format!("<li>{}</li>\n", escape(&describe_absence(it)))).collect();
