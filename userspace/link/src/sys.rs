@@ -119,12 +119,6 @@ pub(crate) fn state(socket: &impl AsRawFd, ifindex: u32) -> LinkState {
     if flags.is_ok_and(|flags| c_int::from(flags) & libc::IFF_RUNNING != 0) { LinkState::Up } else { LinkState::Down }
 }
 
-/// Whether this thread is in the socket's network namespace, with `cap_net_admin` there.
-pub(crate) fn can_administer(socket: &impl AsRawFd) -> bool {
-    let here = std::os::unix::net::UnixDatagram::unbound().and_then(|here| namespace(&here));
-    matches!((here, namespace(socket)), (Ok(here), Ok(there)) if here == there)
-}
-
 /// The inode of a socket's network namespace. It takes `cap_net_admin` there.
 pub(crate) fn namespace(socket: &impl AsRawFd) -> io::Result<u64> {
     /// From linux/sockios.h.

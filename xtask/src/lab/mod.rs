@@ -207,7 +207,7 @@ impl Lab {
         command
     }
 
-    pub(crate) fn shell_on_host(&self, host: usize, script: &str) -> Result<String> {
+    pub fn shell_on_host(&self, host: usize, script: &str) -> Result<String> {
         self.shell(self.host(host)?, script)
     }
 
