@@ -32,7 +32,7 @@ impl Tap {
         Tap(tap)
     }
 
-    /// The IPv4 UDP datagrams so far, but no more than `most`.
+    /// The IPv4 UDP datagrams so far, less the empty ones that check a neighbour, but no more than `most`.
     pub fn datagrams(self, most: usize) -> Vec<Datagram> {
         let mut buffer = vec![0; 1 << 16];
         let next =
@@ -44,5 +44,5 @@ impl Tap {
 fn parse(packet: &[u8]) -> Option<Datagram> {
     let (ip, udp) = packet.split_first_chunk::<20>().filter(|(ip, _)| ip[0] == 0x45 && ip[9] == UDP)?;
     let to = (Ipv4Addr::new(ip[16], ip[17], ip[18], ip[19]), u16::from_be_bytes([udp[2], udp[3]]));
-    Some(Datagram { to: to.into(), payload: udp[UDP_HEADER..].to_vec() })
+    Some(Datagram { to: to.into(), payload: udp[UDP_HEADER..].to_vec() }).filter(|it| !it.payload.is_empty())
 }

@@ -12,6 +12,7 @@ fn every_variable_reaches_its_field() {
         ("BRAID_ZERO_COPY", "1"),
         ("BRAID_PATHS", "16"),
         ("BRAID_PORTS", "7000-7099"),
+        ("BRAID_QUEUES", "2-5"),
         ("BRAID_CC", "cubic"),
         ("BRAID_LB", "p2c"),
         ("BRAID_PEER_TIMEOUT", "2.5"),
@@ -35,7 +36,7 @@ fn every_variable_reaches_its_field() {
     assert_eq!(format!("{} {} {}", config.link, config.cc, config.lb), "udp cubic p2c");
     assert_eq!((config.zero_copy, config.paths, config.ports), (true, 16, Some(7000..=7099)));
     assert_eq!((config.peer_timeout.as_millis(), config.join_timeout.as_secs()), (2500, 600));
-    assert_eq!(config.key.as_deref(), Some("secret"));
+    assert_eq!((config.key.as_deref(), config.queues), (Some("secret"), Some(2..=5)));
     assert_eq!((config.encrypt, config.engines, config.shm, config.deterministic), (true, 4, Some(true), true));
     assert_eq!((config.advertise, config.metrics), ("192.0.2.1:9000".parse().ok(), "[::1]:9464".parse().ok()));
     assert_eq!((config.agent, config.record_dir), (Some("/run/agent".into()), Some("records".into())));
@@ -51,6 +52,7 @@ fn a_bad_value_is_refused_under_its_variables_name() {
         ("BRAID_ZERO_COPY", &["maybe"]),
         ("BRAID_PATHS", &["0", "257", "-1", "many"]),
         ("BRAID_PORTS", &["7000", "9-8", "0-5", "1-65536"]),
+        ("BRAID_QUEUES", &["5-2", "256", "0,1", "-1", "some"]),
         ("BRAID_CC", &["reno"]),
         ("BRAID_LB", &["ecmp"]),
         ("BRAID_PEER_TIMEOUT", &["0", "-1", "nan", "inf", "1e18"]),

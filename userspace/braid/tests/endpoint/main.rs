@@ -231,7 +231,8 @@ fn junk_at_the_port_is_counted_and_changes_nothing() {
     let (left, right) = (endpoint(), endpoint());
     let (out, back) = channels(&left, &right);
     let junk = UdpSocket::bind("127.0.0.1:0").unwrap();
-    for len in 0..20 {
+    // The empty one is not junk: it checks a neighbour.
+    for len in 0..=20 {
         junk.send_to(&pattern(len * 7, len as u64), right.address().socket_addr()).unwrap();
     }
     drop(out.send(0, pattern(5000, 1)));

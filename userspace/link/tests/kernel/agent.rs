@@ -60,7 +60,7 @@ fn only_permitted_users_and_groups_are_served_and_only_as_the_operator_allows() 
     b.enter(|| {
         become_user(1000, &[7, GROUP]);
         let zero_copy = LinkConfig { zero_copy: true, ..office.config(Xdp) };
-        assert_says(Link::open(&zero_copy).unwrap_err(), "--allow-zero-copy");
+        assert_says(Link::open(&zero_copy).unwrap_err(), "the driver has no zero-copy");
         assert_eq!(Link::open(&office.config(Auto)).unwrap().info().kind, LinkKind::Xdp);
     });
 }

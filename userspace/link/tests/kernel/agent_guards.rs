@@ -78,7 +78,8 @@ fn a_request_without_proof_of_its_port_or_that_makes_no_sense_is_refused_and_lea
         let cases = [
             (ASK, 0, "without its descriptors"),
             ("braid-agent 2 mapped", 1, "out of turn"),
-            ("braid-agent 2 ask", 1, "version 2"),
+            ("braid-agent 2 ask eth0 0 255 true false false", 1, "--allow-zero-copy"),
+            ("braid-agent 1 ask", 1, "version 1"),
             ("GET / HTTP/1.1\r\n", 40, "does not speak"),
             (&"x".repeat(50_000), 1, "does not speak"),
         ];

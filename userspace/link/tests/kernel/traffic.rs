@@ -25,7 +25,7 @@ fn datagrams_of_every_size_arrive_whole_and_are_counted() {
         let route = resolved_route(from, to);
         let largest = from.info().max_datagram;
         assert_eq!((largest, from.slot().unwrap().len()), (MTU - 28, MTU - 28));
-        let lens = [0, 1, 17, 64, 64, 64, 63, 64, 1472].into_iter().chain([largest; 40]).chain([5, 0]);
+        let lens = [1, 17, 64, 64, 64, 63, 64, 1472].into_iter().chain([largest; 40]).chain([5, 1]);
         let payloads: Vec<_> = lens.enumerate().map(|(seed, len)| pattern(seed, len)).collect();
         // More than the rings and the staging buffer hold, so that every frame is used again.
         for _ in 0..100 {
