@@ -35,7 +35,9 @@ fn a_killed_rank_0_is_named_by_all_the_others(link: &str) {
 fn blocked_udp_is_named_as_the_cause(link: &str) {
     let Some(testbed) = Testbed::fabric() else { return };
     testbed.lab().inject(Fault::BlockUdp).unwrap();
-    let ranks = testbed.job("allreduce", link).set("--peer-timeout", TIMEOUT_SECONDS).start();
+    let job = testbed.job("allreduce", link).set("--world", 2).set("--peer-timeout", TIMEOUT_SECONDS);
+    // The second is still waiting when the first gives up and exits.
+    let ranks = Ranks(vec![job.start_rank(0), job.set("--peer-timeout", 60).start_rank(1)]);
     ranks.assert_fail(SOON, &["UDP is blocked", "rank "]);
 }
 

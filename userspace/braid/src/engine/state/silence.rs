@@ -85,7 +85,14 @@ impl State {
     }
 
     pub(super) fn on_presence(&mut self, id: ConnectionId, presence: Presence) {
-        self.perform(id, Task::Note(presence));
+        // A peer that UDP never reached may give up first, and its end must not hide the cause.
+        let was_blocked = self.transport.report(id).state == PeerState::Connecting
+            && self.peers[id].silence.as_ref().is_some_and(|silence| {
+                silence.presence == Presence::Running && self.now - silence.presence_since >= TUNNEL_AFTER
+            });
+        if !was_blocked {
+            self.perform(id, Task::Note(presence));
+        }
         if presence == Presence::Gone {
             self.transport.on_refusal(self.now, id);
         }
