@@ -1,4 +1,4 @@
-//! A guest with another kernel and another driver: one of Debian's, and virtio-net, under QEMU's software emulation.
+//! A guest with another kernel and another driver: one of Debian's, and virtio-net, under QEMU.
 //!
 //! The guest sees this machine's files at their own paths, so it runs any program that was built here. What it writes
 //! stays in its memory. It has no network unless it takes the place of a lab's host. Booting is slow, so boot once and
@@ -115,6 +115,10 @@ impl Guest {
             "-smp",
             &machine.processors.to_string(),
         ]);
+        // QEMU takes the first that opens.
+        command.args(
+            (machine.linux == Linux::Recent && has_virtualisation()).then_some(["-accel", "kvm"]).iter().flatten(),
+        );
         command.args("-accel tcg -cpu max -nodefaults -no-reboot -display none -serial stdio".split(' '));
         command.arg("-kernel").arg(kernel.image()).arg("-initrd").arg(initramfs);
         let limit = machine.limit.as_secs();
@@ -189,6 +193,11 @@ impl Job<'_> {
         let code: i32 = text_of(&self.file("status")).trim().parse().context("a script's status")?;
         Ok(Finished { status: ExitStatus::from_raw(code << 8), stdout, stderr, overdue: false })
     }
+}
+
+/// Without the processor's help, a `/dev/kvm` runs only kernels that were built for it.
+fn has_virtualisation() -> bool {
+    text_of(Path::new("/proc/cpuinfo")).split_whitespace().any(|flag| ["vmx", "svm"].contains(&flag))
 }
 
 fn text_of(file: &Path) -> String {

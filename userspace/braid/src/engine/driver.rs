@@ -248,7 +248,9 @@ impl Driver {
         let mut engine = lock(&self.engine);
         let (now, ordered) = (Instant::now(), self.shard.has_orders());
         let pass = |engine: &mut Engine| {
-            let worked = engine.receive(now, thorough) | engine.transmit() | ordered;
+            let received = engine.receive(now, thorough);
+            // A waiter gets its message sooner if setting the timers is left to the next pass.
+            let worked = (received && engine.is_quiet()) || (received | engine.transmit() | ordered);
             (worked || engine.on_idle(now)).then(|| std::mem::take(&mut engine.state.moved))
         };
         let moved = self.act(&mut engine, pass).unwrap_or(None);

@@ -164,6 +164,10 @@ impl Engine {
         self.state.transport.may_transmit() || self.links.iter().any(|link| link.has_unsent())
     }
 
+    fn is_quiet(&mut self) -> bool {
+        self.state.transport.is_quiet(self.state.now) && !self.links.iter().any(|link| link.has_unsent())
+    }
+
     /// Sends a batch. Returns whether there was anything to send.
     fn transmit(&mut self) -> bool {
         if !self.has_unsent() {

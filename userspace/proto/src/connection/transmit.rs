@@ -87,6 +87,19 @@ impl<P: Policy> Connection<P> {
         self.run.chunk.is_none() && (self.run.bulk_ended_on.is_none() || !matches!(self.state, State::Open))
     }
 
+    /// Whether it has nothing to send now, but perhaps a probe.
+    pub fn is_quiet(&mut self, now: Instant) -> bool {
+        let owes_signals = self.handshake.hello_owed
+            || self.signals.ping_owed
+            || !self.signals.controls.is_empty()
+            || self.lane.acks.is_due(now)
+            || self.tcp.receipts.deadline().is_some_and(|deadline| deadline <= now);
+        matches!(self.state, State::Open)
+            && self.is_between_chunks()
+            && !owes_signals
+            && !self.messages.outbox.has_work()
+    }
+
     fn write_close(&mut self, now: Instant, out: &mut Writer, context: &mut Context) -> Option<Transmit> {
         let State::Closing { cause, next_close, attempts_left, first_close, may_remind } = &mut self.state else {
             return None;

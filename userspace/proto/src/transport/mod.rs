@@ -170,6 +170,13 @@ impl<P: Policy> Transport<P> {
         !self.turns.is_empty()
     }
 
+    /// Whether polling would only set timers, or send a probe, and so can wait a moment.
+    #[inline]
+    pub fn is_quiet(&mut self, now: Instant) -> bool {
+        matches!(self.streak, Streak::None)
+            && self.turns.only().and_then(|id| self.entries.get_mut(id)).is_some_and(|it| it.connection.is_quiet(now))
+    }
+
     /// Whether the next packet continues a run on one path, which is kept in order only if one sender sends it all.
     pub fn is_mid_chunk(&self) -> bool {
         let is_mid_chunk = |id| self.entries.get(id).is_ok_and(|entry| !entry.connection.is_between_chunks());

@@ -28,6 +28,13 @@ impl Turns {
         self.current
     }
 
+    /// The connection that has a turn or awaits one, if there is no other.
+    #[inline]
+    pub fn only(&self) -> Option<ConnectionId> {
+        let mut all = self.current.iter().chain(self.rings.iter().flatten());
+        all.next().copied().filter(|_| all.next().is_none())
+    }
+
     /// The connection whose turn it is, beginning one if need be.
     #[inline]
     pub fn current_or_next(&mut self) -> Option<ConnectionId> {

@@ -336,7 +336,10 @@ impl Net {
         // Asking for a socket is no packet, but its opening may allow one.
         (0..2).find_map(|_| {
             self.tend_sockets(from);
-            self.hosts[from].transport.poll_transmit(self.now, &mut self.buffer)
+            let transport = &mut self.hosts[from].transport;
+            let was_quiet = transport.is_quiet(self.now);
+            let transmit = transport.poll_transmit(self.now, &mut self.buffer);
+            transmit.inspect(|it| assert!(!was_quiet || it.payload.is_none(), "a driver may have kept this data back"))
         })
     }
 
