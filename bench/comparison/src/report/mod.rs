@@ -52,7 +52,6 @@ pub fn text(run: &Run) -> String {
     if !run.absences.is_empty() {
         text += &format!("\n== Not measured\n{}", lines(run.absences.iter().map(describe_absence).collect()));
     }
-    text += &table(&tables::targets(run));
-    text.extend(tables::verdict(run).iter().map(table));
+    text.extend(tables::targets(run).iter().chain(&tables::verdict(run)).map(table));
     text
 }

@@ -19,7 +19,7 @@ pub fn page(run: &Run) -> String {
         if run.arguments.first().is_some_and(|word| word == "evaluate") { "braid" } else { "cargo xtask bench" };
     page += &format!("<p class=\"fact\"><code>{program} {}</code></p>\n", escape(&shell_words::join(&run.arguments)));
     page += &format!("<p>{METHOD}</p>\n");
-    for summary in tables::verdict(run).into_iter().chain([tables::targets(run)]) {
+    for summary in tables::verdict(run).into_iter().chain(tables::targets(run)) {
         page += &format!("<h2>{}</h2>\n{}", summary.title, table(&summary));
     }
     if !run.absences.is_empty() {

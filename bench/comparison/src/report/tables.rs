@@ -22,7 +22,8 @@ fn heading(names: &[&str]) -> Vec<Vec<String>> {
     vec![names.iter().map(|name| name.to_string()).collect()]
 }
 
-pub fn targets(run: &Run) -> Table {
+/// `None` for a run on hosts that measured none of them.
+pub fn targets(run: &Run) -> Option<Table> {
     let mut rows = heading(&["network", "case", "found, at worst", "must", "", "goal", "", "found for the goal"]);
     let is_on_hosts = run.networks.iter().any(|network| network.name == HOSTS);
     for targets::Target { network, case, must, goal } in targets::judge(run) {
@@ -33,7 +34,7 @@ pub fn targets(run: &Run) -> Table {
         let other = if goal.found == must.found { String::new() } else { goal.found.clone() };
         rows.push([&[network, case, must.found.clone()][..], &judged(&must), &judged(&goal), &[other]].concat());
     }
-    Table { title: "Targets".into(), rows, numbers: 0..0 }
+    (rows.len() > 1).then(|| Table { title: "Targets".into(), rows, numbers: 0..0 })
 }
 
 /// For a host list: at each size, what braid does as it comes, its fastest setting, and the peers.
