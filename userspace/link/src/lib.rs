@@ -15,6 +15,7 @@ mod inspect;
 mod interface;
 mod link;
 mod netlink;
+mod read_buffer;
 mod sys;
 mod tcp;
 mod udp;

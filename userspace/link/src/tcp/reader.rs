@@ -8,6 +8,7 @@ use nix::sys::socket::{MsgFlags, recv};
 
 use super::PREFIX;
 use crate::fork::Descriptor;
+use crate::read_buffer::ReadBuffer;
 
 /// The least that is read at once: a batch of small records, or all of a short chunk.
 const FIRST_READ: usize = 68 << 10;
@@ -17,7 +18,7 @@ const SPARE_BUFFERS: usize = 4;
 
 /// A socket holds a buffer only while it is part-way through a record, so most reads use the one that is in the cache.
 pub(super) struct Buffers {
-    spare: Vec<Box<[u8]>>,
+    spare: Vec<ReadBuffer>,
     packet_max: usize,
 }
 
@@ -26,15 +27,15 @@ impl Buffers {
         Self { spare: Vec::new(), packet_max }
     }
 
-    fn take(&mut self) -> Box<[u8]> {
-        self.spare.pop().unwrap_or_else(|| vec![0; FIRST_READ.max(2 * PREFIX + self.packet_max)].into())
+    fn take(&mut self) -> ReadBuffer {
+        self.spare.pop().unwrap_or_else(|| ReadBuffer::new(FIRST_READ.max(2 * PREFIX + self.packet_max)))
     }
 }
 
 pub(super) struct Reader {
     pub socket: Descriptor,
     /// The start of a record, and how much of it there is.
-    partial: Option<(Box<[u8]>, usize)>,
+    partial: Option<(ReadBuffer, usize)>,
     /// The length of the last record. The next is likely to have it too, and then takes one call.
     last_len: usize,
 }

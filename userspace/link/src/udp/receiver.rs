@@ -5,13 +5,14 @@ use std::io;
 use super::Listener;
 use super::calls::{self, MAX_MESSAGES};
 use crate::error::During;
+use crate::read_buffer::ReadBuffer;
 use crate::{Arrival, BATCH, LinkError, congestion_experienced};
 
 /// The largest message, and five cache lines so that the buffers do not all start in one cache set.
 const BUFFER_BYTES: usize = (64 << 10) + 5 * 64;
 
 pub(crate) struct Receiver {
-    buffers: Box<[u8]>,
+    buffers: ReadBuffer,
     /// Messages to ask for: fewer while each holds many datagrams, so that a batch stays in the cache.
     messages: usize,
     bytes_received: u64,
@@ -19,7 +20,7 @@ pub(crate) struct Receiver {
 
 impl Receiver {
     pub(crate) fn new() -> Self {
-        Self { buffers: vec![0; MAX_MESSAGES * BUFFER_BYTES].into(), messages: MAX_MESSAGES, bytes_received: 0 }
+        Self { buffers: ReadBuffer::new(MAX_MESSAGES * BUFFER_BYTES), messages: MAX_MESSAGES, bytes_received: 0 }
     }
 
     /// Returns the number of datagrams, which is 0 only if the socket is empty.
