@@ -69,7 +69,7 @@ fn an_ordinary_user_gets_af_xdp_through_the_agent_and_udp_without_it() {
 
     let running = agents.start("--users nobody --interfaces eth0");
     let all_by_xdp = all_to_all(&testbed, "xdp", 4);
-    assert_mostly_by_xdp(&all_by_xdp.assert_exact(agents.ranks(&all_by_xdp, 4))[0]);
+    assert_mostly_by_xdp(&all_by_xdp.assert_exact(agents.ranks(&all_by_xdp, 4)).pop().unwrap());
     // A job that is killed hands its sockets back in whatever state they were.
     let mut killed = agents.ranks(&job.clone().endless("1M"), 4);
     killed.await_traffic(&testbed, 8 * MIB);
