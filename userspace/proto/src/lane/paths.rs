@@ -153,7 +153,7 @@ impl Paths {
     }
 
     /// Keeps every other path of each of so many NICs for bulk. With 0, none.
-    pub(super) fn keep_for_bulk(&mut self, nics: usize) {
+    pub(crate) fn keep_for_bulk(&mut self, nics: usize) {
         for (index, path) in self.paths.iter_mut().enumerate() {
             path.by_kernel = index.checked_div(nics).is_some_and(|on_its_nic| on_its_nic % 2 == 1);
         }

@@ -67,13 +67,16 @@ impl Balancer {
     }
 
     fn next_proven(&mut self, paths: &Paths) -> Option<PathId> {
-        while self.uneven && self.proven.len() >= PROVEN_MIN {
-            if let Some(path) = self.proven.pop_front().filter(|&path| paths.is_sound(path)) {
-                self.proven.push_back(path);
-                return Some(path);
-            }
+        if !self.uneven {
+            return None;
         }
-        None
+        self.proven.retain(|&path| paths.is_sound(path));
+        // Those of the other link stay, for its next message.
+        if self.proven.iter().filter(|&&path| paths.is_usable(path)).count() < PROVEN_MIN {
+            return None;
+        }
+        let oldest = self.proven.iter().position(|&path| paths.is_usable(path))?;
+        self.proven.remove(oldest).inspect(|&path| self.proven.push_back(path))
     }
 
     pub fn on_ack(&mut self, lane: &Lane, feedback: &Feedback) {
@@ -95,6 +98,25 @@ impl Balancer {
                 }
                 self.proven.push_back(path);
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn beside_a_bad_link_each_message_keeps_to_its_own_links_paths_and_bulk_to_its_proven_ones() {
+        let mut paths = Paths::new(256, true, 1);
+        paths.keep_for_bulk(1);
+        let mut balancer = Balancer::new(Balancing::Recycle);
+        balancer.uneven = true;
+        balancer.proven.extend((1..40).step_by(2).map(PathId));
+        for is_bulk in [false, true].repeat(25) {
+            paths.prepare_for(is_bulk);
+            let path = balancer.choose(&mut paths);
+            assert!(paths.is_usable(path) && (!is_bulk || path.0 < 40), "{path:?}");
         }
     }
 }
