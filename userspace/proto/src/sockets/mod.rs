@@ -155,8 +155,11 @@ impl Sockets {
         if let Some(socket) = self.sockets.get_mut(id.index()).filter(|socket| socket.state != State::Closed) {
             socket.give_up(now, outcomes);
             socket.close();
-            self.rests_until = now + REST_MIN.saturating_mul(1 << self.failures.min(16)).min(REST_MAX);
-            self.failures = self.failures.saturating_add(1);
+            // A flap or a new path set ends many at once, which is one failure.
+            if now >= self.rests_until {
+                self.rests_until = now + REST_MIN.saturating_mul(1 << self.failures.min(16)).min(REST_MAX);
+                self.failures = self.failures.saturating_add(1);
+            }
         }
     }
 
@@ -202,5 +205,29 @@ impl Sockets {
             }
         }
         ping
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sockets_that_break_together_are_one_failure_and_each_later_one_doubles_the_wait() {
+        let route = Route { min_rtt: Duration::ZERO, gives_way: false, is_high: false, paths: SOCKETS_MAX };
+        let (mut sockets, mut now) = (Sockets::default(), Instant::default());
+        let all = || (0..SOCKETS_MAX as u8).map(SocketId);
+        for id in all() {
+            sockets.dial(now, route);
+            sockets.on_opened(id);
+        }
+        for wait in [1, 2, 4].map(Duration::from_millis) {
+            all().for_each(|id| sockets.on_closed(now, id, &mut Vec::new()));
+            sockets.dial(now + wait / 2, route);
+            assert_eq!(sockets.dials(), 0);
+            now = now + wait;
+            sockets.dial(now, route);
+            assert_eq!(sockets.dials(), 1);
+        }
     }
 }
