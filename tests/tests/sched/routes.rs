@@ -42,18 +42,19 @@ fn probes_find_the_four_spines_unnoticed_and_a_path_set_confines_the_bytes_on_ev
             scheduler.order(sender, Orders { class: Some(class), paths });
             eventually("the orders arrive", || sender.class() == class.into());
         };
+        // Acknowledgements come back over every spine, so only the data's direction is counted.
+        let forwarded = || testbed.lab().spine_bytes_towards(case.0[1]).unwrap();
         let shares = || {
-            let before = testbed.lab().spine_bytes().unwrap();
+            let before = forwarded();
             pair.transfer(1 << 20);
-            let after = testbed.lab().spine_bytes().unwrap();
+            let after = forwarded();
             let bytes: Vec<f64> = after.iter().zip(before).map(|(after, before)| (after - before) as f64).collect();
             bytes.iter().map(|spine| spine / bytes.iter().sum::<f64>()).collect::<Vec<_>>()
         };
         for (route, class) in scheduler.routes(sender).into_iter().skip(2).zip([Priority::High, Priority::Normal]) {
             let spine = spine_of(route.hops[0]);
             order(class, vec![(Name::of(&receiver.address()), route.ports)]);
-            // Acknowledgements come back over every spine.
-            eventually(&format!("{case:?} keeps to spine {spine}"), || shares()[spine] > 0.95);
+            eventually(&format!("{case:?} keeps to spine {spine}"), || shares()[spine] > 0.97);
         }
         order(Priority::High, Vec::new());
         eventually("it sprays again", || shares().iter().all(|&share| share > 0.02));

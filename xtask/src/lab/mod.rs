@@ -160,6 +160,12 @@ impl Lab {
         self.spines().map(|spine| self.sum_of(Node::Spine(spine), "down[01]/statistics/tx_bytes")).collect()
     }
 
+    /// Those that it has forwarded towards one host's leaf.
+    pub fn spine_bytes_towards(&self, host: usize) -> Result<Vec<u64>> {
+        let counter = format!("down{}/statistics/tx_bytes", host % 2);
+        self.spines().map(|spine| self.sum_of(Node::Spine(spine), &counter)).collect()
+    }
+
     /// The bytes that the second NICs' switch has forwarded.
     pub fn rail_bytes(&self) -> Result<u64> {
         self.sum_of(self.rail()?, "host*/statistics/tx_bytes")
