@@ -225,7 +225,7 @@ mod tests {
             all().for_each(|id| sockets.on_closed(now, id, &mut Vec::new()));
             sockets.dial(now + wait / 2, route);
             assert_eq!(sockets.dials(), 0);
-            now = now + wait;
+            now += wait;
             sockets.dial(now, route);
             assert_eq!(sockets.dials(), 1);
         }
