@@ -1,8 +1,8 @@
--- A Wireshark dissector for braid's protocol, version 2, as docs/protocol.md gives it. See README.md beside this file.
+-- A Wireshark dissector for braid's protocol, version 3, as docs/protocol.md gives it. See README.md beside this file.
 
 local braid = Proto("braid", "braid multipath transport")
 
-local VERSION = 2
+local VERSION = 3
 local HEADER, CRC, TAG, PROOF = 20, 4, 16, 16
 local HELLO_FIELDS, NIC, DATA_FIELDS, MESSAGE_ID, ACK_FIELDS, RANGE, SAMPLE = 80, 20, 25, 12, 28, 4, 7
 local SECRET = 16

@@ -125,13 +125,8 @@ impl Flags {
     }
 }
 
-fn parse_size(text: &str) -> Result<u64, &'static str> {
-    let text = text.trim().to_ascii_uppercase();
-    let suffixed =
-        [('K', 10), ('M', 20), ('G', 30)].into_iter().find_map(|(it, shift)| Some((text.strip_suffix(it)?, shift)));
-    let (digits, shift) = suffixed.unwrap_or((&text, 0));
-    let bytes = digits.parse::<u64>().ok().and_then(|count| count.checked_mul(1 << shift));
-    bytes.filter(|bytes| (1..=MAX_SIZE).contains(bytes)).ok_or("expected a size from 1 to 1G, such as 64, 4K or 32M")
+fn parse_size(text: &str) -> Result<u64, String> {
+    braid_text::parse::size(text, 1..=MAX_SIZE)
 }
 
 fn parse_setting(text: &str) -> Result<(String, String), &'static str> {

@@ -73,7 +73,7 @@ pub fn compare(
         None => run(flags, default_out, assemble, measure),
     };
     // It may quote what a host printed.
-    outcome.map_err(|error| anyhow!(report::printable(&format!("{error:#}"))))
+    outcome.map_err(|error| anyhow!(braid_text::printable(&format!("{error:#}"))))
 }
 
 fn report_again(saved: &Path, out: Option<&Path>) -> Result<()> {

@@ -126,7 +126,7 @@ impl<'a> Contest<'a> {
     }
 
     fn announce(&self, what: &str) {
-        eprintln!("[{:4} s] {}", self.clock.elapsed().as_secs(), report::printable(what));
+        eprintln!("[{:4} s] {}", self.clock.elapsed().as_secs(), braid_text::printable(what));
     }
 
     fn note(&mut self, contender: String, place: String, reason: String, failed: bool) {

@@ -2,8 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use braid_results::units::{digits, size, time};
 use braid_results::{Network, Run, Series, Spread};
+use braid_text::show::{digits, size, time};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;

@@ -116,12 +116,7 @@ impl Options {
 }
 
 fn parse_size(text: &str) -> Result<usize, String> {
-    let (digits, unit) = [('K', 1 << 10), ('M', 1 << 20), ('G', 1 << 30)]
-        .into_iter()
-        .find_map(|(suffix, unit)| Some((text.strip_suffix([suffix, suffix.to_ascii_lowercase()])?, unit)))
-        .unwrap_or((text, 1));
-    let bytes = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(unit));
-    bytes.filter(|&bytes| bytes <= MAX_SIZE).ok_or_else(|| "expected a size such as 64, 4K or 1M, up to 4G".into())
+    braid_text::parse::size(text, 0..=MAX_SIZE as u64).map(|bytes| bytes as usize)
 }
 
 /// IPv4 first, so that ranks agree on a name that has both.
@@ -131,23 +126,5 @@ fn parse_master(text: &str) -> Result<SocketAddr, String> {
 }
 
 fn parse_seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().filter(|seconds| (0.001..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or_else(|| "expected seconds, from 0.001 to 86400".into())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn size_suffixes_are_powers_of_1024() {
-        assert_eq!(["0", "4k", "3M", "1G"].map(parse_size), [Ok(0), Ok(4096), Ok(3 << 20), Ok(1 << 30)]);
-    }
-
-    #[test]
-    fn malformed_and_oversized_sizes_are_refused() {
-        for text in ["", "K", "-1", "1.5M", "5G", "99999999999999G", "4é"] {
-            assert!(parse_size(text).is_err(), "{text}");
-        }
-    }
+    braid_text::parse::seconds(text, 0.001..=86_400.0)
 }

@@ -4,8 +4,8 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::sync::atomic::Ordering::Relaxed;
 
-use braid::sched::message::{Orders, Priority};
 use braid::{Class, Endpoint};
+use braid_sched_client::message::{Orders, Priority};
 use braid_tests::{PATIENCE, Testbed, eventually};
 
 use crate::rig::{KEY, Pair, Scheduler, StandIn, config};

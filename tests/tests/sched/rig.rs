@@ -8,9 +8,10 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use braid::sched::message::{Name, Orders, Route};
-use braid::sched::{Caller, Event, Hub};
 use braid::{Config, Endpoint, Region};
+use braid_control::ClientId;
+use braid_sched_client::message::{Name, Orders, Route};
+use braid_sched_server::{Event, Sessions};
 use braid_tests::{Testbed, eventually};
 use serde_json::Value;
 use xtask::process::{Background, POLL_INTERVAL, clear_braid_variables};
@@ -91,8 +92,8 @@ impl Drop for Repeating {
 
 #[derive(Default)]
 struct Desk {
-    callers: HashMap<Name, Caller>,
-    routes: HashMap<Caller, Vec<Route>>,
+    callers: HashMap<Name, ClientId>,
+    routes: HashMap<ClientId, Vec<Route>>,
     orders: HashMap<Name, Orders>,
 }
 
@@ -107,14 +108,14 @@ pub struct StandIn {
 
 impl StandIn {
     pub fn listen(address: SocketAddr) -> Self {
-        let (mut hub, desk) = (Hub::listen(address, Some(KEY)).unwrap(), Arc::<Mutex<Desk>>::default());
-        let (address, is_frozen) = (hub.address().unwrap(), Arc::<AtomicBool>::default());
+        let (mut sessions, desk) = (Sessions::listen(address, &[KEY.into()]).unwrap(), Arc::<Mutex<Desk>>::default());
+        let (address, is_frozen) = (sessions.address().unwrap(), Arc::<AtomicBool>::default());
         let (shared, frozen) = (desk.clone(), is_frozen.clone());
         let step = move || {
             if frozen.load(Relaxed) {
                 return thread::sleep(POLL_INTERVAL);
             }
-            let (events, mut desk) = (hub.wait(POLL_INTERVAL).unwrap(), shared.lock().unwrap());
+            let (events, mut desk) = (sessions.wait(POLL_INTERVAL).unwrap(), shared.lock().unwrap());
             for (caller, event) in events {
                 match event {
                     Event::Joined(join) => _ = desk.callers.insert(join.name, caller),
@@ -123,7 +124,7 @@ impl StandIn {
                 }
             }
             for (name, &caller) in &desk.callers {
-                desk.orders.get(name).into_iter().for_each(|orders| hub.order(caller, orders.clone()));
+                desk.orders.get(name).into_iter().for_each(|orders| sessions.order(caller, orders.clone()));
             }
             drop(desk);
             thread::sleep(POLL_INTERVAL);

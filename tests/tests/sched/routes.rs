@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use braid::sched::message::{Name, Orders, Priority};
+use braid_sched_client::message::{Name, Orders, Priority};
 use braid_tests::{Testbed, eventually};
 use xtask::lab::Settings;
 

@@ -1,32 +1,14 @@
-//! Sending from and receiving into a GPU's memory with the NIC alone (GPUDirect). `braid-gpu` is the interface to this.
+//! Sending from and receiving into a GPU's memory with the NIC alone (GPUDirect). `braid-gpu` does this for CUDA.
 
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
+
 use std::sync::Arc;
 
 use braid_rdma::Registration;
 
+pub use crate::engine::DeviceMemory;
 use crate::engine::{Action, Lease};
 use crate::{Channel, Endpoint, Region, Result, Transfer};
-
-/// Memory that the CPU cannot address. It stays allocated for as long as this lives.
-///
-/// # Safety
-/// The NIC reads and writes [`addresses`](Self::addresses), so they must be this memory's and nothing else's.
-#[allow(unsafe_code)]
-pub unsafe trait DeviceMemory: Send + Sync + 'static {
-    fn addresses(&self) -> Range<u64>;
-
-    /// Its dma-buf, and the offset of its first byte there, if it has one.
-    fn dmabuf(&self) -> Option<(BorrowedFd<'_>, u64)>;
-
-    /// Copies out, and returns when done. The engine calls this for each packet that the NIC cannot move: a small
-    /// message, a tail probe, or the rest of a transfer after RDMA has failed. An error stops the endpoint.
-    fn read(&self, offset: usize, into: &mut [u8]) -> std::result::Result<(), String>;
-
-    /// The mirror image of [`read`](Self::read).
-    fn write(&self, offset: usize, bytes: &[u8]) -> std::result::Result<(), String>;
-}
 
 /// Device memory that one endpoint's NIC can reach.
 #[derive(Clone)]

@@ -4,15 +4,16 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use braid_config::ConfigExt;
+use braid_fork::Owner;
+use braid_observe::{Observer, Recorder, Source};
 use braid_proto::BulkLink;
 use braid_proto::policy::{Builtin, Policy};
+use braid_sched_client::{Client, Scheduled};
 
-use crate::engine::{Crew, Driver};
-use crate::observe::{Observer, Recorder};
-use crate::sched::Client;
-use crate::{Address, Class, Config, Connection, Error, LinkChoice, LinkKind, PeerStats, Result, Stats, Traffic};
+use crate::engine::{Driver, Runtime};
 
-pub(crate) const UNNAMED_PEER: &str = "the peer";
+use crate::{Address, Class, Config, Connection, Error, LinkChoice, LinkKind, PeerStats, Result, Stats};
 
 /// A process's place on the network: its ports, its engines and its connections. One is enough for any number of peers
 /// and threads.
@@ -21,12 +22,12 @@ pub(crate) const UNNAMED_PEER: &str = "the peer";
 /// use its copy; dropping that does nothing.
 pub struct Endpoint {
     driver: Arc<Driver>,
-    crew: Arc<Crew>,
+    runtime: Arc<Runtime>,
     /// Absent only while the endpoint is dropped.
     observer: Option<Observer>,
     scheduler: Option<Client>,
     config: Config,
-    process: u32,
+    process: Owner,
 }
 
 impl Endpoint {
@@ -53,32 +54,31 @@ impl Endpoint {
             LinkChoice::Auto if is_default => BulkLink::Measured,
             _ => BulkLink::Datagrams,
         };
-        let crew = Arc::new(Crew::start(config, bulk_link, make_policy)?);
-        let observer = Some(Observer::start(config, crew.clone()).inspect_err(|_| crew.stop())?);
-        let scheduler = Client::start(config, &crew).inspect_err(|_| crew.stop())?;
+        let runtime = Arc::new(Runtime::start(config, bulk_link, make_policy)?);
+        let (observer, scheduler) = start_services(config, &runtime).inspect_err(|_| runtime.stop())?;
         Ok(Self {
-            driver: crew.driver().clone(),
-            crew,
-            observer,
+            driver: runtime.driver().clone(),
+            runtime,
+            observer: Some(observer),
             scheduler,
             config: config.clone(),
-            process: std::process::id(),
+            process: Owner::this_process(),
         })
     }
 
     /// What a peer needs in order to connect.
     pub fn address(&self) -> Address {
-        self.crew.address
+        self.runtime.address
     }
 
     /// The best link that was opened. [`peers`](Self::peers) says which one each peer gets.
     pub fn link(&self) -> LinkKind {
-        self.crew.link
+        self.runtime.link
     }
 
     /// The name of the interface in use; of several, with commas between.
     pub fn interface(&self) -> &str {
-        &self.crew.interface
+        &self.runtime.interface
     }
 
     /// The settings that it was opened with.
@@ -89,12 +89,12 @@ impl Endpoint {
     /// Marks packets from now on with this differentiated-services code point, of which the low six bits count,
     /// in place of their class's.
     pub fn set_dscp(&self, dscp: u8) {
-        self.crew.set_dscp(dscp & 0x3f);
+        self.runtime.set_dscp(dscp & 0x3f);
     }
 
     /// The class that it was opened with, or was last given.
     pub fn class(&self) -> Class {
-        self.crew.class()
+        self.runtime.class()
     }
 
     /// Sets the class of all that this endpoint sends from now on, in transfers under way too. It replaces what
@@ -103,21 +103,11 @@ impl Endpoint {
     pub fn set_class(&self, class: Class) {
         match &self.scheduler {
             Some(client) => client.set_own_class(class),
-            None => self.crew.set_class(class),
+            None => self.runtime.set_class(class, false),
         }
     }
 
-    #[doc(hidden)]
-    pub fn restrict_paths(&self, peer: &Address, ports: Option<&[u16]>) -> bool {
-        self.crew.restrict_paths(peer, ports)
-    }
-
-    #[doc(hidden)]
-    pub fn traffic(&self) -> Traffic {
-        self.crew.traffic()
-    }
-
-    #[doc(hidden)]
+    /// Its flight recorder. A library on top notes its operations there, for `braid top` and `braid diagnose`.
     pub fn recorder(&self) -> &Recorder {
         self.observer.as_ref().expect("the observer goes only with the endpoint").recorder()
     }
@@ -163,7 +153,6 @@ impl Endpoint {
 
     /// What `post` posts on this thread goes out when it returns, in as few packets as can be. It is for a caller that
     /// then waits for all of it; `post` itself must not.
-    #[doc(hidden)]
     pub fn together<T>(&self, post: impl FnOnce() -> T) -> T {
         self.driver.together(post)
     }
@@ -182,18 +171,18 @@ impl Endpoint {
     /// Fails every transfer here, now and later, and tells each connected peer `cause`, which its errors repeat.
     pub fn abort(&self, cause: &str) {
         let cause = if cause.is_empty() { "the endpoint was aborted" } else { cause };
-        self.crew.abort(&Error::Aborted(cause.into()));
+        self.runtime.abort(&Error::Aborted(cause.into()));
         self.recorder().on_failure(cause);
     }
 
     /// The counters so far; zeros if the engine has stopped on a panic.
     pub fn stats(&self) -> Stats {
-        self.crew.stats()
+        self.runtime.stats()
     }
 
     /// Every connection that it has had, oldest first.
     pub fn peers(&self) -> Vec<PeerStats> {
-        self.crew.peers()
+        self.runtime.peers()
     }
 
     pub(crate) fn driver(&self) -> &Driver {
@@ -201,19 +190,55 @@ impl Endpoint {
     }
 }
 
+fn start_services(config: &Config, runtime: &Arc<Runtime>) -> Result<(Observer, Option<Client>)> {
+    let cannot = |what: &'static str| {
+        move |cause| Error::Engine(format!("cannot start {what}: {cause}; check `ulimit -n` and `ulimit -u`"))
+    };
+    let http = config.metrics.map(braid_observe::listen_for_scrapes).transpose().map_err(Error::Refused)?;
+    let observer =
+        Observer::start(runtime.clone(), http, config.record_dir.as_deref()).map_err(cannot("the flight recorder"))?;
+    let client = config.scheduler.clone().map(|scheduler| Client::start(scheduler, config, runtime.clone()));
+    Ok((observer, client.transpose().map_err(cannot("the scheduler's client"))?))
+}
+
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        if std::process::id() != self.process {
+        if !self.process.is_this_process() {
             // The sockets and rings are the parent's, and the locks may be held by threads that were not copied.
-            return std::mem::forget((self.observer.take(), self.scheduler.take(), self.crew.clone()));
+            return std::mem::forget((self.observer.take(), self.scheduler.take(), self.runtime.clone()));
         }
         (self.observer, self.scheduler) = (None, None);
-        self.crew.shut_down();
+        self.runtime.shut_down();
     }
 }
 
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Endpoint({}, {})", self.address().socket_addr(), self.link())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Region;
+
+    #[test]
+    fn a_set_of_source_ports_names_the_paths_that_the_statistics_show() {
+        let mut config = Config::default();
+        (config.ifname, config.link) = (Some("lo".into()), LinkChoice::Udp);
+        let [left, right] = [(); 2].map(|()| Endpoint::listen(&config).unwrap());
+        assert!(!left.runtime.restrict_paths(&right.address(), Some(&[])));
+        let [there, back] =
+            [(&left, &right), (&right, &left)].map(|(from, to)| from.connect(&to.address()).unwrap().channel(0));
+        let port = left.peers()[0].paths[5].port;
+        assert!(left.runtime.restrict_paths(&right.address(), Some(&[port])));
+        let receiving = back.recv(0, Region::zeroed(300_000).unwrap());
+        there.send(0, Region::zeroed(300_000).unwrap()).wait().and(receiving.wait()).unwrap();
+        // A pause of either end may quarantine the path for a moment, but it takes the first chunk.
+        let paths = &left.peers()[0].paths;
+        let elsewhere: u64 = paths.iter().filter(|path| path.port != port).map(|path| path.bytes_sent).sum();
+        assert!(paths[5].bytes_sent > 0 && (elsewhere == 0 || left.stats().bytes_retransmitted > 0), "{paths:?}");
+        assert!(left.runtime.traffic().sent[0].1 >= 300_000);
     }
 }

@@ -4,11 +4,11 @@ use std::fmt;
 use std::time::Duration;
 
 use braid_link::LinkError;
-use braid_proto::Failure;
 use braid_proto::limits::{CONNECTIONS_MAX, MESSAGE_MAX, STREAMS_MAX};
 use braid_proto::wire::VERSION;
+use braid_proto::{Failure, PeerFailure};
 
-use crate::{Address, ConfigError, RdmaError, Region, RendezvousError};
+use crate::{Address, ConfigError, RdmaError, RendezvousError};
 
 /// The result of most calls in this crate.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -78,26 +78,6 @@ pub enum Error {
     Engine(String),
 }
 
-/// How a connection ended.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum PeerFailure {
-    /// The handshake got no answer in this time.
-    Unreachable(Duration),
-    /// The peer answered once, and then not for this long.
-    Silent(Duration),
-    /// The peer's process has ended without closing its endpoint.
-    Gone,
-    /// The peer dropped its endpoint.
-    Closed,
-    /// The peer gave up, with this cause, which may be another peer's death.
-    Aborted(String),
-    /// The peer closed this channel, with this cause; empty for an ordinary end. The connection goes on.
-    ChannelClosed(String),
-    /// The two ends cannot work together, for this reason.
-    Incompatible(String),
-}
-
 /// What a peer's host says of its process, when the peer itself does not answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -158,6 +138,7 @@ impl fmt::Display for Explained<'_> {
             }
             PeerFailure::Aborted(cause) | PeerFailure::ChannelClosed(cause) => write!(f, "gave up: {cause}"),
             PeerFailure::Incompatible(reason) => f.write_str(reason),
+            other => write!(f, "failed: {other:?}"),
         }
     }
 }
@@ -204,22 +185,5 @@ impl Error {
             }
             Failure::OwnAddress => Self::Refused("an endpoint cannot connect to itself; give a peer's address".into()),
         }
-    }
-}
-
-/// A failed transfer, with its region. A failed receive may have placed part of its message.
-#[derive(Debug, thiserror::Error)]
-#[error("{error}")]
-#[non_exhaustive]
-pub struct TransferError {
-    /// Why it failed.
-    pub error: Error,
-    /// The region that was posted.
-    pub region: Region,
-}
-
-impl From<TransferError> for Error {
-    fn from(failed: TransferError) -> Self {
-        failed.error
     }
 }

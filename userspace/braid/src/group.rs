@@ -5,21 +5,10 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
+use braid_config::ConfigExt;
 use braid_proto::policy::Policy;
 
-pub use crate::rendezvous::Membership;
-use crate::rendezvous::{self, RendezvousError};
-use crate::{Address, Config, Connection, Endpoint, Error, Result};
-
-/// A process's number in its group, from 0 to one less than the world size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Rank(pub usize);
-
-impl fmt::Display for Rank {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
+use crate::{Address, Config, Connection, Endpoint, Error, Membership, Rank, RendezvousError, Result};
 
 /// An endpoint that knows the address of every other rank in its job, or in a part of it.
 ///
@@ -62,17 +51,19 @@ impl Group {
         listen: impl FnOnce(&Config) -> Result<Endpoint>,
     ) -> Result<Self> {
         config.validate()?;
-        membership.validate()?;
+
         let mut endpoint = None;
         let open = |master: IpAddr| {
-            let config = Config { route_to: config.route_to.or(Some(master)), ..config.clone() };
+            let mut config = config.clone();
+            config.route_to = config.route_to.or(Some(master));
             let endpoint = endpoint.insert(listen(&config)?);
             endpoint.recorder().joining(membership.rank, membership.world);
-            Ok(endpoint.address().to_string())
+            Ok::<_, Error>(endpoint.address().to_string())
         };
-        let addresses = rendezvous::meet(membership, config, Box::new(open));
-        let addresses =
-            addresses.inspect_err(|error| endpoint.iter().for_each(|own| own.recorder().join_failed(error)))?;
+        let addresses = braid_rendezvous::meet(membership, config, open);
+        let addresses = addresses.inspect_err(|error| {
+            endpoint.iter().for_each(|own| own.recorder().never_joined(absent(error), &error.to_string()))
+        })?;
         let peer = |(rank, text): (usize, String)| match text.parse() {
             Ok(address) => Ok((Rank(rank), address)),
             Err(_) => Err(RendezvousError::BadAddress { rank: Rank(rank) }),
@@ -151,6 +142,15 @@ impl Group {
         // Threads that race here get the same connection, since a pair of endpoints has only one at a time.
         let connection = self.endpoint.connect_named(&peer.address, &format!("rank {}", peer.job_rank))?;
         Ok(peer.connection.get_or_init(|| connection).clone())
+    }
+}
+
+/// The ranks that a failed rendezvous never heard from.
+fn absent(error: &Error) -> &[Rank] {
+    match error {
+        Error::Rendezvous(RendezvousError::MissingRanks { ranks, .. }) => ranks,
+        Error::Rendezvous(RendezvousError::MasterUnreachable { .. }) => &[Rank(0)],
+        _ => &[],
     }
 }
 

@@ -31,38 +31,30 @@
 //! ```
 
 mod channel;
-mod config;
-#[doc(hidden)]
+mod completion;
 pub mod direct;
 mod endpoint;
 mod engine;
 mod error;
 mod group;
-#[doc(hidden)]
-pub mod observe;
 mod region;
-mod rendezvous;
-#[doc(hidden)]
-pub mod sched;
-mod stats;
 mod transfer;
 
+pub use braid_config::{Config, ConfigError};
+pub use braid_counters::Stats;
 pub use braid_link::{LinkChoice, LinkError, LinkKind};
-#[doc(hidden)]
-pub use braid_proto::Traffic;
-pub use braid_proto::{Address, AddressError, Class, PathState, PeerState, policy};
+pub use braid_observe::stats::{PathStats, PeerStats};
+pub use braid_observe::{GroupLog, Recorder, Ticket};
+pub use braid_proto::{Address, AddressError, Class, PathState, PeerFailure, PeerState, Rank, policy};
 pub use braid_rdma::{RdmaError, RdmaMode};
-
+pub use braid_rendezvous::{Membership, RendezvousError};
 pub use channel::{Channel, Connection};
-pub use config::{Config, ConfigError};
+pub use completion::{Completion, TransferError};
 pub use endpoint::Endpoint;
-pub use error::{Error, PeerFailure, Presence, Result, TransferError};
-pub use group::{Group, Membership, Rank};
+pub use error::{Error, Presence, Result};
+pub use group::Group;
 pub use region::Region;
-pub use rendezvous::RendezvousError;
-#[cfg(fuzzing)]
-pub use rendezvous::fuzz as fuzz_rendezvous;
-#[doc(hidden)]
-pub use rendezvous::sealed;
-pub use stats::{PathStats, PeerStats, Stats};
-pub use transfer::{Completion, Transfer, wait_any};
+pub use transfer::{Transfer, wait_any};
+
+/// The largest message that may be sent before its receive is posted.
+pub const EAGER_MAX: usize = braid_proto::limits::EAGER_MAX as usize;

@@ -1,66 +1,15 @@
 //! A send or a receive in progress.
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crossbeam_queue::ArrayQueue;
+use crate::completion::{Completion, Slot, TransferError};
 
 use crate::engine::Driver;
-use crate::{Error, Region, TransferError};
 
 /// How often transfers of other endpoints are looked at, while [`wait_any`] waits on the first one's.
 const OTHER_ENDPOINTS_INTERVAL: Duration = Duration::from_micros(200);
-
-/// A finished transfer.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Completion {
-    /// The region that was posted, at its full size.
-    pub region: Region,
-    /// The message's length.
-    pub len: usize,
-}
-
-/// Where the engine leaves a transfer's outcome.
-#[derive(Default)]
-pub(crate) struct Slot {
-    done: AtomicBool,
-    outcome: Mutex<Option<Result<Completion, TransferError>>>,
-}
-
-impl Slot {
-    pub fn finish(&self, region: Region, result: Result<usize, Error>) {
-        *self.outcome.lock().unwrap_or_else(PoisonError::into_inner) = Some(match result {
-            Ok(len) => Ok(Completion { region, len }),
-            Err(error) => Err(TransferError { error, region }),
-        });
-        self.done.store(true, Ordering::Release);
-    }
-}
-
-/// The slots of transfers that are over, so that posting allocates nothing.
-pub(crate) struct SpareSlots(ArrayQueue<Arc<Slot>>);
-
-impl SpareSlots {
-    /// As many as `braid bench stream` keeps posted.
-    const MAX: usize = 1024;
-
-    pub fn new() -> Self {
-        Self(ArrayQueue::new(Self::MAX))
-    }
-
-    pub fn take(&self) -> Arc<Slot> {
-        self.0.pop().unwrap_or_default()
-    }
-
-    /// `slot` must be done and emptied. The engine may still hold it, but will not touch it again.
-    fn keep(&self, slot: Arc<Slot>) {
-        slot.done.store(false, Ordering::Relaxed);
-        let _ = self.0.push(slot);
-    }
-}
 
 /// A send or a receive that the engine has, along with its region.
 ///
@@ -78,7 +27,7 @@ impl Transfer {
 
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
-        self.slot.done.load(Ordering::Acquire)
+        self.slot.is_done()
     }
 
     /// Waits at most `timeout`, and returns [`is_done`](Self::is_done).
@@ -93,7 +42,7 @@ impl Transfer {
     #[allow(clippy::result_large_err, reason = "a failure hands back the region that a success would")]
     pub fn wait(self) -> Result<Completion, TransferError> {
         self.driver.wait(&|| self.is_done(), None);
-        let outcome = self.slot.outcome.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let outcome = self.slot.take();
         self.driver.spare_slots.keep(self.slot);
         outcome.expect("a slot is filled before it is marked done, and emptied only here")
     }

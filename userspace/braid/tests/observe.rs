@@ -10,10 +10,10 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, fs};
 
-use braid::observe::Survey;
-use braid::observe::record::{Outcome, Reason, Record};
-use braid::observe::status::Status;
 use braid::{Config, Endpoint, LinkChoice, Rank};
+use braid_observe::Survey;
+use braid_observe::record::{Outcome, Reason, Record};
+use braid_observe::status::Status;
 use tempfile::tempdir;
 
 /// Set when a test runs itself again as a second process, to what that process needs to know.
@@ -116,7 +116,7 @@ fn without_a_directory_only_a_failure_is_written_and_privately() {
     let mut child = child("without_a_directory_only_a_failure_is_written_and_privately", "");
     assert!(child.env("TMPDIR", temporary.path()).output().unwrap().status.success());
     let directory = temporary.path().join(format!("braid-records-{}", nix::unistd::geteuid()));
-    braid::observe::check_private(&directory).unwrap();
+    braid_observe::check_private(&directory).unwrap();
     assert_eq!(only_record(&directory).0.failure.as_deref(), Some("on purpose"));
 }
 

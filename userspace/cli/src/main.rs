@@ -9,10 +9,11 @@ mod completions;
 mod diagnose;
 mod doctor;
 mod env;
-mod figures;
+
 mod launch;
 mod memory;
 mod process;
+mod reference;
 mod sched;
 mod settings;
 mod sim;
@@ -20,12 +21,12 @@ mod stage;
 mod top;
 mod xdp;
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::error::ErrorKind;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
@@ -68,19 +69,26 @@ enum Command {
     Env(Box<env::Args>),
     /// Print the completion script for a shell
     Completions(Box<completions::Args>),
+    /// Print the reference page of flags, variables and counters
+    #[command(hide = true)]
+    Reference,
 }
 
 fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() && error.kind() != ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
-            return fail(&describe_usage(&error), 2);
+            process::print_error(&describe_usage(&error));
+            return ExitCode::from(2);
         }
         Err(help) => help.exit(),
     };
     match start_logging().and_then(|()| run(cli.command)) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) => fail(&describe(&error), 1),
+        Err(error) => {
+            process::print_error(&describe(&error));
+            ExitCode::FAILURE
+        }
     }
 }
 
@@ -100,6 +108,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Xdp(args) => xdp::run(&args),
         Command::Env(args) => env::run(&args),
         Command::Completions(args) => completions::run(&args),
+        Command::Reference => Ok(process::print(reference::page(Cli::command()))?),
     }
 }
 
@@ -126,11 +135,4 @@ fn describe_usage(error: &clap::Error) -> String {
 fn describe(error: &anyhow::Error) -> String {
     let causes = error.chain().skip(1).map(ToString::to_string);
     causes.fold(error.to_string(), |text, cause| if text.contains(&cause) { text } else { format!("{text}: {cause}") })
-}
-
-fn fail(message: &str, code: u8) -> ExitCode {
-    let line = format!("error: {}\n", message.split_whitespace().collect::<Vec<_>>().join(" "));
-    // One write, so that ranks that share a terminal do not interleave. With stderr closed, the code must do.
-    let _ = io::stderr().write_all(line.as_bytes());
-    ExitCode::from(code)
 }

@@ -1,33 +1,18 @@
-//! How much memory this process may use, and a clean end for a simulation that outgrows it.
+//! A clean end for a simulation that outgrows the memory that there is.
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::path::Path;
+
+use std::io;
 use std::sync::OnceLock;
-use std::{fs, io};
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-/// The least of what the host has to spare, the limits of this process's control groups, and its `ulimit`s.
-pub fn available_bytes() -> u64 {
-    let field = |file: &str, prefix: &str| {
-        Some(fs::read_to_string(file).ok()?.lines().find_map(|line| line.strip_prefix(prefix))?.to_owned())
-    };
-    let kib =
-        field("/proc/meminfo", "MemAvailable:").and_then(|text| text.replace("kB", "").trim().parse::<u64>().ok());
-    let group = field("/proc/self/cgroup", "0::/").unwrap_or_default();
-    let of_groups = Path::new(&group).ancestors().filter_map(|group| {
-        fs::read_to_string(Path::new("/sys/fs/cgroup").join(group).join("memory.max")).ok()?.trim().parse().ok()
-    });
-    let own = [Resource::RLIMIT_AS, Resource::RLIMIT_DATA].into_iter().filter_map(|it| Some(getrlimit(it).ok()?.0));
-    of_groups.chain(own).chain(kib.map(|kib| kib << 10)).fold(isize::MAX as u64, u64::min)
-}
-
 /// Holds this process to the available memory, and returns how much that is. From now on an allocation that fails ends
 /// it with an error that gives the limit and `fix`. Otherwise it would abort, or Linux would kill it or a neighbour.
 pub fn limit_simulation(fix: &str) -> Result<u64> {
-    let available = available_bytes();
+    let available = braid_process::available_memory();
     let mib = available >> 20;
     EXHAUSTED
         .get_or_init(|| format!("error: the simulation needs more than the {mib} MiB of memory available; {fix}\n"));

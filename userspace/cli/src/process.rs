@@ -29,3 +29,9 @@ pub fn flag_set_by(signals: &[c_int]) -> io::Result<Arc<AtomicBool>> {
     }
     Ok(flag)
 }
+
+pub fn print_error(message: &str) {
+    let line = format!("error: {}\n", message.split_whitespace().collect::<Vec<_>>().join(" "));
+    // One write, so that ranks that share a terminal do not interleave. With stderr closed, the exit code must do.
+    let _ = io::stderr().write_all(line.as_bytes());
+}

@@ -1,125 +1,72 @@
 //! Flags for the library's settings. They stay text: the library has the one parser for flags and variables alike.
 
-use braid::sealed::Keyring;
+use std::collections::HashMap;
+
 use braid::{Config, ConfigError, Membership};
+use braid_config::{Keyring, VARIABLES, Variable, environment, invalid};
+use braid_rendezvous::MembershipExt;
+use clap::{Arg, ArgAction, ArgMatches, Command};
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Job")]
-pub struct Settings {
-    /// This process's rank [default: from torchrun, Open MPI or Slurm]
-    #[arg(long, env = "BRAID_RANK", value_name = "R")]
-    rank: Option<String>,
-    /// The number of ranks [default: from torchrun, Open MPI or Slurm]
-    #[arg(long, env = "BRAID_WORLD", value_name = "N")]
-    world: Option<String>,
-    /// The TCP address on rank 0's host at which the ranks meet [default: from torchrun or Slurm]
-    #[arg(long, env = "BRAID_MASTER", value_name = "HOST:PORT")]
-    master: Option<String>,
-    /// How long to wait for the other ranks to start [default: 60]
-    #[arg(long, env = "BRAID_JOIN_TIMEOUT", value_name = "SECONDS")]
-    join_timeout: Option<String>,
-    /// How long a rank may stay silent before it counts as dead [default: 120, and no limit while it is only stopped]
-    #[arg(long, env = "BRAID_PEER_TIMEOUT", value_name = "SECONDS")]
-    peer_timeout: Option<String>,
-    /// The job's name, the same on every rank; a rank with another is turned away
-    #[arg(long, env = "BRAID_JOB", value_name = "NAME")]
-    job: Option<String>,
-    /// Use no key, so that whoever reaches the port gets in [env: BRAID_OPEN]
-    #[arg(long)]
-    open: bool,
-    /// Let no measurement sway the order of a reduction [env: BRAID_DETERMINISTIC]
-    #[arg(long)]
-    deterministic: bool,
-    /// Serve Prometheus metrics here
-    #[arg(long, env = "BRAID_METRICS", value_name = "IP:PORT")]
-    metrics: Option<String>,
-    /// Write flight records here, at exit as well as on failure
-    #[arg(long, env = "BRAID_RECORD_DIR", value_name = "DIR")]
-    record_dir: Option<String>,
+/// The values that were given, by their variables' names.
+pub struct Settings(HashMap<&'static str, String>);
 
-    /// The interface to use, or several with commas between [default: the one that reaches the master]
-    #[arg(long, env = "BRAID_IFNAME", value_name = "IF", help_heading = "Transport")]
-    ifname: Option<String>,
-    /// auto, xdp, udp, tcp or rdma [default: auto]
-    #[arg(long, env = "BRAID_LINK", help_heading = "Transport")]
-    link: Option<String>,
-    /// Give the NIC queue to braid, so that AF_XDP may run in zero-copy mode [env: BRAID_ZERO_COPY]
-    #[arg(long, help_heading = "Transport")]
-    zero_copy: bool,
-    /// The NIC's receive queues that are braid's, which a host's ranks divide [default: any one for each engine]
-    #[arg(long, env = "BRAID_QUEUES", value_name = "all|FIRST-LAST", help_heading = "Transport")]
-    queues: Option<String>,
-    /// Congestion control: swift, cubic, dctcp or eqds [default: swift]
-    #[arg(long, env = "BRAID_CC", value_name = "NAME", help_heading = "Transport")]
-    cc: Option<String>,
-    /// Path choice: recycle, p2c, random or single [default: recycle]
-    #[arg(long, env = "BRAID_LB", value_name = "NAME", help_heading = "Transport")]
-    lb: Option<String>,
-    /// Who gives way on a shared link: high, normal, low or background [default: normal]
-    #[arg(long, env = "BRAID_CLASS", value_name = "NAME", help_heading = "Transport")]
-    class: Option<String>,
-    /// The most source ports to spray over, 1 to 256 [default: 256]
-    #[arg(long, env = "BRAID_PATHS", value_name = "N", help_heading = "Transport")]
-    paths: Option<String>,
-    /// Threads that move packets, each with a queue of each NIC [default: auto, by the NIC's speed and the cores]
-    #[arg(long, env = "BRAID_ENGINES", value_name = "N", help_heading = "Transport")]
-    engines: Option<String>,
-    /// Whether ranks on one host use shared memory [default: 1, unless the link is udp, tcp or rdma]
-    #[arg(long, env = "BRAID_SHM", value_name = "0|1", help_heading = "Transport")]
-    shm: Option<String>,
-    /// The RDMA device [default: the real one that has the interface's address, or the first]
-    #[arg(long, env = "BRAID_RDMA_DEVICE", value_name = "NAME[:PORT]", help_heading = "Transport")]
-    rdma_device: Option<String>,
-    /// The GID to send from [default: the RoCE v2 one that can be routed]
-    #[arg(long, env = "BRAID_RDMA_GID", value_name = "INDEX", help_heading = "Transport")]
-    rdma_gid: Option<String>,
-    /// rc, ud or uc [default: the first that both ends have]
-    #[arg(long, env = "BRAID_RDMA_MODE", value_name = "MODE", help_heading = "Transport")]
-    rdma_mode: Option<String>,
-    /// The socket of `braid agent`, if it is not at its default path
-    #[arg(long, env = "BRAID_AGENT", value_name = "PATH", help_heading = "Transport")]
-    agent: Option<String>,
-    /// Encrypt every packet, which for files is the default [env: BRAID_ENCRYPT]
-    #[arg(long, help_heading = "Transport")]
-    encrypt: bool,
-    /// The address that peers should use, behind NAT; with a port, where the first of --ports is published
-    #[arg(long, env = "BRAID_ADVERTISE", value_name = "IP[:PORT]", help_heading = "Transport")]
-    advertise: Option<String>,
-    /// Where every UDP port comes from [default: any]
-    #[arg(long, env = "BRAID_PORTS", value_name = "FIRST-LAST", help_heading = "Transport")]
-    ports: Option<String>,
-
-    /// Let the `braid sched serve` at this address set the job's class and paths
-    #[arg(long, env = "BRAID_SCHEDULER", value_name = "HOST:PORT", help_heading = "Scheduling")]
-    scheduler: Option<String>,
-    /// The GPUs that this process keeps busy [default: 1]
-    #[arg(long, env = "BRAID_GPUS", value_name = "N", help_heading = "Scheduling")]
-    gpus: Option<String>,
-    /// How long they compute in an iteration [default: as long as nothing is being sent]
-    #[arg(long, env = "BRAID_COMPUTE", value_name = "SECONDS", help_heading = "Scheduling")]
-    compute: Option<String>,
+fn flags() -> impl Iterator<Item = (&'static str, &'static Variable, String)> {
+    let all = VARIABLES.iter().flat_map(|&(heading, variables)| variables.iter().map(move |it| (heading, it)));
+    all.filter_map(|(heading, variable)| Some((heading, variable, variable.flag()?)))
 }
 
-/// `BRAID_KEY`, which has no flag. Decoding it lossily, as the other variables are, would make different keys equal.
-fn key() -> Result<Option<String>, ConfigError> {
-    let not_text = |_| ConfigError::Invalid {
-        variable: "BRAID_KEY",
-        value: "(hidden)".into(),
-        reason: "expected UTF-8 text, such as base64 writes".into(),
-    };
-    std::env::var_os("BRAID_KEY").map(|key| key.into_string().map_err(not_text)).transpose()
+impl clap::Args for Settings {
+    fn augment_args(command: Command) -> Command {
+        command.args(flags().map(|(heading, &Variable { name, value, help, default, .. }, flag)| {
+            let help = if default.is_empty() { help.into() } else { format!("{help} [default: {default}]") };
+            let arg = Arg::new(name).long(flag).help_heading(heading);
+            match value {
+                "" => arg.action(ArgAction::SetTrue).help(format!("{help} [env: {name}]")),
+                _ => arg.value_name(value).env(name).help(help),
+            }
+        }))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for Settings {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = flags().filter_map(|(_, &Variable { name, value, .. }, _)| match value {
+            "" => matches.get_flag(name).then(|| (name, "1".into())),
+            _ => Some((name, matches.get_one::<String>(name)?.clone())),
+        });
+        Ok(Self(given.collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|given| self.0.extend(given.0))
+    }
+}
+
+/// Decoding `BRAID_KEY` lossily, as the other variables are, would make different keys equal.
+fn check_key() -> Result<(), ConfigError> {
+    match std::env::var("BRAID_KEY") {
+        Err(std::env::VarError::NotUnicode(_)) => {
+            Err(invalid("BRAID_KEY", "(hidden)", "expected UTF-8 text, such as base64 writes"))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// The key of a command that opens no endpoint, and so has none of these flags but `--open`.
 pub fn keyring(open: bool) -> Result<Keyring, ConfigError> {
-    key()?;
-    let lookup = |name: &str| if open && name == "BRAID_OPEN" { Some("1".into()) } else { std::env::var(name).ok() };
-    Keyring::of(&Config::from_key_vars(lookup)?)
+    check_key()?;
+    Keyring::of(&Keyring::settings(
+        |name| if open && name == "BRAID_OPEN" { Some("1".into()) } else { environment(name) },
+    )?)
 }
 
 impl Settings {
     pub fn config(&self) -> Result<Config, ConfigError> {
-        key()?;
+        check_key()?;
         Config::from_vars(|name| self.lookup(name))
     }
 
@@ -127,51 +74,16 @@ impl Settings {
         Membership::from_vars(|name| self.lookup(name))
     }
 
-    /// For a command that carries no user data, whose ranks meet without the key file.
     pub fn keyless_membership(&self) -> Result<Membership, ConfigError> {
-        let mut membership = self.membership()?;
-        membership.needs_key = false;
-        Ok(membership)
+        self.membership().map(Membership::without_key_file)
     }
 
     /// Whether any of rank, world and master was given.
     pub fn names_a_job(&self) -> bool {
-        self.rank.is_some() || self.world.is_some() || self.master.is_some()
+        ["BRAID_RANK", "BRAID_WORLD", "BRAID_MASTER"].iter().any(|name| self.0.contains_key(name))
     }
 
     fn lookup(&self, name: &str) -> Option<String> {
-        match name {
-            "BRAID_RANK" => self.rank.clone(),
-            "BRAID_WORLD" => self.world.clone(),
-            "BRAID_MASTER" => self.master.clone(),
-            "BRAID_JOIN_TIMEOUT" => self.join_timeout.clone(),
-            "BRAID_PEER_TIMEOUT" => self.peer_timeout.clone(),
-            "BRAID_IFNAME" => self.ifname.clone(),
-            "BRAID_LINK" => self.link.clone(),
-            "BRAID_ZERO_COPY" if self.zero_copy => Some("1".to_owned()),
-            "BRAID_QUEUES" => self.queues.clone(),
-            "BRAID_CC" => self.cc.clone(),
-            "BRAID_LB" => self.lb.clone(),
-            "BRAID_CLASS" => self.class.clone(),
-            "BRAID_SCHEDULER" => self.scheduler.clone(),
-            "BRAID_JOB" => self.job.clone(),
-            "BRAID_GPUS" => self.gpus.clone(),
-            "BRAID_COMPUTE" => self.compute.clone(),
-            "BRAID_PATHS" => self.paths.clone(),
-            "BRAID_PORTS" => self.ports.clone(),
-            "BRAID_ENGINES" => self.engines.clone(),
-            "BRAID_SHM" => self.shm.clone(),
-            "BRAID_RDMA_DEVICE" => self.rdma_device.clone(),
-            "BRAID_RDMA_GID" => self.rdma_gid.clone(),
-            "BRAID_RDMA_MODE" => self.rdma_mode.clone(),
-            "BRAID_AGENT" => self.agent.clone(),
-            "BRAID_OPEN" if self.open => Some("1".to_owned()),
-            "BRAID_ENCRYPT" if self.encrypt => Some("1".to_owned()),
-            "BRAID_ADVERTISE" => self.advertise.clone(),
-            "BRAID_DETERMINISTIC" if self.deterministic => Some("1".to_owned()),
-            "BRAID_METRICS" => self.metrics.clone(),
-            "BRAID_RECORD_DIR" => self.record_dir.clone(),
-            _ => std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()),
-        }
+        self.0.get(name).cloned().or_else(|| environment(name))
     }
 }

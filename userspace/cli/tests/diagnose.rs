@@ -96,7 +96,7 @@ fn a_hung_job_is_asked_while_it_runs() {
     job(directory.path(), |rank, communicator| {
         let deadline = Instant::now() + Duration::from_secs(60);
         let mut replies =
-            braid::observe::Survey { pids: vec![std::process::id()], patience: Duration::from_secs(30) }.statuses();
+            braid_observe::Survey { pids: vec![std::process::id()], patience: Duration::from_secs(30) }.statuses();
         let address = communicator.group().endpoint().address().socket_addr().to_string();
         replies.retain(|reply| reply.answer.as_ref().is_ok_and(|status| status.endpoint.address == address));
         let run = replies.remove(0).answer.unwrap().endpoint.job.unwrap();

@@ -65,7 +65,8 @@ fn without_a_terminal_it_prints_plain_text_once() {
 #[test]
 fn on_a_terminal_it_draws_until_q_and_restores_the_settings() {
     let _pair = pair();
-    let terminal = nix::pty::openpty(None, None).unwrap();
+    let terminal =
+        nix::pty::openpty(&nix::pty::Winsize { ws_row: 24, ws_col: 120, ws_xpixel: 0, ws_ypixel: 0 }, None).unwrap();
     let before = tcgetattr(&terminal.slave).unwrap().local_flags;
     let side = || terminal.slave.try_clone().unwrap();
     let mut child = top().env("TERM", "xterm").stdin(side()).stdout(side()).spawn().unwrap();
@@ -77,8 +78,10 @@ fn on_a_terminal_it_draws_until_q_and_restores_the_settings() {
             drawn.push(screen.next().unwrap().unwrap());
         }
     };
-    read_until("PEER / PATH");
+    read_until("PEER");
     assert_ne!(tcgetattr(&terminal.slave).unwrap().local_flags, before);
+    master.write_all(b"c").unwrap();
+    read_until("mitted");
     master.write_all(b"q").unwrap();
     read_until("\x1b[?1049l");
     assert!(child.wait().unwrap().success());
@@ -99,7 +102,7 @@ fn one_port_serves_the_metrics_of_every_endpoint() {
             std::io::read_to_string(socket).unwrap()
         };
         for endpoint in &endpoints {
-            showing(&format!("braid_peer_up{{endpoint=\"{}\"", endpoint.address().socket_addr()), scrape);
+            showing(&format!("braid_operations_total{{endpoint=\"{}\"", endpoint.address().socket_addr()), scrape);
         }
     }));
     kill(Pid::from_raw(child.id() as i32), Signal::SIGTERM).unwrap();

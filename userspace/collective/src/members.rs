@@ -5,8 +5,9 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use braid::observe::{GroupLog, Ticket};
 use braid::{Channel, Endpoint, Group, PeerStats, Rank, Transfer};
+use braid::{GroupLog, Ticket};
+use braid_fork::Owner;
 
 use crate::error::Error;
 
@@ -39,7 +40,7 @@ pub(crate) struct Members {
     scope: Scope,
     failure: OnceLock<Error>,
     /// The process that made this. A forked child shares its sockets but has no engine.
-    process: u32,
+    process: Owner,
     pub name: Mutex<String>,
     pub interrupt: Mutex<Option<Interrupt>>,
     pub abandoned_sends: Mutex<Vec<Transfer>>,
@@ -62,7 +63,7 @@ impl Members {
             number,
             scope,
             failure: OnceLock::new(),
-            process: std::process::id(),
+            process: Owner::this_process(),
             name: Mutex::default(),
             interrupt: Mutex::default(),
             abandoned_sends: Mutex::default(),
@@ -170,7 +171,7 @@ impl Members {
     }
 
     pub fn is_forked(&self) -> bool {
-        self.process != std::process::id()
+        !self.process.is_this_process()
     }
 }
 

@@ -33,9 +33,6 @@ pub const RESERVE: usize = 4 << 20;
 pub const BOUNCE: usize = 512 << 10;
 pub const BOUNCES_AT_ONCE: usize = 4;
 
-/// A NIC places only messages longer than this; `braid` sends any other without waiting for its receive.
-pub const EAGER_MAX: usize = 64 << 10;
-
 /// The part of the pool that is kept for the engine's own copies, each of one datagram.
 pub const PACKET: usize = 64 << 10;
 

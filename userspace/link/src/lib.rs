@@ -10,7 +10,6 @@ mod config;
 mod egress;
 mod error;
 mod ethtool;
-mod fork;
 mod inspect;
 mod interface;
 mod link;
@@ -27,7 +26,6 @@ pub use agent::{AGENT_SOCKET, Agent, AgentConfig};
 pub use config::{LinkChoice, LinkConfig, LinkKind};
 pub use egress::reverse_path_fault;
 pub use error::LinkError;
-pub use fork::Descriptor;
 pub use inspect::{
     AgentStatus, AttachedProgram, Channels, Driver, Inspection, Moderation, ProgramOwner, XdpFeatures, inspect,
 };
@@ -114,21 +112,6 @@ pub struct Arrival {
     /// It came by AF_XDP, so nothing has checked its UDP checksum.
     pub steered: bool,
     pub congestion_experienced: bool,
-}
-
-/// Totals since the link opened. Bytes are UDP payload. Siblings count nothing twice, so their counters can be added.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counters {
-    pub xdp_bytes_sent: u64,
-    pub kernel_bytes_sent: u64,
-    pub xdp_bytes_received: u64,
-    pub kernel_bytes_received: u64,
-    /// Packets that the XDP program steered into this link's socket; on a queue from the agent, those that were read.
-    pub xdp_redirected: u64,
-    /// Datagrams for the steered port that came through the kernel, as they do when they land on another queue.
-    pub xdp_other_queue: u64,
-    /// Packets on this link's queue that the program passed to the kernel; 0 on a queue from the agent.
-    pub xdp_passed: u64,
 }
 
 /// Datagrams that one receive aims for: the kernel's own NAPI budget.

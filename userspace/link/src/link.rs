@@ -7,14 +7,14 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::Instant;
 
+use braid_counters::Stats;
+
 use crate::error::During;
 use crate::interface::Interface;
 use crate::netlink::Netlink;
 use crate::udp::{Listener, Paths, Receiver, Selector, Sender, Target};
 use crate::xdp::{Departure, Xdp};
-use crate::{
-    Arrival, Counters, Envelope, LinkChoice, LinkConfig, LinkError, LinkInfo, LinkKind, LinkState, Route, egress, sys,
-};
+use crate::{Arrival, Envelope, LinkChoice, LinkConfig, LinkError, LinkInfo, LinkKind, LinkState, Route, egress, sys};
 
 /// Routes are never freed, so this bounds their memory at a few MiB.
 const MAX_ROUTES: usize = 1 << 16;
@@ -330,12 +330,11 @@ impl Link {
         self.xdp.iter().flat_map(Xdp::descriptors).chain([self.plain.as_raw_fd()]).collect()
     }
 
-    pub fn counters(&self) -> Counters {
-        Counters {
-            kernel_bytes_sent: self.sender.bytes_sent(),
-            kernel_bytes_received: self.receiver.bytes_received(),
-            ..self.xdp.as_ref().map(Xdp::counters).unwrap_or_default()
-        }
+    pub fn counters(&self) -> Stats {
+        let mut stats = self.xdp.as_ref().map(Xdp::counters).unwrap_or_default();
+        stats.kernel_bytes_sent = self.sender.bytes_sent();
+        stats.kernel_bytes_received = self.receiver.bytes_received();
+        stats
     }
 }
 

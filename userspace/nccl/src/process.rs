@@ -6,12 +6,13 @@
 use std::ffi::c_int;
 use std::ops::Deref;
 use std::path::Path;
-use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use braid::{Config, Endpoint, LinkKind, RdmaMode};
+use braid_fork::Owner;
 use braid_gpu::Gpu;
 
 use crate::abi::{Status, UNDEFINED};
@@ -29,8 +30,7 @@ const EXIT_TICK: Duration = Duration::from_millis(1);
 const NO_CLASS: c_int = UNDEFINED as c_int;
 
 static PROCESS: Mutex<Process> = Mutex::new(Process { net: None, leases: 0, device: None, exiting: false });
-/// The process that opened the endpoint, or 0. A forked child must leave it, and its locks, alone.
-static OPENED_BY: AtomicU32 = AtomicU32::new(0);
+static OPENED_BY: OnceLock<Owner> = OnceLock::new();
 
 struct Process {
     net: Option<Arc<Net>>,
@@ -69,7 +69,7 @@ impl Process {
         if self.device != Some(&device) {
             self.device = Some(Box::leak(Box::new(device)));
         }
-        if OPENED_BY.swap(std::process::id(), Relaxed) == 0 {
+        if OPENED_BY.set(Owner::this_process()).is_ok() {
             close_at_exit();
         }
         let (meetings, inner_pair, traffic_class) = (Mutex::default(), Mutex::new(None), AtomicI32::new(NO_CLASS));
@@ -169,7 +169,7 @@ impl Net {
 #[allow(unsafe_code)]
 fn close_at_exit() {
     extern "C" fn handler() {
-        if OPENED_BY.load(Relaxed) != std::process::id() {
+        if !OPENED_BY.get().is_some_and(|owner| owner.is_this_process()) {
             return;
         }
         let close = || {

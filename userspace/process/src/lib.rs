@@ -1,4 +1,6 @@
-//! Child processes that neither outlive their owner nor block it for ever.
+//! Child processes that neither outlive their owner nor block it for ever, and the memory that a process may use.
+
+mod memory;
 
 use std::env;
 use std::ffi::OsStr;
@@ -9,6 +11,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+
+pub use self::memory::available_memory;
 
 /// How often a waiting parent looks at its children: prompt to a person, and no load on the run being measured.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(20);

@@ -92,7 +92,6 @@ impl Address {
     }
 
     /// The NICs that are known before the handshake.
-    #[doc(hidden)]
     pub fn rails(&self) -> Vec<Rail> {
         [self.main()].into_iter().chain(self.spare().map(rail)).collect()
     }
@@ -188,7 +187,7 @@ mod tests {
 
     #[test]
     fn cut_or_extended_text_is_refused() {
-        let whole = format!("braid2/10.0.0.1:5/6/7/{:016x}/{:032x}/0", 8, 9);
+        let whole = format!("braid3/10.0.0.1:5/6/7/{:016x}/{:032x}/0", 8, 9);
         assert!(whole.parse::<Address>().is_ok());
         for text in ["", "10.0.0.1:5", &whole[..whole.len() - 2], &whole.replace("09/", "9/"), &format!("{whole}/0")] {
             assert_eq!(text.parse::<Address>(), Err(AddressError::Malformed), "{text}");

@@ -204,18 +204,3 @@ pub struct Payload {
     pub offset: u64,
     pub len: usize,
 }
-
-/// Totals since the transport was made.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stats {
-    /// Payload, repeats included.
-    pub bytes_sent: u64,
-    /// Payload that had been sent before: repairs, tail probes and redundant copies.
-    pub bytes_retransmitted: u64,
-    pub packets_sent: u64,
-    pub packets_received: u64,
-    /// Malformed, stray and duplicate packets.
-    pub packets_discarded: u64,
-    /// Bytes of credit that unmatched messages hold now.
-    pub stashed: u64,
-}

@@ -59,3 +59,23 @@ pub struct PathReport {
     pub bytes_sent: u64,
     pub bytes_lost: u64,
 }
+
+/// How a connection ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PeerFailure {
+    /// The handshake got no answer in this time.
+    Unreachable(Duration),
+    /// The peer answered once, and then not for this long.
+    Silent(Duration),
+    /// The peer's process has ended without closing its endpoint.
+    Gone,
+    /// The peer dropped its endpoint.
+    Closed,
+    /// The peer gave up, with this cause, which may be another peer's death.
+    Aborted(String),
+    /// The peer closed this channel, with this cause; empty for an ordinary end. The connection goes on.
+    ChannelClosed(String),
+    /// The two ends cannot work together, for this reason.
+    Incompatible(String),
+}

@@ -57,14 +57,7 @@ impl Endpoint {
     fn counters(&self, py: Python<'_>) -> PyResult<HashMap<&'static str, u64>> {
         let endpoint = self.shared()?;
         let stats = py.detach(move || endpoint.stats());
-        Ok(HashMap::from([
-            ("bytes_sent", stats.bytes_sent),
-            ("bytes_retransmitted", stats.bytes_retransmitted),
-            ("xdp_bytes_sent", stats.xdp_bytes_sent),
-            ("kernel_bytes_sent", stats.kernel_bytes_sent),
-            ("tcp_bytes_sent", stats.tcp_bytes_sent),
-            ("shm_bytes_sent", stats.shm_bytes_sent),
-        ]))
+        Ok(braid_counters::COUNTERS.iter().map(|counter| (counter.name, (counter.get)(&stats))).collect())
     }
 
     /// Writes the flight record of a group that did not form.

@@ -27,7 +27,6 @@ fn raise(cause: impl Display) -> PyErr {
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    unforked::count_forks();
     module.add("Error", module.py().get_type::<Error>())?;
     module.add_class::<endpoint::Endpoint>()?;
     module.add_class::<communicator::Communicator>()?;

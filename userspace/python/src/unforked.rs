@@ -1,35 +1,24 @@
 //! Values that a forked child, such as a data loader's worker, must neither use nor drop.
 //!
 //! The child shares their sockets but has none of their threads, and their locks may be held for ever.
-#![allow(unsafe_code)]
 
 use std::mem;
-use std::sync::atomic::{AtomicU32, Ordering};
+
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
+use braid_fork::Owner;
 use pyo3::prelude::*;
 
 use crate::raise;
 
-/// How many forks lie between this process and the one that loaded the library.
-static FORKS: AtomicU32 = AtomicU32::new(0);
-
-pub fn count_forks() {
-    extern "C" fn in_child() {
-        FORKS.fetch_add(1, Ordering::Relaxed);
-    }
-    // SAFETY: the handler touches only an atomic, and Python never unloads an extension.
-    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
-}
-
 pub struct Unforked<T> {
     value: Mutex<Option<T>>,
-    forks: u32,
+    owner: Owner,
 }
 
 impl<T> Unforked<T> {
     pub fn new(value: T) -> Self {
-        Self { value: Mutex::new(Some(value)), forks: FORKS.load(Ordering::Relaxed) }
+        Self { value: Mutex::new(Some(value)), owner: Owner::this_process() }
     }
 
     /// Waits for any other user, so `work` must never need the GIL.
@@ -64,7 +53,7 @@ impl<T> Unforked<T> {
     }
 
     fn is_inherited(&self) -> bool {
-        self.forks != FORKS.load(Ordering::Relaxed)
+        !self.owner.is_this_process()
     }
 
     fn check(&self) -> PyResult<()> {

@@ -1,88 +1,88 @@
-//! How the two ranks agree on things.
+//! How the two ranks agree on things, outside the timed part.
 
-use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::SocketAddr;
 use std::thread::sleep;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use braid_control::{Connection, Error, Protocol, Server};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::{PAUSE, Seat};
 
+/// A message holds the times of the most iterations that the flags allow.
+const PROTOCOL: Protocol = Protocol { magic: *b"braid-rw", version: 1, max_request: 1 << 30, max_reply: 1 << 30 };
+
 /// What a rank of the job `ours` says when rank 0 turns it away.
 pub fn other_job(master: SocketAddr, theirs: &str, ours: &str) -> String {
-    let theirs = theirs.replace(char::is_control, "?");
+    let theirs = braid_text::printable(theirs);
     format!("rank 0 at {master} is of {theirs}, and this rank is of {ours}; give each job its own --master port")
 }
 
-/// A TCP connection between the ranks, for lines of JSON outside the timed part.
 pub struct Control {
-    stream: BufReader<TcpStream>,
+    connection: Connection,
     leads: bool,
+    timeout: Duration,
 }
 
 impl Control {
-    /// Holds the times of the most iterations that the flags allow.
-    const MAX_LINE: u64 = 1 << 30;
-
     /// Rank 0 turns away a caller that is not of `job`, and waits on.
     pub(crate) fn connect(seat: &Seat, job: &str) -> Result<Self> {
-        let (master, start) = (seat.master, Instant::now());
-        let listener = (seat.rank == 0).then(|| TcpListener::bind(master)).transpose();
-        let listener = listener.with_context(|| format!("cannot listen on --master {master}"))?;
+        let (master, start, leads) = (seat.master, Instant::now(), seat.rank == 0);
+        let server = leads.then(|| Server::bind(master, &PROTOCOL, &[])).transpose();
+        let mut server = server.with_context(|| format!("cannot listen on --master {master}"))?;
         loop {
-            let mut control = Self::meet(seat, listener.as_ref(), start)?;
-            match control.swap(&job.to_owned()) {
-                Ok(theirs) if theirs == job => return Ok(control),
-                _ if control.leads => {}
-                theirs => bail!(other_job(master, &theirs?, job)),
-            }
-        }
-    }
-
-    fn meet(seat: &Seat, listener: Option<&TcpListener>, start: Instant) -> Result<Self> {
-        let (master, leads) = (seat.master, listener.is_some());
-        let stream = loop {
             let left = seat.join_timeout.saturating_sub(start.elapsed());
             ensure!(!left.is_zero(), "rank {} was not at --master {master} within --join-timeout", seat.rank ^ 1);
-            let attempt = match listener {
-                Some(listener) => listener.set_nonblocking(true).and_then(|()| Ok(listener.accept()?.0)),
-                None => TcpStream::connect_timeout(&master, left),
+            let connection = match &mut server {
+                Some(server) => accept(server, job, left)?,
+                None => call(master, job, left)?,
             };
-            match attempt {
-                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::ConnectionRefused) => {
-                    sleep(PAUSE)
-                }
-                result => break result.with_context(|| format!("cannot meet the other rank at --master {master}"))?,
+            if let Some(connection) = connection {
+                return Ok(Self { connection, leads, timeout: seat.peer_timeout });
             }
-        };
-        stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(seat.peer_timeout))?;
-        stream.set_write_timeout(Some(seat.peer_timeout))?;
-        Ok(Control { stream: BufReader::new(stream), leads })
+        }
     }
 
     /// Gives the other rank a value, and returns its own. Rank 1 speaks first.
     pub fn swap<T: Serialize + DeserializeOwned>(&mut self, ours: &T) -> Result<T> {
-        const SILENT: &str = "no word from the other rank; see its output";
-        let (ours, mut theirs) = (serde_json::to_string(ours)? + "\n", String::new());
-        for speaking in [!self.leads, self.leads] {
-            if speaking {
-                self.stream.get_ref().write_all(ours.as_bytes()).context(SILENT)?;
-            } else {
-                ensure!((&mut self.stream).take(Self::MAX_LINE).read_line(&mut theirs).context(SILENT)? > 0, SILENT);
-            }
-        }
-        serde_json::from_str(&theirs).context("the other end is not a raw benchmark; choose another --master port")
+        let lost = |error| anyhow!("no word from the other rank, which {error}; see its output");
+        let theirs = self.leads.then(|| self.connection.receive(self.timeout)).transpose().map_err(lost)?;
+        self.connection.send(ours);
+        self.connection.drain(self.timeout).map_err(lost)?;
+        theirs.map_or_else(|| self.connection.receive(self.timeout), Ok).map_err(lost)
     }
 
     /// Whether the other rank has spoken, or gone.
-    pub(crate) fn has_word(&mut self) -> Result<bool> {
-        self.stream.get_ref().set_nonblocking(true)?;
-        let silent = self.stream.fill_buf().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
-        self.stream.get_ref().set_nonblocking(false)?;
-        Ok(!silent)
+    pub(crate) fn has_word(&self) -> bool {
+        self.connection.is_readable()
+    }
+}
+
+fn accept(server: &mut Server, job: &str, limit: Duration) -> Result<Option<Connection>> {
+    server.wait(limit)?;
+    while let Some((client, theirs)) = server.receive::<String>() {
+        server.send(client.id, &job);
+        if let Some(connection) = server.remove(client.id).filter(|_| theirs.is_ok_and(|theirs| theirs == job)) {
+            return Ok(Some(connection));
+        }
+    }
+    Ok(None)
+}
+
+fn call(master: SocketAddr, job: &str, limit: Duration) -> Result<Option<Connection>> {
+    let answer = Connection::connect(master, &PROTOCOL, &[]).map_err(Error::from).and_then(|mut connection| {
+        connection.send(&job);
+        Ok((connection.receive::<String>(limit)?, connection))
+    });
+    match answer {
+        Ok((theirs, connection)) if theirs == job => Ok(Some(connection)),
+        Ok((theirs, _)) => bail!(other_job(master, &theirs, job)),
+        Err(Error::Closed(_)) => {
+            sleep(PAUSE);
+            Ok(None)
+        }
+        Err(error) => bail!("what answers at --master {master} is not a raw benchmark: it {error}"),
     }
 }

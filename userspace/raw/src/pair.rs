@@ -174,7 +174,7 @@ impl<W: Wire> Pair<W> {
         let (mut sequence, deadline) = (0, Instant::now() + self.seat.peer_timeout * windows);
         let batch =
             if self.by_xdp { XDP_BATCH } else { GSO_SENDS * (GSO_BYTES / self.datagram).clamp(1, GSO_SEGMENTS) };
-        while !self.control.has_word()? {
+        while !self.control.has_word() {
             ensure!(Instant::now() < deadline, "the other rank never said stop; see its output");
             let start = Instant::now();
             while start.elapsed() < STOP_CHECK {

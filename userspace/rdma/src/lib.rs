@@ -17,7 +17,7 @@ use std::fmt;
 use std::str::FromStr;
 
 pub use error::RdmaError;
-pub use link::{Counters, Notice, Outgoing, Rdma};
+pub use link::{Notice, Outgoing, Rdma};
 pub use note::refusal;
 pub use registry::Registration;
 pub use survey::{Port, Wanted, find_port};
@@ -39,7 +39,6 @@ impl RdmaMode {
     /// its late writes can land in a buffer that was handed back.
     const ALL: [Self; 3] = [Self::Rc, Self::Ud, Self::Uc];
 
-    #[doc(hidden)]
     pub fn places(self) -> bool {
         self != Self::Ud
     }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use braid_counters::Stats;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use rustc_hash::FxHashMap;
 
@@ -50,15 +51,6 @@ pub struct Outgoing<'a> {
     pub target: Option<(u64, u32)>,
 }
 
-/// Totals since the link opened, in bytes.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Counters {
-    pub sent: u64,
-    pub received: u64,
-    /// The part of `received` that the NIC wrote where it belongs.
-    pub placed: u64,
-}
-
 /// Peers are numbered by the caller. After any call, it empties [`next_notice`](Self::next_notice).
 pub struct Rdma {
     sessions: FxHashMap<usize, Session>,
@@ -77,7 +69,7 @@ pub struct Rdma {
     best: RdmaMode,
     /// For sessions that connect from now on.
     pub dscp: u8,
-    counters: Counters,
+    counters: Stats,
 }
 
 impl Rdma {
@@ -110,7 +102,7 @@ impl Rdma {
             paths: paths.clamp(1, PATHS_MAX),
             best,
             dscp: 0,
-            counters: Counters::default(),
+            counters: Stats::default(),
         })
     }
 
@@ -133,7 +125,7 @@ impl Rdma {
         self.wakes.0.as_raw_fd()
     }
 
-    pub fn counters(&self) -> Counters {
+    pub fn counters(&self) -> Stats {
         self.counters
     }
 
@@ -256,7 +248,7 @@ impl Rdma {
                 None => Attached::Gather { from, _keys },
             }
         });
-        self.counters.sent += (device.stage(to, attached, write) + extra) as u64;
+        self.counters.rdma_bytes_sent += (device.stage(to, attached, write) + extra) as u64;
     }
 
     pub fn flush(&mut self) {
@@ -286,8 +278,8 @@ impl Rdma {
             Found::Datagram(datagram, placed) => match Probe::parse(datagram) {
                 Some(probe) => probes.push(probe),
                 None => {
-                    self.counters.received += (datagram.len() + placed.unwrap_or(0)) as u64;
-                    self.counters.placed += placed.unwrap_or(0) as u64;
+                    self.counters.rdma_bytes_received += (datagram.len() + placed.unwrap_or(0)) as u64;
+                    self.counters.rdma_bytes_placed += placed.unwrap_or(0) as u64;
                     each(datagram, placed);
                 }
             },

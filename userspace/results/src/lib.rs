@@ -3,7 +3,6 @@
 //! The harness writes them, and it and `braid bench compare` read them. This crate starts no process and opens no socket.
 
 mod read;
-pub mod units;
 
 use std::collections::BTreeMap;
 

@@ -6,7 +6,6 @@
 //!
 //! This crate knows nothing of the protocol, has no thread, and never blocks. Only processes of one user are connected.
 
-mod fork;
 mod incoming;
 mod memory;
 mod outgoing;

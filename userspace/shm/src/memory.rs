@@ -14,7 +14,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
 use nix::unistd::{SysconfVar, sysconf};
 
-use crate::fork::Owner;
+use braid_fork::Owner;
 
 /// Two cache lines, since processors fetch them in pairs.
 #[repr(C, align(128))]

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use slab::Slab;
 
-use crate::fork::Owner;
 use crate::incoming::Incoming;
 use crate::outgoing::Outgoing;
 use crate::ring::Corrupt;
 use crate::socket::Socket;
+use braid_fork::Owner;
 
 /// How often a busy caller looks for new and dead peers. One system call in this time costs well under 0.1%.
 const LOOK_EVERY: Duration = Duration::from_millis(1);

@@ -12,7 +12,7 @@ use nix::sys::socket::{
 };
 use nix::unistd::geteuid;
 
-use crate::fork::Owner;
+use braid_fork::Owner;
 
 /// Part of every name, so that builds whose rings differ do not find each other.
 const LAYOUT_VERSION: u32 = 1;

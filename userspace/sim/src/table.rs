@@ -76,15 +76,15 @@ fn details(workload: &WorkloadReport) -> String {
 /// Aligns the rows under their headings, and leaves out a column that has nothing in it.
 fn columns(rows: impl Iterator<Item = Row>) -> String {
     let rows: Vec<Row> = rows.collect();
-    let mut lines = vec![String::new(); rows.len() + 1];
-    for (column, &(heading, _)) in rows.first().into_iter().flatten().enumerate() {
-        let cells = || std::iter::once(heading).chain(rows.iter().map(|row| row[column].1.as_str()));
-        if cells().skip(1).any(|cell| cell != ABSENT) {
-            let width = cells().map(str::len).max().unwrap_or(0);
-            lines.iter_mut().zip(cells()).for_each(|(line, cell)| *line += &format!("  {cell:>width$}"));
-        }
-    }
-    lines.join("\n") + "\n"
+    let filled = |row: &Row| {
+        let has_figures = |column: &usize| rows.iter().any(|row| row[*column].1 != ABSENT);
+        (0..row.len())
+            .filter(has_figures)
+            .map(|column| (row[column].0.to_owned(), row[column].1.clone()))
+            .unzip::<_, _, Vec<String>, Vec<String>>()
+    };
+    let lines = rows.first().map(|first| filled(first).0).into_iter().chain(rows.iter().map(|row| filled(row).1));
+    braid_text::table(lines, 0..usize::MAX).iter().map(|line| format!("  {line}\n")).collect()
 }
 
 fn time(micros: Option<f64>) -> String {

@@ -1,20 +1,38 @@
-//! The text of a file that a person saved. Every reader of such files starts here, so all take the same ones.
+//! Text that people write and read. It knows no file's format, and nothing of the network.
 
-use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+mod decode;
+pub mod parse;
+pub mod show;
 
-/// The library takes its hint as a domain. This one's legacy encoding is Windows-1252, which extends Latin-1.
-const WESTERN: &[u8] = b"uk";
+use std::ops::Range;
 
-/// Decodes UTF-8, UTF-16 or Latin-1. Lines end in `\n`, and no-break spaces are plain ones.
-pub fn decode(bytes: &[u8]) -> String {
-    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
-    detector.feed(bytes, true);
-    let text = detector.guess(Some(WESTERN), Utf8Detection::Allow).decode(bytes).0;
-    // Files that were joined have a mark at each joint, and some programs pad a file with NUL or end it with Ctrl-Z.
-    let text = text.replace(['\u{feff}', '\0', '\u{1a}'], "");
-    let text = text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ");
-    // A file that was copied from a page may have its code fence.
-    text.split('\n').map(|line| if line.starts_with("```") { "" } else { line }).collect::<Vec<_>>().join("\n")
+use comfy_table::{CellAlignment, Table, presets};
+
+pub use self::decode::decode;
+
+/// `text` with `?` for each character that moves the cursor, starts an escape or turns the writing direction.
+pub fn printable(text: &str) -> String {
+    let misleads = |c: char| {
+        c.is_control() || matches!(c, '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    text.replace(misleads, "?")
+}
+
+/// One [`printable`] line for each row. The columns in `right` are aligned to the right.
+pub fn table(
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = impl AsRef<str>>>,
+    right: Range<usize>,
+) -> Vec<String> {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING);
+    table.add_rows(rows.into_iter().map(|row| row.into_iter().map(|cell| printable(cell.as_ref()))));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+        if right.contains(&column.index) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.lines().map(|line| line.trim_end().into()).collect()
 }
 
 #[cfg(test)]
@@ -22,22 +40,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn marks_and_line_ends_make_no_difference() {
-        let saved = "\u{feff}1\u{a0}\u{b5}s\r\n\u{feff}b\rc\n\u{1a}";
-        let utf16 = |unit: fn(u16) -> [u8; 2]| saved.encode_utf16().flat_map(unit).collect();
-        for bytes in [Vec::from(saved), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
-            assert_eq!(decode(&bytes), "1 \u{b5}s\nb\nc\n");
-        }
+    fn escapes_and_line_breaks_are_not_printed() {
+        assert_eq!(printable("a\x1b[2J\r\n\u{9b}\u{202e}é"), "a?[2J????é");
     }
 
     #[test]
-    fn latin_1_and_utf_16_without_a_mark_keep_their_letters() {
-        for text in ["delay = \"5\u{b5}s\"", "caf\u{e9},4", "name = \"M\u{fc}ller-\u{c5}ngstr\u{f6}m\"", "ni\u{f1}o"] {
-            let latin_1 = text.chars().map(|letter| letter as u8).collect();
-            let utf16 = |unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect::<Vec<_>>();
-            for bytes in [latin_1, utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
-                assert_eq!(decode(&bytes), text);
-            }
-        }
+    fn a_row_is_one_line_and_columns_allow_for_wide_letters() {
+        assert_eq!(table([["job", "GPUs", ""], ["模型", "8", "a\nb"]], 1..2), ["job   GPUs", "模型     8  a?b"]);
     }
 }

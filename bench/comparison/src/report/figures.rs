@@ -1,33 +1,34 @@
 //! Which plots a run gives.
 
-use braid_results::units::{digits, rate, time};
 use braid_results::{Network, Run, Series, Spread};
+use braid_text::show::{digits, rate, time};
+use plotters::style::RGBColor;
 
-use super::plot::{self, Axis, HEIGHT, INK, Style, Trace, WIDTH};
+use super::plot::{INK, Plot, Shape, Style, Trace, image};
 use super::tables::{PEERS, groups};
 
 /// braid is in blues and greens, the peers in warm colours, and a limit is dashed in its link's colour.
-const STYLES: [(&str, &str, &str); 15] = [
-    ("braid-auto", "braid", "#2f7de1"),
-    ("braid-attached", "braid, attached", "#7a6ff0"),
-    ("braid-xdp", "braid xdp", "#14a0b4"),
-    ("braid-zero-copy", "braid zero-copy", "#1b4f9c"),
-    ("braid-udp", "braid udp", "#2e9e5b"),
-    ("braid-tcp", "braid tcp", "#0f8b8d"),
-    ("braid-rdma", "braid rdma", "#7fb800"),
-    ("braid-torch", "braid in torch", "#6b8aa8"),
-    ("tcp", "best TCP", "#d9730d"),
-    ("mpi", "Open MPI", "#dd4455"),
-    ("gloo", "Gloo", "#a661d9"),
-    ("nccl", "NCCL sockets", "#8a8f1c"),
-    ("raw-xdp", "raw AF_XDP", "#14a0b4"),
-    ("raw-udp", "raw UDP", "#2e9e5b"),
+const STYLES: [(&str, &str, RGBColor); 15] = [
+    ("braid-auto", "braid", RGBColor(0x2f, 0x7d, 0xe1)),
+    ("braid-attached", "braid, attached", RGBColor(0x7a, 0x6f, 0xf0)),
+    ("braid-xdp", "braid xdp", RGBColor(0x14, 0xa0, 0xb4)),
+    ("braid-zero-copy", "braid zero-copy", RGBColor(0x1b, 0x4f, 0x9c)),
+    ("braid-udp", "braid udp", RGBColor(0x2e, 0x9e, 0x5b)),
+    ("braid-tcp", "braid tcp", RGBColor(0x0f, 0x8b, 0x8d)),
+    ("braid-rdma", "braid rdma", RGBColor(0x7f, 0xb8, 0x00)),
+    ("braid-torch", "braid in torch", RGBColor(0x6b, 0x8a, 0xa8)),
+    ("tcp", "best TCP", RGBColor(0xd9, 0x73, 0x0d)),
+    ("mpi", "Open MPI", RGBColor(0xdd, 0x44, 0x55)),
+    ("gloo", "Gloo", RGBColor(0xa6, 0x61, 0xd9)),
+    ("nccl", "NCCL sockets", RGBColor(0x8a, 0x8f, 0x1c)),
+    ("raw-xdp", "raw AF_XDP", RGBColor(0x14, 0xa0, 0xb4)),
+    ("raw-udp", "raw UDP", RGBColor(0x2e, 0x9e, 0x5b)),
     ("memcpy", "memcpy", INK),
 ];
 
 /// A trace for each contender that has points.
 fn traces(points: impl Fn(&str) -> Vec<(u64, Spread)>) -> Vec<Trace> {
-    let trace = |(name, label, colour): (&str, &str, &'static str)| {
+    let trace = |(name, label, colour): (&str, &str, RGBColor)| {
         let style = Style { colour, is_limit: name.starts_with("raw-") || name == "memcpy" };
         Trace { label: label.into(), style, points: points(name) }
     };
@@ -45,7 +46,7 @@ fn brief(text: String) -> String {
 }
 
 /// How many times as fast as each peer braid's all-reduce is. Torch's backends are set against braid's own.
-fn speed_up(title: &str, group: &[&Series]) -> Option<String> {
+fn speed_up(title: String, group: &[&Series]) -> Option<Plot> {
     let ratios = |peer: &str| {
         let own = if matches!(peer, "gloo" | "nccl") { "braid-torch" } else { "braid-auto" };
         let ratio = |theirs: &&Series| {
@@ -63,12 +64,12 @@ fn speed_up(title: &str, group: &[&Series]) -> Option<String> {
         let both = if ["Gloo", "NCCL sockets"].contains(&trace.label.as_str()) { ", in torch" } else { "" };
         trace.label = format!("to {}{both}", trace.label);
     }
-    let axis = Axis::logarithmic(&traces, Some(0.9), |ratio| brief(digits(ratio)) + "×");
-    (!traces.is_empty()).then(|| plot::lines(title, &axis, &traces, Some(1.0)))
+    let (shape, label) = (Shape::LogLines { rules_one: true }, |ratio| brief(digits(ratio)) + "×");
+    (!traces.is_empty()).then_some(Plot { title, shape, traces, label })
 }
 
 /// One stream under each of the fabric's conditions, at the largest size that ran.
-fn goodput(run: &Run, is_shown: fn(&str) -> bool) -> Option<String> {
+fn goodput(run: &Run, is_shown: fn(&str) -> bool) -> Option<Plot> {
     let mut streams = groups(run, &run.best());
     streams.retain(|(network, op, _)| network.capacity_mbit.is_some() && *op == "stream");
     let megabits =
@@ -95,8 +96,8 @@ fn goodput(run: &Run, is_shown: fn(&str) -> bool) -> Option<String> {
         _ => network.description.rsplit(": ").next().unwrap_or_default().to_owned(),
     };
     let labels: Vec<String> = streams.iter().map(|(network, ..)| condition(network)).collect();
-    let axis = Axis::linear(&traces, |mbit| format!("{mbit:.0}"));
-    Some(plot::bars("One stream over four paths: goodput, Mb/s", &axis, &labels, &traces))
+    let title = "One stream over four paths: goodput, Mb/s".into();
+    Some(Plot { title, shape: Shape::Bars(labels), traces, label: |mbit| format!("{mbit:.0}") })
 }
 
 /// The page's plots, under their headings.
@@ -105,33 +106,24 @@ pub fn all(run: &Run) -> Vec<(String, Vec<String>)> {
     for network in run.networks.iter().filter(|network| network.capacity_mbit.is_none()) {
         let mut plots = Vec::new();
         for (_, op, group) in groups.iter().filter(|(of, ..)| of.name == network.name) {
-            let mut add = |title: String, body: Option<String>| {
-                plots.extend(body.map(|body| plot::image(WIDTH, HEIGHT, &title, &body)))
-            };
+            let logarithmic = || Shape::LogLines { rules_one: false };
             if *op != "stream" {
                 let (title, traces) = (format!("{op}: latency (lower is better)"), by_size(group, Series::time_us));
-                let axis = Axis::logarithmic(&traces, None, |micros| brief(time(micros)));
-                add(title.clone(), Some(plot::lines(&title, &axis, &traces, None)));
+                plots.push(Plot { title, shape: logarithmic(), traces, label: |micros| brief(time(micros)) });
             }
             if *op != "pingpong" {
                 let (title, traces) = (format!("{op}: bandwidth (higher is better)"), by_size(group, Series::gbit));
-                let label = |gbit| brief(rate(gbit));
                 // memcpy would flatten the others.
-                let axis = if *op == "stream" {
-                    Axis::logarithmic(&traces, None, label)
-                } else {
-                    Axis::linear(&traces, label)
-                };
-                add(title.clone(), Some(plot::lines(&title, &axis, &traces, None)));
+                let shape = if *op == "stream" { logarithmic() } else { Shape::Lines };
+                plots.push(Plot { title, shape, traces, label: |gbit| brief(rate(gbit)) });
             }
             if matches!(*op, "allreduce" | "alltoall") {
-                let title = format!("{op}: braid's speed-up (above 1× it wins)");
-                add(title.clone(), speed_up(&title, group));
+                plots.extend(speed_up(format!("{op}: braid's speed-up (above 1× it wins)"), group));
             }
         }
-        sections.push((network.description.clone(), plots));
+        sections.push((network.description.clone(), plots.into_iter().map(|plot| image(&[plot], "")).collect()));
     }
-    let faults = goodput(run, |_| true).map(|body| plot::image(WIDTH, HEIGHT, "Goodput under faults", &body));
+    let faults = goodput(run, |_| true).map(|plot| image(&[plot], ""));
     sections.extend(faults.map(|plot| ("The fabric, under faults".into(), vec![plot])));
     sections
 }
@@ -142,17 +134,13 @@ pub fn headline(run: &Run) -> Option<String> {
     let all_reduce = groups.iter().find(|(network, op, _)| network.capacity_mbit.is_none() && *op == "allreduce");
     let speed = all_reduce.and_then(|(network, _, group)| {
         let place = network.mtu.map_or(format!("{} ranks", group[0].world), |mtu| format!("one cable, MTU {mtu}"));
-        speed_up(&format!("All-reduce, {place}: braid's speed-up"), group)
+        speed_up(format!("All-reduce, {place}: braid's speed-up"), group)
     });
-    let panels: Vec<String> =
+    let panels: Vec<Plot> =
         [speed, goodput(run, |name| ["braid-auto", "tcp"].contains(&name))].into_iter().flatten().collect();
-    let placed = |(index, panel): (u32, &String)| {
-        format!(r#"<g transform="translate({})">{panel}</g>"#, f64::from(index) * WIDTH)
-    };
-    let body: String = (0..).zip(&panels).map(placed).collect();
+
     let site =
         if run.networks.iter().any(|network| network.mtu.is_some()) { "Network namespaces on" } else { "Hosts with" };
     let note = run.machines.first().map(|it| format!("{site} {} cores of {}. Medians and ranges.", it.cores, it.cpu));
-    let body = body + &plot::text(12.0, HEIGHT - 8.0, "start", &note.unwrap_or_default());
-    (!panels.is_empty()).then(|| plot::image(WIDTH * panels.len() as f64, HEIGHT, "braid beside its peers", &body))
+    (!panels.is_empty()).then(|| image(&panels, &note.unwrap_or_default()))
 }

@@ -5,18 +5,14 @@ mod page;
 mod plot;
 mod tables;
 
-use braid_results::{Absence, Machine, Run, units};
+use braid_results::{Absence, Machine, Run};
+use braid_text::printable;
 
 pub use self::figures::headline;
 pub use self::page::page;
 use self::tables::Table;
 
-/// `text` without what would move a terminal's cursor or turn its writing direction.
-pub fn printable(text: &str) -> String {
-    text.replace(|c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'), "?")
-}
-
-/// Safe between tags and in a quoted attribute, of HTML and of SVG.
+/// Safe between tags and in a quoted attribute.
 fn escape(text: &str) -> String {
     printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
@@ -43,9 +39,7 @@ fn circumstances(run: &Run) -> Vec<String> {
 pub fn text(run: &Run) -> String {
     let lines = |lines: Vec<String>| lines.iter().map(|line| printable(line) + "\n").collect::<String>();
     let table = |table: &Table| {
-        let rows: Vec<Vec<String>> =
-            table.rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
-        format!("\n== {}\n{}", printable(&table.title), units::columns(&rows, table.numbers.clone()))
+        format!("\n== {}\n{}", printable(&table.title), lines(braid_text::table(&table.rows, table.numbers.clone())))
     };
     let mut text = lines(circumstances(run));
     text.extend(tables::results(run).iter().map(table));

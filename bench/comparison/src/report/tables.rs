@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use braid_results::units::{digits, rate, size, time};
 use braid_results::{Network, Run, Series, Spread};
+use braid_text::show::{digits, rate, size, time};
 
 use crate::plan::HOSTS;
 use crate::targets::{self, Level, Verdict, wire_limit_us};

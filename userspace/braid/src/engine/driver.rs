@@ -19,7 +19,7 @@ use super::sleeper::Sleeper;
 use super::spin::Spin;
 use super::standby::Standby;
 use super::{Engine, Submission, Task};
-use crate::transfer::SpareSlots;
+use crate::completion::SpareSlots;
 use crate::{Error, Result};
 
 /// A caller that left a wait this recently is probably about to begin the next.

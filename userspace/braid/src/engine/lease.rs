@@ -1,12 +1,12 @@
 //! The NIC's access to one operation's memory.
 
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use braid_rdma::Registration;
 
 use crate::Region;
-use crate::direct::DeviceMemory;
 
 pub(crate) struct Lease {
     pub(super) keys: Registration,
@@ -28,4 +28,24 @@ impl Lease {
     pub(crate) fn of_device(keys: Registration, memory: Arc<dyn DeviceMemory>, part: Range<usize>) -> Self {
         Self { keys, address: memory.addresses().start + part.start as u64, memory: Leased::Device(memory, part) }
     }
+}
+
+/// Memory that the CPU cannot address. It stays allocated for as long as this lives.
+///
+/// # Safety
+/// The NIC reads and writes [`addresses`](Self::addresses), so they must be this memory's and nothing else's.
+#[allow(unsafe_code)]
+pub unsafe trait DeviceMemory: Send + Sync + 'static {
+    /// Its addresses, as the NIC knows them.
+    fn addresses(&self) -> Range<u64>;
+
+    /// Its dma-buf, and the offset of its first byte there, if it has one.
+    fn dmabuf(&self) -> Option<(BorrowedFd<'_>, u64)>;
+
+    /// Copies out, and returns when done. The engine calls this for each packet that the NIC cannot move: a small
+    /// message, a tail probe, or the rest of a transfer after RDMA has failed. An error stops the endpoint.
+    fn read(&self, offset: usize, into: &mut [u8]) -> std::result::Result<(), String>;
+
+    /// The mirror image of [`read`](Self::read).
+    fn write(&self, offset: usize, bytes: &[u8]) -> std::result::Result<(), String>;
 }

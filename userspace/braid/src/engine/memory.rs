@@ -9,9 +9,9 @@ use slab::Slab;
 
 use super::lease::{Lease, Leased};
 use super::prefetch::prefetch;
-use super::shards::{Assembly, Claim};
-use crate::direct::DeviceMemory;
-use crate::transfer::Slot;
+
+use crate::completion::Slot;
+use crate::engine::DeviceMemory;
 use crate::{Error, Region, Result};
 
 /// The processor finds a longer run by itself.
@@ -43,14 +43,20 @@ pub(crate) struct Operation {
     pub region: Region,
     pub action: Action,
     pub lease: Option<Box<Lease>>,
-    pub claim: Option<Box<Claim>>,
+    /// Its part of the shards' loads, which is given back when dropped.
+    pub claim: Option<Box<dyn Send + Sync>>,
     pub owner: Owner,
 }
 
 /// Who gets an operation's region and outcome.
 pub(crate) enum Owner {
     Transfer(Arc<Slot>),
-    Range(Arc<Assembly>),
+    Range(Arc<dyn Gather>),
+}
+
+/// Joins the ranges of a divided message again.
+pub(crate) trait Gather: Send + Sync {
+    fn finish(&self, range: Region, result: Result<usize>);
 }
 
 impl Operation {

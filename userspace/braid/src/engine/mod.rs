@@ -6,7 +6,6 @@
 mod affinity;
 mod batch;
 mod clock;
-mod crew;
 mod driver;
 mod handover;
 mod lease;
@@ -17,6 +16,7 @@ mod prefetch;
 mod presence;
 mod queue;
 mod report;
+mod runtime;
 mod seal;
 mod shards;
 mod sleeper;
@@ -30,16 +30,16 @@ use std::time::{Duration, Instant};
 
 use braid_proto::{Address, ConnectionId, Stream};
 use braid_rdma::{RdmaError, Registration};
-pub(crate) use crew::Crew;
 pub(crate) use driver::Driver;
+pub use lease::DeviceMemory;
 pub(crate) use lease::Lease;
 pub(crate) use memory::{Action, Combine, Operation, Owner};
-pub(crate) use state::Task;
+pub(crate) use runtime::Runtime;
+pub(crate) use shards::Task;
 
 use self::links::{Batch, Links, PlacementLink, is_chunk};
 use self::shards::Order;
-use self::state::{Errand, State};
-use crate::direct::DeviceMemory;
+use self::state::{Deferred, State};
 use crate::{Error, Result};
 
 /// A batch of at least one full packet says what bulk costs to send; an acknowledgement or a small message does not.
@@ -107,18 +107,18 @@ impl Engine {
     #[inline]
     fn settle(&mut self) {
         self.state.apply_events(&[]);
-        while let Some(errand) = self.state.errands.pop_front() {
-            self.run_errand(errand);
+        while let Some(work) = self.state.deferred.pop_front() {
+            self.run_deferred(work);
             self.state.apply_events(&[]);
         }
     }
 
-    fn run_errand(&mut self, errand: Errand) {
-        match errand {
-            Errand::Tell(event) => {
+    fn run_deferred(&mut self, work: Deferred) {
+        match work {
+            Deferred::Tell(event) => {
                 _ = self.links.iter_mut().try_fold(event, |it, link| link.on_event(&mut self.state, it))
             }
-            Errand::Finish(op, result) => {
+            Deferred::Finish(op, result) => {
                 let mut lease = self.state.memory.take_lease(op);
                 self.placements().for_each(|link| link.end_lease(&mut lease, result.is_err()));
                 drop(lease);

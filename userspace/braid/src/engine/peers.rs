@@ -4,12 +4,28 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
-use braid_proto::{Address, ConnectionId, Failure};
+use braid_proto::{Address, ConnectionId, Failure, Instant};
 
 use super::shards::Bonding;
-use super::state::Silence;
-use crate::endpoint::UNNAMED_PEER;
+
 use crate::{Error, PeerFailure, Presence, Result};
+
+pub(super) const UNNAMED_PEER: &str = "the peer";
+
+/// One spell in which a peer owes an answer.
+pub(super) struct Silence {
+    /// When the peer was last known to owe it. The spell's start would not do to name it: a pause of this host moves that.
+    pub checked: Instant,
+    pub presence: Presence,
+    pub presence_since: Instant,
+    pub has_warned: bool,
+}
+
+impl Silence {
+    pub fn new(since: Instant) -> Self {
+        Self { checked: since, presence: Presence::Unknown, presence_since: since, has_warned: false }
+    }
+}
 
 pub(crate) struct Peer {
     address: Address,

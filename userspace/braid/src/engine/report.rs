@@ -1,9 +1,10 @@
 //! An engine, as statistics.
 
+use braid_observe::stats;
 use braid_proto::{Bond, ConnectionId};
 
 use super::Engine;
-use crate::{LinkKind, PathStats, PeerStats, Stats};
+use crate::{PeerStats, Stats};
 
 /// Peers described under one hold of the lock: about 20 µs of copying.
 const PEERS_AT_ONCE: usize = 8;
@@ -11,13 +12,8 @@ const PEERS_AT_ONCE: usize = 8;
 impl Engine {
     /// Adds this engine's counters.
     pub(super) fn count(&self, stats: &mut Stats) {
-        let protocol = self.state.transport.stats();
-        stats.bytes_sent += protocol.bytes_sent;
-        stats.bytes_retransmitted += protocol.bytes_retransmitted;
-        stats.packets_sent += protocol.packets_sent;
-        stats.packets_received += protocol.packets_received;
-        stats.packets_corrupt += self.state.corrupt;
-        stats.packets_stray += protocol.packets_discarded;
+        *stats += self.state.transport.stats();
+        *stats += self.state.stats;
         self.links.iter().for_each(|link| link.count(stats));
     }
 
@@ -28,22 +24,7 @@ impl Engine {
 
     fn describe(&self, id: ConnectionId) -> (Option<Bond>, PeerStats) {
         let (peers, report) = (&self.state.peers, self.state.transport.report(id));
-        let mut peer = PeerStats {
-            name: peers.name_of(id).into(),
-            address: *peers.address(id),
-            state: report.state,
-            failure: peers.failure(id),
-            link: LinkKind::Udp,
-            bytes_sent: report.bytes_sent,
-            bytes_received: report.bytes_received,
-            bytes_lost: report.bytes_lost,
-            rtt: report.rtt,
-            min_rtt: report.min_rtt,
-            datagram: report.datagram,
-            in_flight: report.in_flight,
-            backlog: report.backlog,
-            paths: report.paths.iter().map(PathStats::of).collect(),
-        };
+        let mut peer = stats::peer(peers.name_of(id).into(), *peers.address(id), peers.failure(id), &report);
         self.links.iter().rev().for_each(|link| link.describe(&self.state, id, &report, &mut peer));
         (report.bond, peer)
     }

@@ -48,18 +48,3 @@ fn the_class_comes_from_the_settings_then_the_connection_then_the_endpoint() {
     left.set_class(Class::Background);
     assert_eq!((last_class(), left.class()), (Some(Class::Background), Class::Background));
 }
-
-#[test]
-fn a_set_of_source_ports_names_the_paths_that_the_statistics_show() {
-    let (left, right) = (endpoint(), endpoint());
-    assert!(!left.restrict_paths(&right.address(), Some(&[])));
-    let (there, back) = channels(&left, &right);
-    let port = left.peers()[0].paths[5].port;
-    assert!(left.restrict_paths(&right.address(), Some(&[port])));
-    pass(&there, &back);
-    // A pause of either end may quarantine the path for a moment, but it takes the first chunk.
-    let paths = &left.peers()[0].paths;
-    let elsewhere: u64 = paths.iter().filter(|path| path.port != port).map(|path| path.bytes_sent).sum();
-    assert!(paths[5].bytes_sent > 0 && (elsewhere == 0 || left.stats().bytes_retransmitted > 0), "{paths:?}");
-    assert!(left.traffic().sent[0].1 >= 300_000);
-}

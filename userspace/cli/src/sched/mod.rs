@@ -1,10 +1,10 @@
 //! `braid sched`: scheduling between jobs.
 
-mod levels;
 mod output;
 mod plan;
 mod serve;
 mod simulate;
+mod status;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,7 +19,7 @@ enum Command {
     /// Schedule the running jobs that name this address in BRAID_SCHEDULER
     Serve(serve::Args),
     /// Show the present plan of a running scheduler
-    Status(serve::status::Args),
+    Status(status::Args),
     /// Replay a trace of jobs under each scheduler, and compare them
     Simulate(simulate::Args),
 }
@@ -31,7 +31,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     match &args.command {
         Command::Plan(args) => plan::run(args),
         Command::Serve(args) => serve::run(args),
-        Command::Status(args) => serve::status::run(args),
+        Command::Status(args) => status::run(args),
         Command::Simulate(args) => simulate::run(args),
     }
 }

@@ -1,12 +1,12 @@
 //! What the scheduling subcommands print alike.
 
 use anyhow::Context;
-use braid::observe::printable;
 use braid_sched::Origin;
+use braid_text::printable;
 use serde::Serialize;
 
-use crate::figures::count;
 use crate::process;
+use braid_text::show::count;
 
 #[derive(Serialize)]
 struct Versioned<T> {
@@ -44,23 +44,7 @@ pub fn origin(origin: &Origin) -> Vec<String> {
     lines
 }
 
-/// The last column holds jobs' names, whose width on a terminal is not known, so it is not padded.
+/// The first column and the last hold names, and the rest figures.
 pub fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Vec<String> {
-    let rows: Vec<_> = std::iter::once(headings.map(String::from)).chain(rows).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    let cell = |(column, (text, &width)): (usize, (&String, &usize))| match column {
-        0 => format!("{text:<width$}"),
-        _ if column == N - 1 => format!("  {text}"),
-        _ => format!("  {text:>width$}"),
-    };
-    rows.iter().map(|row| row.iter().zip(&widths).enumerate().map(cell).collect()).collect()
-}
-
-pub fn percent(share: f64) -> String {
-    format!("{:.1}%", 100.0 * share)
-}
-
-/// With its sign, and never as -0.0%.
-pub fn change(share: f64) -> String {
-    format!("{:+.1}%", (1000.0 * share).round() / 10.0 + 0.0)
+    braid_text::table(std::iter::once(headings.map(String::from)).chain(rows), 1..N - 1)
 }

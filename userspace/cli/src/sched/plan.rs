@@ -3,14 +3,15 @@
 use std::path::PathBuf;
 
 use braid::Class;
-use braid::sched::message::Priority;
 use braid_sched::{JobPlan, LEVELS_MAX, Options, PlanReport, Routing, Trace, Utilisations};
+use braid_sched_client::message::Priority;
 use clap::builder::BoolishValueParser;
 use clap::value_parser;
 
-use super::levels::{CLASSES, class_of};
-use super::output::{self, change, percent};
-use crate::figures::count;
+use super::output;
+use braid_sched_server::{CLASSES, class_of};
+use braid_text::show::count;
+use braid_text::show::{change, percent};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -7,8 +7,9 @@ use braid_sched::{Generator, Replay, ReplayOptions, Scheduler, Score, Trace};
 use clap::value_parser;
 use indicatif::ProgressBar;
 
-use super::output::{self, change, percent};
+use super::output;
 use super::plan::Common;
+use braid_text::show::{change, percent};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -9,13 +9,15 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use braid::{Class, Config, Group, Rank};
+use braid_config::ConfigExt;
+use braid_rendezvous::MembershipExt;
 use braid_stage::{Progress, Summary, broadcast};
 use clap::builder::BoolishValueParser;
 use indicatif::HumanBytes;
 use serde::Serialize;
 
-use crate::figures::count;
 use crate::settings::Settings;
+use braid_text::show::count;
 
 #[derive(clap::Args)]
 #[command(
@@ -64,12 +66,9 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn copy(args: &Args, config: &Config, destination: &Path, give_way: fn()) -> Result<()> {
-    let mut membership = args.settings.membership()?;
-    if config.job.is_none() && membership.run.is_none() {
-        // Nothing else tells apart two copies that one user starts by hand at one master.
-        let source: PathBuf = args.source.components().filter(|part| *part != Component::CurDir).collect();
-        membership.run = Some(format!("staging {source:?}"));
-    }
+    // Nothing else tells apart two copies that one user starts by hand at one master.
+    let source: PathBuf = args.source.components().filter(|part| *part != Component::CurDir).collect();
+    let membership = args.settings.membership()?.or_run(config, format!("staging {source:?}"));
     // A write past `ulimit -f` is then an error that the other ranks can be told, and not a silent death.
     signal_hook::flag::register(libc::SIGXFSZ, Arc::default()).context("cannot handle SIGXFSZ")?;
     let group = Group::join(&membership, config)?;

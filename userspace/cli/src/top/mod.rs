@@ -1,6 +1,5 @@
 //! `braid top`: the peers and paths of this host's braid processes, live.
 
-mod frame;
 mod screen;
 mod table;
 
@@ -11,18 +10,21 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use braid::observe::Survey;
+use braid_observe::Survey;
+use braid_observe::rates::Frames;
 use clap::builder::BoolishValueParser;
 use signal_hook::consts::SIGTERM;
 
-use self::frame::Frames;
+use self::table::Detail;
 
 /// A process that runs at all answers in milliseconds; a stopped one holds up each refresh for this long.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
-#[command(after_help = "Keys: q quits, p shows or hides all paths; arrows, j, k, space and b scroll.\n\
-                        Without a terminal it prints once, unless --count says otherwise.")]
+#[command(
+    after_help = "Keys: q quits, p shows or hides all paths, and c the counters; arrows, j, k, space and b scroll.\n\
+                        Without a terminal it prints once, unless --count says otherwise."
+)]
 pub struct Args {
     /// Only these processes [default: all of this user's, or everyone's for root]
     #[arg(long, env = "BRAID_PID", value_name = "LIST", value_delimiter = ',')]
@@ -33,6 +35,9 @@ pub struct Args {
     /// List every path that was tried, and not only each peer's busiest and worst
     #[arg(long, env = "BRAID_TOP_ALL_PATHS", value_parser = BoolishValueParser::new())]
     all_paths: bool,
+    /// List each endpoint's counters too
+    #[arg(long, env = "BRAID_TOP_COUNTERS", value_parser = BoolishValueParser::new())]
+    counters: bool,
     /// Time between refreshes, over which rates are taken
     #[arg(long, env = "BRAID_TOP_INTERVAL", value_name = "SECONDS", default_value = "1", value_parser = parse_interval)]
     interval: Duration,
@@ -50,9 +55,14 @@ pub struct Args {
     prometheus: Option<SocketAddr>,
 }
 
-fn parse_interval(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.05..=3600.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.05 to 3600")
+impl Args {
+    fn detail(&self) -> Detail {
+        Detail { all_paths: self.all_paths, counters: self.counters }
+    }
+}
+
+fn parse_interval(text: &str) -> Result<Duration, String> {
+    braid_text::parse::seconds(text, 0.05..=3600.0)
 }
 
 fn parse_peer(text: &str) -> Result<String, &'static str> {
@@ -60,23 +70,15 @@ fn parse_peer(text: &str) -> Result<String, &'static str> {
     is_sound.then(|| text.into()).ok_or("expected a rank, a name or an address")
 }
 
-/// The survey of `pids`, which must exist.
-pub fn survey(pids: &[u32], patience: Duration) -> Result<Survey> {
-    for pid in pids {
-        ensure!(std::fs::exists(format!("/proc/{pid}"))?, "there is no process {pid}; check --pid");
-    }
-    Ok(Survey { pids: pids.to_vec(), patience })
-}
-
 pub fn run(args: &Args) -> Result<()> {
-    let survey = survey(&args.pid, PATIENCE)?;
+    let survey = Survey::new(&args.pid, PATIENCE)?;
     if let Some(address) = args.prometheus {
         return serve(address, &survey);
     }
     let frames = Frames::start(survey, args.peer.clone());
     let is_watched = io::stdout().is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb");
     let outcome = match args.once.then_some(1).or(args.count) {
-        None if is_watched && !args.json => screen::show(frames, args.interval, args.all_paths),
+        None if is_watched && !args.json => screen::show(frames, args.interval, args.detail()),
         count => print(frames, args, count.unwrap_or(u64::from(!is_watched))),
     };
     match outcome {
@@ -90,10 +92,10 @@ fn print(mut frames: Frames, args: &Args, count: u64) -> io::Result<()> {
         if count != 1 || frames.has_endpoints() {
             sleep(args.interval);
         }
-        let frame = frames.next();
+        let frame = frames.refresh();
         let text = match args.json {
             true => serde_json::to_string(&frame)?,
-            false => table::lines(&frame, args.all_paths).join("\n"),
+            false => table::lines(&frame, args.detail()).join("\n"),
         };
         writeln!(io::stdout(), "{}{text}", if number > 0 && !args.json { "\n" } else { "" })?;
     }
@@ -107,10 +109,5 @@ fn serve(address: SocketAddr, survey: &Survey) -> Result<()> {
     signal_hook::flag::register_conditional_shutdown(SIGTERM, 0, Arc::new(true.into()))
         .context("cannot handle signals")?;
     tracing::info!("metrics at http://{}/metrics", listener.local_addr()?);
-    let gather = || {
-        let replies = survey.statuses();
-        let silent = replies.iter().filter(|reply| reply.answer.is_err()).count();
-        (replies.into_iter().filter_map(|reply| reply.answer.ok()).collect(), silent)
-    };
-    match braid::observe::serve_metrics(listener, gather).context("cannot wait for scrapes")? {}
+    match braid_observe::serve_metrics(listener, survey).context("cannot wait for scrapes")? {}
 }

@@ -1,22 +1,29 @@
 //! A frame as lines of text.
 
-use braid::observe::printable;
-use braid::observe::status::PathState;
+use braid_counters::COUNTERS;
+use braid_observe::rates::{EndpointRow, Frame, PathRow, PeerRow};
+use braid_observe::status::PathState;
+use braid_text::printable;
 
-use super::frame::{EndpointRow, Frame, PathRow, PeerRow};
-use crate::figures::{bytes, rate, time};
+use braid_text::show::{bytes, percent, rate, time};
 
 /// Of a peer's hundreds of paths, this many of the busiest and of the worst are listed unasked.
 const NOTABLE: usize = 2;
+/// Characters of a peer's name, so that the figures fit the screen.
+const NAME_MAX: usize = 14;
 
-fn row([name, state, send, receive, rtt, loss, rest]: [&str; 7]) -> String {
-    format!("  {name:<14.14} {state:<11} {send:>9} {receive:>9} {rtt:>7} {loss:>6}  {rest}").trim_end().into()
+#[derive(Clone, Copy)]
+pub struct Detail {
+    pub all_paths: bool,
+    pub counters: bool,
 }
 
+type Row = [String; 7];
+
 /// Nothing that a process said can move the cursor.
-pub fn lines(frame: &Frame, all_paths: bool) -> Vec<String> {
+pub fn lines(frame: &Frame, detail: Detail) -> Vec<String> {
     let silent = frame.silent.iter().map(|silent| vec![format!("pid {}: {}", silent.pid, silent.error)]);
-    let blocks: Vec<_> = silent.chain(frame.endpoints.iter().map(|endpoint| block(endpoint, all_paths))).collect();
+    let blocks: Vec<_> = silent.chain(frame.endpoints.iter().map(|endpoint| block(endpoint, detail))).collect();
     if blocks.is_empty() {
         let hint = match nix::unistd::geteuid().is_root() {
             true => "",
@@ -27,7 +34,7 @@ pub fn lines(frame: &Frame, all_paths: bool) -> Vec<String> {
     blocks.join(&String::new()).iter().map(|line| printable(line)).collect()
 }
 
-fn block(endpoint: &EndpointRow, all_paths: bool) -> Vec<String> {
+fn block(endpoint: &EndpointRow, detail: Detail) -> Vec<String> {
     let (own, operations) = (&endpoint.identity, &endpoint.operations);
     let rank = own.rank.zip(own.world).map(|(rank, world)| format!("rank {rank} of {world}, ")).unwrap_or_default();
     let up = time(endpoint.uptime_us as f64);
@@ -41,34 +48,36 @@ fn block(endpoint: &EndpointRow, all_paths: bool) -> Vec<String> {
         let (begun, pace, failed) = (operations.begun, endpoint.operations_per_s, operations.failed);
         lines.push(format!("  {begun} operations, {pace:.1}/s, {failed} failed{}", running.unwrap_or_default()));
     }
-    lines.push(match endpoint.peers.is_empty() {
-        true => "  no peers".into(),
-        false => row(["PEER / PATH", "STATE", "SEND", "RECEIVE", "RTT", "LOSS", "ADDRESS, LINK, PATHS"]),
-    });
+    let mut rows =
+        vec![["PEER / PATH", "STATE", "SEND", "RECEIVE", "RTT", "LOSS", "ADDRESS, LINK, PATHS"].map(String::from)];
     for peer in &endpoint.peers {
-        lines.push(peer_row(peer));
-        let paths = if all_paths { peer.paths.iter().collect() } else { notable(&peer.paths) };
-        lines.extend(paths.into_iter().map(path_row));
+        rows.push(peer_row(peer));
+        let paths = if detail.all_paths { peer.paths.iter().collect() } else { notable(&peer.paths) };
+        rows.extend(paths.into_iter().map(path_row));
     }
+    let peers = if endpoint.peers.is_empty() { vec!["no peers".into()] } else { braid_text::table(rows, 2..6) };
+    let counters =
+        COUNTERS.iter().filter(|_| detail.counters).map(|it| [it.name.into(), (it.get)(&endpoint.totals).to_string()]);
+    lines.extend(peers.iter().chain(&braid_text::table(counters, 1..2)).map(|line| format!("  {line}")));
     lines
 }
 
-fn peer_row(PeerRow { peer, rates, receive_gbit, .. }: &PeerRow) -> String {
+fn peer_row(PeerRow { peer, rates, receive_gbit, .. }: &PeerRow) -> Row {
     let n = peer.path_counts;
     let counts = [(n.usable, "usable"), (n.quarantined, "quarantined"), (n.misses_xdp, "miss XDP")];
     let counts = counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!(", {count} {state}"));
     let rest = format!("{}, {}{}", peer.address, peer.link, counts.collect::<String>());
     let rtt = if peer.rtt_us == 0 { "-".into() } else { time(peer.rtt_us as f64) };
-    let loss = format!("{:.1}%", rates.loss * 100.0);
-    row([&peer.name, peer.state.name(), &rate(rates.send_gbit), &rate(*receive_gbit), &rtt, &loss, &rest])
+    let name = peer.name.chars().take(NAME_MAX).collect();
+    [name, peer.state.name().into(), rate(rates.send_gbit), rate(*receive_gbit), rtt, percent(rates.loss), rest]
 }
 
-fn path_row(PathRow { path, rates }: &PathRow) -> String {
+fn path_row(PathRow { path, rates }: &PathRow) -> Row {
     let kind = if path.tcp { "tcp" } else { "port" };
     let name =
         if path.nic == 0 { format!("  {kind} {}", path.port) } else { format!("  nic{}:{}", path.nic, path.port) };
     let rtt = path.rtt_us.map_or("-".into(), |rtt| time(rtt as f64));
-    row([&name, path.state.name(), &rate(rates.send_gbit), "", &rtt, &format!("{:.1}%", rates.loss * 100.0), ""])
+    [name, path.state.name().into(), rate(rates.send_gbit), String::new(), rtt, percent(rates.loss), String::new()]
 }
 
 /// The busiest paths, and then the worst: quarantined, or else slowest.

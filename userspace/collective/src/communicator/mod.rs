@@ -9,6 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use braid::EAGER_MAX;
 use braid::{Group, Rank};
 
 use crate::algorithm::Algorithm;
@@ -18,7 +19,7 @@ use crate::members::{AbortHandle, Members, Scope, lock};
 use crate::messenger::Messenger;
 use crate::model::{self, Costs, Model};
 use crate::run::{Buffers, Cargo, Runner};
-use crate::schedule::{self, EAGER_LIMIT, Layout, Plan, Task};
+use crate::schedule::{self, Layout, Plan, Task};
 use crate::signature::{Collective, Origin, Signature, digest};
 use crate::survey::{self, Survey};
 
@@ -51,7 +52,7 @@ pub struct Communicator {
 
 struct Whole {
     len: usize,
-    ticket: Option<braid::observe::Ticket>,
+    ticket: Option<braid::Ticket>,
 }
 
 impl Communicator {
@@ -257,7 +258,7 @@ impl Communicator {
     /// `len` is the same on every rank.
     fn choose(&mut self, collective: Collective, signature: Signature, len: usize) -> Result<Algorithm, Error> {
         let forced = self.forced.clone()?.filter(|forced| model::algorithms(collective).contains(forced));
-        if len > EAGER_LIMIT {
+        if len > EAGER_MAX {
             self.ensure_measured(signature)?;
         }
         Ok(*self.last_algorithm.insert(forced.unwrap_or_else(|| self.model().choose(collective, len))))

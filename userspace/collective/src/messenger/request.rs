@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use braid::observe::Ticket;
+use braid::Ticket;
 use braid::{Rank, Region, Transfer};
 
 use super::Shared;

@@ -6,16 +6,16 @@
 //!
 //! A word for the calling thread goes with the signature. It may differ, and then every rank learns that it did.
 
+use braid::EAGER_MAX;
 use braid::{Rank, Transfer};
 
 use super::pool::Pool;
 use crate::error::{Error, SAME_CALLS};
 use crate::members::{Members, tag};
 use crate::reduce::{Counts, Kernel};
-use crate::schedule::EAGER_LIMIT;
 use crate::signature::{Origin, SIGNATURE_LEN, Signature};
 
-pub(crate) const CARGO_LIMIT: usize = EAGER_LIMIT - HEAD_LEN;
+pub(crate) const CARGO_LIMIT: usize = EAGER_MAX - HEAD_LEN;
 const HEAD_LEN: usize = SIGNATURE_LEN + size_of::<u64>();
 /// Stands for the thread once two ranks have named different ones.
 const SEVERAL_THREADS: u64 = u64::MAX;
@@ -98,7 +98,7 @@ impl<'a> Agreement<'a> {
                 }
                 Hop::Combine(peer, _) | Hop::Adopt(peer) => {
                     if self.awaited.is_none() {
-                        self.awaited = Some(members.channel(peer)?.recv(tag::AGREEMENT, pool.take(EAGER_LIMIT)?));
+                        self.awaited = Some(members.channel(peer)?.recv(tag::AGREEMENT, pool.take(EAGER_MAX)?));
                     }
                     let Some(transfer) = self.awaited.take_if(|transfer| transfer.is_done()) else { return Ok(false) };
                     let message = transfer.wait().map_err(braid::Error::from)?;

@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 
+use braid::EAGER_MAX;
 use braid::{Region, Transfer};
 
 use super::memory::Memory;
@@ -10,7 +11,7 @@ use super::pool::Pool;
 use crate::error::{Error, filled, is_orderly_close};
 use crate::members::{Members, tag};
 use crate::reduce::Kernel;
-use crate::schedule::{Action, EAGER_LIMIT, Plan, Step};
+use crate::schedule::{Action, Plan, Step};
 
 /// Steps in flight to or from one peer. In segments that is at least 16 MiB, over 1 ms of a 100 Gb/s link.
 const WINDOW: usize = 128;
@@ -18,7 +19,7 @@ const WINDOW: usize = 128;
 /// 65,536 ranks has this many, so only all-to-all and its kin have more, and their steps free no others.
 const WATCHED: usize = 32;
 /// A send up to this size goes from a copy: a microsecond of copying saves the round trip of its acknowledgement.
-const COPIED_MAX: usize = EAGER_LIMIT / 2;
+const COPIED_MAX: usize = EAGER_MAX / 2;
 
 #[derive(Default)]
 struct Route {
@@ -59,7 +60,7 @@ impl<'a> Execution<'a> {
         if let Some(index) = self.next_of(Plan::LOCAL) {
             let len = self.copy(index);
             self.post(pool)?;
-            if len > EAGER_LIMIT {
+            if len > EAGER_MAX {
                 self.members.endpoint().poll();
             }
         }

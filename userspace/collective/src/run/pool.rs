@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 
+use braid::EAGER_MAX;
 use braid::{PeerFailure, Rank, Region, Transfer};
 
 use crate::error::{Error, is_orderly_close};
 use crate::members::Members;
-use crate::schedule::EAGER_LIMIT;
 
 /// Holds the pool to about 8 MiB, and is several agreements' worth in the largest world.
 const MAX_IN_FLIGHT: usize = 64;
@@ -14,7 +14,7 @@ const MAX_IN_FLIGHT: usize = 64;
 /// Regions come in powers of two from this size. A late acknowledgement keeps many sends in flight, and the pool stays as
 /// large as that made it, so a short send must not hold a long region.
 const SMALLEST: usize = 1024;
-const SIZES: usize = size_index(EAGER_LIMIT) + 1;
+const SIZES: usize = size_index(EAGER_MAX) + 1;
 
 const fn size_index(len: usize) -> usize {
     len.div_ceil(SMALLEST).next_power_of_two().ilog2() as usize
@@ -94,7 +94,7 @@ mod tests {
     #[test]
     fn a_send_holds_a_region_near_its_own_size_and_the_next_one_reuses_it() {
         let mut pool = Pool::default();
-        for (len, held) in [(0, 1024), (1024, 1024), (1025, 2048), (12_000, 16_384), (EAGER_LIMIT, EAGER_LIMIT)] {
+        for (len, held) in [(0, 1024), (1024, 1024), (1025, 2048), (12_000, 16_384), (EAGER_MAX, EAGER_MAX)] {
             let region = pool.take(len).unwrap();
             let start = region.as_ptr();
             assert_eq!(region.len(), held);

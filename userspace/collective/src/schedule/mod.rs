@@ -18,7 +18,7 @@ mod tree;
 use braid::Rank;
 
 pub(crate) use self::plan::Plan;
-pub(crate) use self::span::{Buffer, EAGER_LIMIT, SEGMENT, Span};
+pub(crate) use self::span::{Buffer, SEGMENT, Span};
 use crate::algorithm::Algorithm;
 use crate::reduce::Counts;
 use crate::signature::digest;

@@ -1,7 +1,7 @@
 //! Ranges of a collective's buffers, and how they are cut.
 
-/// braid sends messages up to this size without waiting for their receives.
-pub(crate) const EAGER_LIMIT: usize = 64 << 10;
+use braid::EAGER_MAX;
+
 /// Segments are this long or up to twice it: long enough to amortise a message's cost, and short enough that a 1 MiB
 /// share keeps several round trips of data queued behind the one being forwarded.
 pub(crate) const SEGMENT: usize = 128 << 10;
@@ -65,7 +65,7 @@ impl Span {
     pub(super) fn segments_of(self, segment: usize) -> impl Iterator<Item = Self> {
         // Unless nothing is forwarded, a span too short for two full segments is still halved, while the halves stay
         // above the eager limit.
-        let least = if segment == LONG_SEGMENT { 1 } else { (self.len / (EAGER_LIMIT + CUT)).clamp(1, 2) };
+        let least = if segment == LONG_SEGMENT { 1 } else { (self.len / (EAGER_MAX + CUT)).clamp(1, 2) };
         let count = (self.len / segment).max(least);
         self.parts(count.min(self.len))
     }

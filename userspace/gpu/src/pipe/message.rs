@@ -7,12 +7,13 @@
 use std::mem;
 use std::sync::{Arc, Mutex};
 
+use braid::EAGER_MAX;
 use braid::{Channel, Region};
 
 use super::{Buffer, Done};
 use crate::direct::Keys;
 use crate::gpu::lock;
-use crate::limits::{EAGER_MAX, LOAD_MIN};
+use crate::limits::LOAD_MIN;
 use crate::{DeviceRegion, Error, Result};
 
 pub(super) const TAGS: u32 = 1 << 30;

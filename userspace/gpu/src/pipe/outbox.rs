@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 
+use braid::EAGER_MAX;
 use braid::{Region, Transfer};
 
 use super::message::{BODIES, HEADERS, Header, Message, load_of};
@@ -10,7 +11,7 @@ use super::{Lane, Wire};
 use crate::copy::Copies;
 use crate::device::Direction;
 use crate::direct::Keys;
-use crate::limits::{EAGER_MAX, RUN, SEGMENT, WINDOW};
+use crate::limits::{RUN, SEGMENT, WINDOW};
 use crate::{Error, Result};
 
 enum Stage {

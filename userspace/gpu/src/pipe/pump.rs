@@ -1,13 +1,14 @@
 //! Keeps pipes moving while their owner does something else.
 
+use std::fmt;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
-use std::{fmt, process};
 
 use braid::{Channel, Group};
+use braid_fork::Owner;
 
 use super::Pipe;
 use crate::Result;
@@ -24,7 +25,7 @@ const STANDBY: Duration = Duration::from_micros(300);
 pub struct Pump {
     pumped: Arc<Pumped>,
     thread: Option<JoinHandle<()>>,
-    process: u32,
+    process: Owner,
 }
 
 pub(super) struct Pumped {
@@ -47,7 +48,7 @@ impl Pump {
             braid::Error::Engine(format!("cannot start the thread for device memory: {cause}; check `ulimit -u`"))
         })?;
         pumped.thread.get_or_init(|| thread.thread().clone());
-        Ok(Self { pumped, thread: Some(thread), process: process::id() })
+        Ok(Self { pumped, thread: Some(thread), process: Owner::this_process() })
     }
 
     /// Makes the pipe of a channel. Keep it: a second one would count the messages from 0 again.
@@ -59,7 +60,7 @@ impl Pump {
 impl Drop for Pump {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
-        if process::id() != self.process {
+        if !self.process.is_this_process() {
             // A forked child has no such thread, and may not touch its parent's copies.
             return std::mem::forget(thread);
         }

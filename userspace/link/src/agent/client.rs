@@ -10,11 +10,11 @@ use nix::sys::socket::{Shutdown, shutdown};
 
 use super::message::{Message, Request};
 use super::wire::{Wire, await_input, out_of_turn};
-use crate::fork::Descriptor;
 use crate::interface::Interface;
 use crate::udp::Listener;
 use crate::xdp::{Handle, Shape, Socket};
 use crate::{AgentStatus, LinkConfig};
+use braid_fork::Descriptor;
 
 /// An agent that runs greets at once.
 const GREETING_LIMIT: Duration = Duration::from_secs(5);

@@ -9,7 +9,7 @@ use std::path::Path;
 use nix::sys::socket::{Backlog, UnixAddr, bind, listen};
 
 use super::wire::new_socket;
-use crate::fork::Descriptor;
+use braid_fork::Descriptor;
 
 pub(super) struct Door {
     pub(super) listener: Descriptor,

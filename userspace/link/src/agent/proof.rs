@@ -8,9 +8,9 @@ use libc::SOL_SOCKET;
 use nix::sys::socket::{SockaddrStorage, getpeername, getsockopt, sockopt};
 
 use super::AgentConfig;
-use crate::fork::Descriptor;
 use crate::sys;
 use crate::udp::socket;
+use braid_fork::Descriptor;
 
 /// `NGROUPS_MAX`.
 const MAX_GROUPS: usize = 1 << 16;

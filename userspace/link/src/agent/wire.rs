@@ -11,7 +11,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr};
 
 use super::message::Message;
-use crate::fork::Descriptor;
+use braid_fork::Descriptor;
 
 /// Far more than the longest refusal.
 const MAX_MESSAGE: usize = 2048;

@@ -15,8 +15,8 @@ use slab::Slab;
 
 use self::reader::{Buffers, Reader};
 use self::writer::Writer;
-use crate::fork::Descriptor;
 use crate::sys::read_option;
+use braid_fork::Descriptor;
 
 /// Bytes of a record's length.
 const PREFIX: usize = 4;

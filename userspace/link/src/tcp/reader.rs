@@ -7,8 +7,8 @@ use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv};
 
 use super::PREFIX;
-use crate::fork::Descriptor;
 use crate::read_buffer::ReadBuffer;
+use braid_fork::Descriptor;
 
 /// The least that is read at once: a batch of small records, or all of a short chunk.
 const FIRST_READ: usize = 68 << 10;

@@ -9,9 +9,9 @@ use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, sendmsg, setsockopt, sockopt};
 
 use super::{PREFIX, packet_len};
-use crate::fork::Descriptor;
 use crate::sys::set_option;
 use crate::udp::address;
+use braid_fork::Descriptor;
 
 /// Packets that are queued behind this much are lost, as they would be at a full port.
 const QUEUED_MAX: usize = 256 << 10;

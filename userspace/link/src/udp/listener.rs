@@ -11,8 +11,8 @@ use libc::{SOL_SOCKET, SOL_UDP, c_int};
 use super::socket;
 use crate::LinkError;
 use crate::error::During;
-use crate::fork::Descriptor;
 use crate::sys::{option, select_by, set_option};
+use braid_fork::Descriptor;
 
 /// The kernel doubles this. Full of datagrams, it then holds about as much as the AF_XDP receive ring.
 const RECEIVE_BUFFER: c_int = 8 << 20;

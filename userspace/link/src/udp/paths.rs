@@ -13,8 +13,8 @@ use crate::LinkError;
 use crate::config::MAX_PATHS;
 use crate::egress::tie_udp;
 use crate::error::During;
-use crate::fork::Descriptor;
 use crate::sys::{grow_send_buffer, set_option};
+use braid_fork::Descriptor;
 
 /// Room for a few flushes on one path while the NIC drains them.
 const SEND_BUFFER: c_int = 1 << 20;

@@ -6,8 +6,8 @@ use std::os::fd::AsRawFd;
 
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrStorage};
 
-use crate::fork::Descriptor;
 use crate::sys::set_option;
+use braid_fork::Descriptor;
 
 /// `sharing` is `SO_REUSEADDR` or `SO_REUSEPORT`.
 pub(super) fn bind(address: SocketAddr, sharing: Option<libc::c_int>) -> io::Result<Descriptor> {

@@ -16,9 +16,9 @@ use nix::sys::socket::{
 
 use super::{Paths, socket};
 use crate::egress::tie_udp;
-use crate::fork::Descriptor;
 use crate::sys::{option, set_option};
 use crate::{LinkInfo, LinkKind};
+use braid_fork::Descriptor;
 
 /// Where a probe goes that may reach the peer's host (RFC 863). Nothing listens there, so the host says that it arrived.
 const DISCARD_PORT: u16 = 9;

@@ -9,9 +9,9 @@ use libc::c_int;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::ethtool::text;
-use crate::fork::Descriptor;
 use crate::netlink::XDP_FLAGS_DRV_MODE;
 use crate::sys::check;
+use braid_fork::Descriptor;
 
 // From linux/bpf.h.
 const MAP_UPDATE_ELEM: c_int = 2;

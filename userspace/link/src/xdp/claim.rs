@@ -12,8 +12,8 @@ use std::time::Duration;
 use braid_ebpf_maps::LAYOUT;
 
 use super::Handle;
-use crate::fork::Descriptor;
 use crate::interface::Device;
+use braid_fork::Descriptor;
 
 /// Short beside the RCU grace period that is being waited for.
 const PAUSE: Duration = Duration::from_millis(5);

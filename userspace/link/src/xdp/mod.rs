@@ -15,6 +15,8 @@ use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
+use braid_counters::Stats;
+
 pub(crate) use self::attachment::Attachment;
 pub use self::attachment::{attach_program, detach_program};
 pub(crate) use self::claim::{Claim, Patience, all_claimed, is_claimed};
@@ -28,7 +30,7 @@ use self::tenancy::Tenancy;
 use crate::error::During;
 use crate::interface::Interface;
 use crate::udp::{Listener, Receiver, Selector};
-use crate::{Arrival, Counters, Envelope, LinkConfig, LinkError, congestion_experienced, sys};
+use crate::{Arrival, Envelope, LinkConfig, LinkError, congestion_experienced, sys};
 
 /// How often an idle link looks at its kernel sockets. A look costs under 1 µs, so it delays few round trips.
 const POLL_INTERVAL: Duration = Duration::from_micros(50);
@@ -225,16 +227,13 @@ impl Xdp {
         sockets.chain([self.steered.as_raw_fd(), self.hops.as_raw_fd()])
     }
 
-    pub(crate) fn counters(&self) -> Counters {
+    pub(crate) fn counters(&self) -> Stats {
         let counts = self.tenancies().map(Tenancy::counts).fold(Counts::default(), Counts::plus);
-        Counters {
-            xdp_bytes_sent: self.bytes_sent,
-            xdp_bytes_received: self.bytes_received,
-            xdp_redirected: counts.redirected,
-            xdp_other_queue: self.unsteered_datagrams,
-            xdp_passed: counts.passed,
-            ..Counters::default()
-        }
+        let mut stats = Stats::default();
+        (stats.xdp_bytes_sent, stats.xdp_bytes_received) = (self.bytes_sent, self.bytes_received);
+        (stats.xdp_redirected, stats.xdp_passed) = (counts.redirected, counts.passed);
+        stats.xdp_other_queue = self.unsteered_datagrams;
+        stats
     }
 }
 

@@ -17,10 +17,10 @@ use braid_ebpf_maps::{self as maps, NO_LINK, Origin, Owner};
 use super::table::Table;
 use super::{Attachment, Patience, bpf, kernel_has_multi_buffer, refusal};
 use crate::error::During;
-use crate::fork::Descriptor;
 use crate::interface::Interface;
 use crate::netlink::{Attached, Netlink};
 use crate::{LinkError, sys};
+use braid_fork::Descriptor;
 
 /// Built from `ebpf/program` by `cargo xtask ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/../../ebpf/braid-xdp.o"));

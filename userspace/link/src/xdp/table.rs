@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 
 use braid_ebpf_maps::{self as maps, Origin, Owner};
 
-use crate::fork::Mapping;
+use braid_fork::Mapping;
 
 /// The kernel and other processes write it meanwhile, so every access is volatile, and no reference is ever made.
 pub(super) struct Table(Mapping);

@@ -2,9 +2,11 @@
 
 use std::collections::VecDeque;
 
+use braid_counters::Stats;
+
 use super::grants::Budget;
 use crate::lane::Scratch;
-use crate::{Address, Class, Event, Instant, Settings, Stats};
+use crate::{Address, Class, Event, Instant, Settings};
 
 #[derive(Debug)]
 pub(crate) struct Context {

@@ -1,5 +1,7 @@
 //! Choosing and writing a connection's next packet.
 
+use braid_counters::Stats;
+
 use super::ending::{CLOSE_INTERVAL_MAX, CLOSE_INTERVAL_MIN};
 use super::handshake::HELLO_INTERVAL_MAX;
 use super::piece::{Piece, Purpose};
@@ -8,7 +10,7 @@ use crate::ids::Token;
 use crate::lane::Cargo;
 use crate::policy::{Permit, Policy};
 use crate::wire::{self, CONTROL_MAX, Control, DATA_HEADER, Demand, Header, Kind, TRAILER, Writer};
-use crate::{BulkLink, Ecn, Failure, Instant, PathId, Payload, Stats, Transmit};
+use crate::{BulkLink, Ecn, Failure, Instant, PathId, Payload, Transmit};
 
 /// The most that a policy may put on one path at once.
 const RUN_MAX: u64 = 1 << 20;

@@ -10,6 +10,7 @@ mod turns;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use braid_counters::Stats;
 use rustc_hash::FxHashMap;
 
 use self::opening::Latest;
@@ -25,8 +26,7 @@ use crate::key::key_check;
 use crate::limits::{DATAGRAM_MIN, PATHS_MAX};
 use crate::policy::Policy;
 use crate::{
-    Address, Bond, ConnectionId, Division, Event, Failure, Instant, Key, OpId, PeerReport, Rail, Settings, Stats,
-    Stream,
+    Address, Bond, ConnectionId, Division, Event, Failure, Instant, Key, OpId, PeerReport, Rail, Settings, Stream,
 };
 
 /// The largest UDP payload.
@@ -89,7 +89,12 @@ impl<P: Policy> Transport<P> {
     }
 
     pub fn stats(&self) -> Stats {
-        Stats { stashed: self.entries.iter().map(|entry| entry.connection.stashed()).sum(), ..self.context.stats }
+        self.context.stats
+    }
+
+    /// Bytes of credit that unmatched messages hold now.
+    pub fn stashed(&self) -> u64 {
+        self.entries.iter().map(|entry| entry.connection.stashed()).sum()
     }
 
     pub fn report(&self, id: ConnectionId) -> PeerReport {

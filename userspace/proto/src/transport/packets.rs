@@ -26,7 +26,7 @@ impl<P: Policy> Transport<P> {
     pub fn receive(&mut self, now: Instant, head: &[u8], len: usize, arrival: Arrival) -> Result<(), Discard> {
         self.context.stats.packets_received += 1;
         let outcome = self.dispatch(now, head, len, arrival);
-        self.context.stats.packets_discarded += u64::from(outcome.is_err());
+        self.context.stats.packets_stray += u64::from(outcome.is_err());
         outcome
     }
 

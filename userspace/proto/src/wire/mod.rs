@@ -21,7 +21,7 @@ pub(crate) use template::Template;
 use crate::ids::{PacketNumber, Token};
 
 /// The protocol version that this build speaks.
-pub const VERSION: u8 = 2;
+pub const VERSION: u8 = 3;
 
 /// Bytes of CRC32C at the end of each packet.
 pub const TRAILER: usize = 4;

@@ -75,7 +75,7 @@ fn closed_channels_give_back_exactly_the_credit_that_they_took() {
             }
         }
         net.run_for(2 * SECOND);
-        assert_eq!((net.hosts[B].transport.stats().stashed, net.hosts[B].stashes.len()), (0, 0));
+        assert_eq!((net.hosts[B].transport.stashed(), net.hosts[B].stashes.len()), (0, 0));
 
         let sends: Vec<Op> = (0..17).map(|_| net.send(A, B, on(0), MESSAGE)).collect();
         net.run_for(2 * SECOND);

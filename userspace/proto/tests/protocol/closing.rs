@@ -109,7 +109,7 @@ fn whole_messages_can_still_be_received_after_the_peer_closed() {
     }
     let partial = net.recv(B, A, tag(0), MIB);
     assert_eq!(net.outcome(partial), Some(peer_closed("")));
-    assert_eq!((net.hosts[B].transport.stats().stashed, net.hosts[B].stashes.len()), (0, 0));
+    assert_eq!((net.hosts[B].transport.stashed(), net.hosts[B].stashes.len()), (0, 0));
 }
 
 #[test]

@@ -51,7 +51,7 @@ fn exchange_at_random(net: &mut Net, messages: usize) {
     }
     transfers.into_iter().for_each(|ops| net.finish(ops));
     for host in &net.hosts {
-        assert_eq!((host.transport.stats().stashed, host.stashes.len()), (0, 0));
+        assert_eq!((host.transport.stashed(), host.stashes.len()), (0, 0));
         assert!(host.ended.is_empty() && !host.transport.has_unfinished_sends());
     }
 }
@@ -177,7 +177,7 @@ fn late_duplicate_never_touches_a_completed_buffer() {
         let old: Vec<Packet> = net.data_sent_by(A).cloned().collect();
         assert_eq!(net.deliver(&old[0]), Some(Ok(())));
         old.iter().for_each(|packet| assert_eq!(net.deliver(packet), Some(Err(Discard::Duplicate))));
-        assert_eq!((net.outcome(next), net.hosts[B].transport.stats().stashed), (None, 0));
+        assert_eq!((net.outcome(next), net.hosts[B].transport.stashed()), (None, 0));
         let send = net.send(A, B, tag(0), len);
         net.finish([send, next]);
     }

@@ -51,7 +51,7 @@ fn packets_of_an_earlier_run_on_the_same_ports_are_strays() {
     let mut net = run(2).established();
     let recv = net.recv(B, A, tag(0), 10 * KIB);
     earlier.log.iter().for_each(|packet| assert_eq!(net.deliver(packet), Some(Err(Discard::Stray))));
-    assert_eq!(net.hosts[B].transport.stats().packets_discarded, earlier.sent_by(A).count() as u64);
+    assert_eq!(net.hosts[B].transport.stats().packets_stray, earlier.sent_by(A).count() as u64);
     let send = net.send(A, B, tag(0), 10 * KIB);
     net.finish([send, recv]);
 }

@@ -52,12 +52,12 @@ fn credit_bounds_what_is_stashed_and_comes_back() {
             let sends: Vec<Op> = (0..25).map(|_| net.send(A, B, tag(0), len)).collect();
             net.run_for(SECOND);
             assert_eq!(sends.iter().filter(|&&send| net.outcome(send).is_some()).count(), 10);
-            assert_eq!(net.hosts[B].transport.stats().stashed, 10 * cost);
+            assert_eq!(net.hosts[B].transport.stashed(), 10 * cost);
             for send in sends {
                 let recv = net.recv(B, A, tag(0), len);
                 net.finish([send, recv]);
             }
-            assert_eq!((net.hosts[B].transport.stats().stashed, net.hosts[B].stashes.len()), (0, 0));
+            assert_eq!((net.hosts[B].transport.stashed(), net.hosts[B].stashes.len()), (0, 0));
         }
     }
 }

@@ -131,7 +131,7 @@ impl Trial<'_> {
         }
         let checker = &self.watcher.checker;
         checker.check_ended(true)?;
-        living.iter().try_for_each(|&host| checker.check_released(host, self.cluster.transport(host).stats().stashed))
+        living.iter().try_for_each(|&host| checker.check_released(host, self.cluster.transport(host).stashed()))
     }
 }
 

@@ -2,9 +2,11 @@
 
 use std::fmt;
 
+use braid_text::parse;
+pub(super) use braid_text::parse::{flag, hosts, share};
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 
-use crate::network::{HostId, Node, Place};
+use crate::network::{Node, Place};
 use crate::units::{Rate, Time};
 
 /// Any scalar, or a list of them joined by commas. Each key reads it in its own way, and so can name the fix.
@@ -55,88 +57,21 @@ impl<'de> Visitor<'de> for TextVisitor {
     }
 }
 
-/// The number that `text` starts with, and its unit in lower case.
-fn quantity(text: &str) -> Option<(f64, String)> {
-    let end = text.find(|c: char| !c.is_ascii_digit() && !"._".contains(c)).unwrap_or(text.len());
-    Some((text[..end].replace('_', "").parse().ok()?, text[end..].trim().to_lowercase()))
-}
-
-fn decimal_prefix(prefix: &str) -> Option<f64> {
-    [("", 1.0), ("k", 1e3), ("m", 1e6), ("g", 1e9), ("t", 1e12)].iter().find(|(name, _)| *name == prefix).map(|p| p.1)
-}
-
 pub(super) fn count(text: &str, min: u64, max: u64) -> Result<u64, String> {
-    let number = text.parse().ok().filter(|number| (min..=max).contains(number));
-    number.ok_or_else(|| format!("write a whole number from {min} to {max}"))
-}
-
-pub(super) fn flag(text: &str) -> Result<bool, String> {
-    text.to_lowercase().parse().map_err(|_| "write true or false".into())
+    parse::count(text, min..=max)
 }
 
 pub(super) fn size(text: &str, min: u64, max: u64) -> Result<u64, String> {
-    let bytes = quantity(text).and_then(|(number, unit)| match unit.as_str() {
-        "" => (number.fract() == 0.0).then_some(number),
-        "k" | "kib" => Some(number * 1024.0),
-        "m" | "mib" => Some(number * 1_048_576.0),
-        "g" | "gib" => Some(number * 1_073_741_824.0),
-        _ => Some(number * decimal_prefix(unit.strip_suffix('b')?)?),
-    });
-    let bytes = bytes.ok_or(r#"write a size in bytes, such as 4096, "256KiB" or "1.5MB""#)?.round() as u64;
-    if (min..=max).contains(&bytes) { Ok(bytes) } else { Err(format!("write a size from {min} to {max} bytes")) }
+    parse::size(text, min..=max)
 }
 
 pub(super) fn rate(text: &str) -> Result<Rate, String> {
-    if text.ends_with("B/s") || text.ends_with("Bps") {
-        return Err(r#"that is bytes a second, and rates are in bits: write it as in "100Gb/s""#.into());
-    }
-    let bits = quantity(text).and_then(|(number, unit)| {
-        let prefix = ["bit/s", "b/s", "bps", "bit"].iter().find_map(|suffix| unit.strip_suffix(suffix))?;
-        Some((number * decimal_prefix(prefix)?).round() as u64)
-    });
-    let bits = bits.filter(|bits| (100_000..=10_000_000_000_000).contains(bits));
-    bits.map(Rate).ok_or_else(|| r#"write a rate from "100kb/s" to "10Tb/s", such as "2.5Gb/s""#.into())
+    parse::rate(text, 1e5..=1e13).map(|bits| Rate(bits.round() as u64))
 }
 
 pub(super) fn time(text: &str, min: Time, max: Time) -> Result<Time, String> {
-    let picos = quantity(text).and_then(|(number, unit)| match unit.as_str() {
-        "" if number == 0.0 => Some(0.0),
-        "ns" => Some(number * 1e3),
-        // The micro sign, and the Greek letter.
-        "us" | "\u{b5}s" | "\u{3bc}s" => Some(number * 1e6),
-        "ms" => Some(number * 1e9),
-        "s" => Some(number * 1e12),
-        _ => None,
-    });
-    let time = Time(picos.ok_or(r#"write a time in ns, us, ms or s, such as "1.5us""#)?.round() as u64);
+    let time = Time((parse::time(text)? * 1e12).round() as u64);
     if (min..=max).contains(&time) { Ok(time) } else { Err(format!("write a time from {min:?} to {max:?}")) }
-}
-
-/// A bare number could be a fraction or a percentage, so it is refused.
-pub(super) fn share(text: &str) -> Result<f64, String> {
-    let percent = quantity(text).filter(|(number, unit)| unit == "%" && *number <= 100.0);
-    percent.map(|(number, _)| number / 100.0).ok_or_else(|| r#"write a percentage up to 100, such as "0.5%""#.into())
-}
-
-pub(super) fn hosts(text: &str, all: usize) -> Result<Vec<HostId>, String> {
-    if text.eq_ignore_ascii_case("all") {
-        return Ok((0..all).collect());
-    }
-    let (mut list, mut seen) = (Vec::new(), vec![false; all]);
-    for part in text.split(',') {
-        let (first, last) = part.split_once(['-', '\u{2013}']).unwrap_or((part, part));
-        let host = |text: &str| text.trim().parse().ok().filter(|&host: &HostId| host < all);
-        let (first, last) = host(first).zip(host(last)).filter(|(first, last)| first <= last).ok_or_else(|| {
-            format!(r#"the hosts are 0 to {}: write a number, a list such as "0, 2-5", or "all""#, all - 1)
-        })?;
-        for (host, seen) in (first..).zip(&mut seen[first..=last]) {
-            if std::mem::replace(seen, true) {
-                return Err(format!("host {host} is listed twice; list it once"));
-            }
-            list.push(host);
-        }
-    }
-    Ok(list)
 }
 
 pub(super) fn place(text: &str) -> Result<Place, String> {

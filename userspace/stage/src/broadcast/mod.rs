@@ -32,6 +32,7 @@ use std::time::Instant;
 
 use braid::{Group, Rank};
 use braid_collective::Communicator;
+use braid_config::ConfigExt;
 use serde::{Deserialize, Serialize};
 
 use self::control::{Outline, PROTOCOL, Place, channel, hear, tell};

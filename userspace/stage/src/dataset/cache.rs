@@ -10,9 +10,10 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt, sym
 use std::path::{Path, PathBuf};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
+use braid_fork::Descriptor;
+
 use super::eviction::{INODE, Purpose, READ, UNREAD, cost, cost_of_len, evict};
 use super::ledger::{Ledger, Totals};
-use super::unshared::Unshared;
 use super::waiter::Waiter;
 use crate::error::{Error, OnFile, Result, shown};
 use crate::source::Version;
@@ -34,7 +35,7 @@ pub(super) struct Cache {
 /// A whole file in the cache, which is not evicted for as long as this lives.
 pub struct LocalFile {
     path: PathBuf,
-    _hold: Unshared<File>,
+    _hold: Descriptor<File>,
 }
 
 impl LocalFile {
@@ -104,14 +105,14 @@ impl Cache {
 
     pub fn hold(&self, entry: &OsStr, purpose: Purpose) -> Result<Option<LocalFile>> {
         let path = self.entries.join(entry);
-        let Some(hold) = unless_missing(Unshared::new(|| File::open(&path))).on("open", &path)? else {
+        let Some(hold) = unless_missing(Descriptor::new(|| File::open(&path))).on("open", &path)? else {
             return Ok(None);
         };
         // An eviction may have the lock, or have ended between the opening and the locking.
-        let take = |file: &File| {
+        let take = |file: &File| -> std::io::Result<bool> {
             Ok(file.try_lock_shared().is_ok() && file.metadata()?.nlink() > 0 && mark_again(file, purpose).is_ok())
         };
-        Ok(hold.with(take).on("lock", &path)?.then_some(LocalFile { path, _hold: hold }))
+        Ok(take(&hold).on("lock", &path)?.then_some(LocalFile { path, _hold: hold }))
     }
 
     /// Begins an entry, for a caller that has the turn to fetch it.
@@ -125,8 +126,8 @@ impl Cache {
             totals.used += cost_of_len(len);
             // It has its full length from the start, so that an eviction counts it in full.
             let file = File::create_new(&path).and_then(|file| file.set_len(len).map(|()| file)).on("write", &path)?;
-            let hold = Unshared::new(|| File::open(&path)).on("open", &path)?;
-            hold.with(|file| Ok(file.try_lock_shared()?)).on("lock", &path).map(|()| (file, hold))
+            let hold = Descriptor::new(|| File::open(&path)).on("open", &path)?;
+            hold.try_lock_shared().map_err(std::io::Error::from).on("lock", &path).map(|()| (file, hold))
         })?;
         Ok(Draft { cache: self, file, hold: Some(hold), path, final_path: self.entries.join(entry), purpose })
     }
@@ -179,7 +180,7 @@ fn remove(path: &Path, totals: &mut Totals) -> Result<()> {
 pub(super) struct Draft<'a> {
     cache: &'a Cache,
     file: File,
-    hold: Option<Unshared<File>>,
+    hold: Option<Descriptor<File>>,
     path: PathBuf,
     final_path: PathBuf,
     purpose: Purpose,

@@ -8,11 +8,11 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
+use braid_fork::Descriptor;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 
-use super::unshared::Unshared;
 use super::waiter::Waiter;
 use crate::error::{OnFile, Result};
 
@@ -22,7 +22,7 @@ const FILE_BITS: u32 = 28;
 const FILES: u128 = (1 << (63 - FILE_BITS)) - 2;
 pub(super) const BLOCKS_MAX: u64 = (1 << FILE_BITS) - 1;
 
-pub(super) type Turn = Unshared<File>;
+pub(super) type Turn = Descriptor<File>;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Totals {
@@ -50,22 +50,22 @@ impl Ledger {
     /// Entries are made, renamed and removed only inside `change`.
     pub fn update<T>(&self, waiter: &Waiter, change: impl FnOnce(&mut Totals) -> Result<T>) -> Result<T> {
         let (turn, mut words) = (self.turn(0..1, waiter)?, [[0; 8]; 3]);
-        turn.with(|file| file.read_at(words.as_flattened_mut(), 0)).on("read", &self.0)?;
+        turn.read_at(words.as_flattened_mut(), 0).on("read", &self.0)?;
         let [used, fetched, next_search] = words.map(u64::from_le_bytes);
         let before = Totals { used, fetched, next_search };
         let mut totals = before;
         let outcome = change(&mut totals);
         if totals != before {
             let words = [totals.used, totals.fetched, totals.next_search].map(u64::to_le_bytes);
-            turn.with(|file| file.write_all_at(words.as_flattened(), 0)).on("write", &self.0)?;
+            turn.write_all_at(words.as_flattened(), 0).on("write", &self.0)?;
         }
         outcome
     }
 
     fn turn(&self, bytes: Range<u64>, waiter: &Waiter) -> Result<Turn> {
         let open = || File::options().read(true).write(true).create(true).truncate(false).open(&self.0);
-        let turn = Unshared::new(open).on("open", &self.0)?;
-        waiter.until(|| Ok(turn.with(|file| try_lock(file, &bytes)).on("lock", &self.0)?.then_some(())))?;
+        let turn = Descriptor::new(open).on("open", &self.0)?;
+        waiter.until(|| Ok(try_lock(&turn, &bytes).on("lock", &self.0)?.then_some(())))?;
         Ok(turn)
     }
 }

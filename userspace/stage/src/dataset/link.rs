@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use braid::sealed::{Keyring, Socket};
 use braid::{Channel, Config, Endpoint, Region, Transfer};
+use braid_config::{ConfigExt, Keyring};
+use braid_control::{Connection, Error as ControlError};
 
 use super::client::Known;
 use super::message::{self, BLOCK, CAUSE_MAX, CHANNEL, LIST_MAX, PROTOCOL, REQUEST_TAG, Request};
@@ -18,7 +19,7 @@ use crate::source::Version;
 use crate::wire::Reader;
 
 /// For one call to the server's port. Any one TCP connection may be on a dead path, so a new one soon takes its place.
-const CALL_LIMIT: Duration = Duration::from_secs(1);
+const CALL_LIMIT: Duration = Duration::from_secs(2);
 /// Blocks that are asked for ahead. They keep the network busy while one is flushed: 85 ms at 400 Mb/s.
 const AHEAD: usize = 8;
 /// Each is a socket in each worker, and they carry only requests and acknowledgements.
@@ -63,14 +64,14 @@ impl Link {
         let stranger = || Error::Refused(format!("{server:?} is not a data set's server of this release of braid"));
         let (ip, address) = loop {
             match call(server, &keyring) {
-                Ok((ip, Ok(text))) => break (ip, text.parse().map_err(|_| stranger())?),
-                Ok((_, Err(refusal))) if refusal.kind() == ErrorKind::InvalidData => return Err(stranger()),
-                Ok((_, Err(refusal))) => {
+                Ok((ip, text)) => break (ip, text.parse().map_err(|_| stranger())?),
+                Err(ControlError::Foreign | ControlError::Version { .. }) => return Err(stranger()),
+                Err(refusal @ (ControlError::WrongKey | ControlError::KeyRequired | ControlError::Unkeyed)) => {
                     let advice = keyring.advice("the server");
                     return Err(Error::Refused(format!("the data set's server at {server:?} {refusal}; {advice}")));
                 }
-                Err(cause) if began.elapsed() < patience(&cause) => waiter.pause()?,
-                Err(cause) => {
+                Err(ControlError::Closed(cause)) if began.elapsed() < patience(&cause) => waiter.pause()?,
+                Err(ControlError::Closed(cause)) => {
                     let patience = patience(&cause);
                     let fix = "start `braid stage --serve` or a DatasetServer there, and allow that TCP port";
                     return Err(Error::Refused(format!("no answer from {server:?} in {patience:.0?}: {cause}; {fix}")));
@@ -148,31 +149,18 @@ impl Link {
     }
 }
 
-/// The text of the server's endpoint, or why it will not tell it.
-type Answer = io::Result<String>;
-
-/// The address that answered, and what it said.
-fn call(server: &str, keyring: &Keyring) -> io::Result<(IpAddr, Answer)> {
-    let mut outcome = Err(io::Error::other("it has no address"));
+/// The address that answered, and the text of the server's endpoint.
+fn call(server: &str, keyring: &Keyring) -> std::result::Result<(IpAddr, String), ControlError> {
+    let mut outcome = Err(io::Error::other("it has no address").into());
     for address in server.to_socket_addrs()? {
-        outcome = outcome.or_else(|_| match call_with(address, keyring.first())? {
-            Err(_) if keyring.second().is_some() => Ok((address.ip(), call_with(address, keyring.second())?)),
-            answer => Ok((address.ip(), answer)),
-        });
+        if let Err(ControlError::Closed(_)) = outcome {
+            outcome = Connection::connect(address, &PROTOCOL, keyring.keys()).map_err(Into::into).and_then(
+                |mut connection| {
+                    connection.send(&());
+                    Ok((address.ip(), connection.receive(CALL_LIMIT)?))
+                },
+            );
+        }
     }
     outcome
-}
-
-fn call_with(address: SocketAddr, key: Option<&str>) -> io::Result<Answer> {
-    let socket = TcpStream::connect_timeout(&address, CALL_LIMIT)?;
-    let answer = Socket::calling(socket, &PROTOCOL, key, CALL_LIMIT).and_then(|mut socket| {
-        socket.send(&());
-        socket.receive(CALL_LIMIT)
-    });
-    match answer {
-        Err(cause) if !matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::InvalidData) => {
-            Err(io::Error::other(format!("it took the call and gave no answer ({cause})")))
-        }
-        answer => Ok(answer),
-    }
 }

@@ -6,7 +6,7 @@
 use std::io::ErrorKind;
 
 use braid::Region;
-use braid::sealed::Protocol;
+use braid_control::Protocol;
 
 use crate::error::{Error, Result};
 use crate::name::{NAME_MAX, Name};
@@ -14,7 +14,7 @@ use crate::source::Version;
 use crate::wire::{Reader, put_name};
 
 /// The version is that of everything in this file.
-pub(super) const PROTOCOL: Protocol = Protocol { magic: *b"braid-ds", version: 2, max_request: 64, max_reply: 512 };
+pub(super) const PROTOCOL: Protocol = Protocol { magic: *b"braid-ds", version: 3, max_request: 64, max_reply: 512 };
 /// "data".
 pub(super) const CHANNEL: u32 = 0x6461_7461;
 pub(super) const REQUEST_TAG: u32 = 0;

@@ -7,14 +7,14 @@ mod client;
 mod eviction;
 mod ledger;
 mod link;
-mod listener;
+
 pub(crate) mod message;
 mod prefetch;
 mod served;
 mod server;
 #[cfg(test)]
 mod tests;
-mod unshared;
+
 mod waiter;
 
 use std::num::NonZeroU16;
@@ -24,6 +24,7 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use braid::{Class, Config, LinkChoice};
+use braid_config::ConfigExt;
 
 use self::cache::Cache;
 pub use self::cache::LocalFile;
@@ -41,9 +42,9 @@ pub type Interrupt<'a> = &'a dyn Fn() -> bool;
 /// The settings for an endpoint that runs inside a training job: the job's key, interface, ports and time-outs, in the
 /// background class, and without what only one endpoint can have, such as the NIC's queue or the metrics' port.
 pub fn config_beside(job: &Config) -> Config {
-    let mut config = Config::default();
+    let mut config = job.key_settings();
     (config.class, config.link) = (Class::Background, LinkChoice::Udp);
-    (config.key, config.default_key, config.open) = (job.key.clone(), job.default_key.clone(), job.open);
+
     (config.encrypt, config.encrypt_files) = (job.encrypt, job.encrypt_files);
     (config.ifname, config.ports, config.advertise) = (job.ifname.clone(), job.ports.clone(), job.advertise);
     (config.paths, config.peer_timeout, config.join_timeout) = (job.paths, job.peer_timeout, job.join_timeout);

@@ -1,7 +1,7 @@
 //! Answering clients: one thread has the network, and a few read the files.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
+use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -10,13 +10,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use braid::sealed::Keyring;
 use braid::{Channel, Config, Endpoint, Region, Transfer};
+use braid_config::{ConfigExt, Keyring};
 
-use super::listener::Listener;
+use super::message::PROTOCOL;
 use super::message::{self, CHANNEL, REQUEST_MAX, REQUEST_TAG, Request};
 use super::served::Served;
-use super::unshared::Unshared;
+
 use crate::bell::Bell;
 use crate::error::{Error, Result};
 use crate::wire::Reader;
@@ -67,15 +67,18 @@ impl Server {
             |cause| Error::Refused(format!("cannot listen on {listen:?}: {cause}; give a free HOST:PORT of this host"));
         let addresses: Vec<_> = listen.to_socket_addrs().map_err(cannot_listen)?.collect();
         let keyring = Keyring::of(config).map_err(braid::Error::from)?;
-        let door = Unshared::new(|| Listener::bind(&addresses, keyring).map(RefCell::new)).map_err(cannot_listen)?;
-        let address = door.with(|door| door.borrow().address()).map_err(cannot_listen)?;
+        let bind =
+            |bound: io::Result<_>, &at| bound.or_else(|_| braid_control::Server::bind(at, &PROTOCOL, keyring.keys()));
+        let mut listener =
+            addresses.iter().fold(Err(io::ErrorKind::AddrNotAvailable.into()), bind).map_err(cannot_listen)?;
+        let address = listener.address().map_err(cannot_listen)?;
         let mut config = config.for_files();
         config.route_to = config.route_to.or(Some(address.ip()).filter(|ip| !ip.is_unspecified()));
         let (mut endpoint, shared) = (Endpoint::listen(&config)?, Arc::new(Shared::default()));
         let state = shared.clone();
         let serve = move || {
             loop {
-                run(&endpoint, &door, &served, &state, clients_an_endpoint)?;
+                run(&endpoint, &mut listener, &served, &state, clients_an_endpoint)?;
                 drop(endpoint);
                 if state.is_stopping.load(Relaxed) {
                     return Ok(());
@@ -142,10 +145,25 @@ fn next_request(channel: &Channel) -> Result<Transfer> {
     Ok(channel.recv(REQUEST_TAG, Region::zeroed(REQUEST_MAX)?))
 }
 
+/// Tells the endpoint's address to those who have proved the key. A flood of others cannot keep the thread from its clients.
+fn tell_address(listener: &mut braid_control::Server, endpoint: &Endpoint) {
+    let started = Instant::now();
+    while started.elapsed() < TICK && listener.wait(Duration::ZERO).unwrap_or(false) {
+        while let Some((client, request)) = listener.receive() {
+            match request {
+                // A new socket always has room for it, and a client that misses it calls again.
+                Ok(()) => listener.send(client.id, &endpoint.address().to_string()),
+                Err(cause) => tracing::debug!("the data set's server hung up on {}, which {cause}", client.from),
+            }
+            listener.remove(client.id);
+        }
+    }
+}
+
 /// Returns when the server is stopped, or the endpoint has had that many `clients`.
 fn run(
     endpoint: &Endpoint,
-    door: &Unshared<RefCell<Listener>>,
+    listener: &mut braid_control::Server,
     served: &Served,
     shared: &Shared,
     clients: u64,
@@ -160,7 +178,8 @@ fn run(
         let mut tick = Instant::now();
         while !shared.is_stopping.load(Relaxed) && desk.accepted < clients {
             if Instant::now() >= tick {
-                desk.admit(endpoint, door)?;
+                tell_address(listener, endpoint);
+                desk.admit(endpoint)?;
                 tick = Instant::now() + TICK;
             }
             replies.try_iter().for_each(|reply| desk.send(reply));
@@ -180,12 +199,7 @@ struct Desk<'a> {
 }
 
 impl Desk<'_> {
-    fn admit(&mut self, endpoint: &Endpoint, door: &Unshared<RefCell<Listener>>) -> Result<()> {
-        // It fails only in a forked child, where this thread does not run.
-        let _ = door.with(|door| {
-            door.borrow_mut().attend(&endpoint.address());
-            Ok(())
-        });
+    fn admit(&mut self, endpoint: &Endpoint) -> Result<()> {
         loop {
             let channel = match endpoint.accept(Duration::ZERO) {
                 Err(braid::Error::AcceptTimedOut(_)) => return Ok(()),

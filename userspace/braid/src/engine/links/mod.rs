@@ -12,15 +12,13 @@ mod tcp;
 use std::os::fd::RawFd;
 use std::time::Instant;
 
-use braid_link::{Descriptor, Outlet};
-use braid_proto::{Address, ConnectionId, PeerReport, SocketId, Transmit};
+use braid_proto::{Address, ConnectionId, PeerReport, Transmit};
 use braid_rdma::Registration;
 
 pub(super) use self::open::{Host, Links};
-use super::presence::Dialled;
-use super::state::State;
+use super::state::{LinkEvent, State};
 use super::{Lease, Operation};
-use crate::direct::DeviceMemory;
+use crate::engine::DeviceMemory;
 use crate::{PeerStats, Result, Stats};
 
 /// Packets sent between two looks at the receive ring: about 100 µs of a copy-mode link.
@@ -28,24 +26,6 @@ const BATCH_PACKETS: usize = 40;
 
 /// A batch ends at this many bytes too, which only shared memory's datagrams and chunks reach.
 const BATCH_BYTES: usize = 384 << 10;
-
-/// News for the links, which get it in their order until one keeps it.
-pub(super) enum LinkEvent {
-    Opened(ConnectionId),
-    Ended(ConnectionId),
-    /// It has ended, and has told its peer.
-    Finished(ConnectionId),
-    /// Its datagrams must find another way than UDP, for this reason.
-    Blocked(ConnectionId, &'static str),
-    /// Its set of source ports has changed.
-    Restricted(ConnectionId),
-    Dial(ConnectionId, SocketId),
-    HangUp(ConnectionId, SocketId),
-    Dialled(Outlet, Dialled),
-    Accepted(Descriptor),
-    Told(ConnectionId, Vec<u8>),
-    DropCarrier(ConnectionId, &'static str),
-}
 
 /// What one call of the engine has sent so far.
 pub(super) struct Batch {

@@ -131,7 +131,7 @@ impl DatagramLink for Nics {
     }
 
     fn count(&self, stats: &mut Stats) {
-        self.0.iter().for_each(|nic| stats.add_link(nic.link.counters()));
+        self.0.iter().for_each(|nic| *stats += nic.link.counters());
     }
 
     fn describe(&self, state: &State, id: ConnectionId, _: &PeerReport, peer: &mut PeerStats) {

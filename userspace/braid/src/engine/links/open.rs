@@ -1,5 +1,6 @@
 //! Opening the links that the settings ask for, for each shard.
 
+use braid_config::ConfigExt;
 use braid_link::{Link, LinkChoice, LinkConfig, LinkInfo, LinkKind, Selector, Tracer};
 use braid_proto::{Address, BulkLink, Class, wire};
 

@@ -5,12 +5,13 @@ use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::time::Instant;
 
+use braid_config::ConfigExt;
 use braid_link::LinkChoice;
 use braid_proto::{Arrival, Carrier, ConnectionId, PeerReport, Transmit};
 use braid_rdma::{Notice, Outgoing, Rdma, RdmaError, RdmaMode, Registration};
 
 use super::{DatagramLink, LinkEvent, PlacementLink};
-use crate::direct::DeviceMemory;
+use crate::engine::DeviceMemory;
 use crate::engine::lease::{Lease, Leased};
 use crate::engine::seal::Seal;
 use crate::engine::state::State;
@@ -244,15 +245,12 @@ impl DatagramLink for Offload {
     }
 
     fn count(&self, stats: &mut Stats) {
-        let counters = self.rdma.as_ref().map(|rdma| rdma.counters()).unwrap_or_default();
-        stats.rdma_bytes_sent += counters.sent;
-        stats.rdma_bytes_received += counters.received;
-        stats.rdma_bytes_placed += counters.placed;
+        *stats += self.rdma.as_ref().map(|rdma| rdma.counters()).unwrap_or_default();
     }
 
     fn describe(&self, _: &State, id: ConnectionId, _: &PeerReport, peer: &mut PeerStats) {
         if self.mode(id).is_some() {
-            peer.set_portless(LinkKind::Rdma);
+            braid_observe::stats::set_portless(peer, LinkKind::Rdma);
         }
     }
 

@@ -3,6 +3,7 @@
 use std::os::fd::RawFd;
 use std::time::Instant;
 
+use braid_config::ConfigExt;
 use braid_proto::{Address, Arrival, ConnectionId, PeerReport, Transmit, public_name};
 use braid_shm::{Ring, Rings};
 
@@ -93,7 +94,7 @@ impl DatagramLink for Local {
 
     fn describe(&self, _: &State, id: ConnectionId, _: &PeerReport, peer: &mut PeerStats) {
         if self.ways[id.index()].is_some() {
-            peer.set_portless(LinkKind::Shm);
+            braid_observe::stats::set_portless(peer, LinkKind::Shm);
         }
     }
 

@@ -6,6 +6,8 @@ use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use braid_link::{Outlet, Tcp};
+use braid_observe::stats;
+use braid_proto::PathReport;
 use braid_proto::limits::{CHUNK_MAX, SOCKETS_MAX};
 use braid_proto::wire::{self, CHUNK_BIT, Outline};
 use braid_proto::{Arrival, BulkLink, ConnectionId, PeerReport, SocketId, Transmit};
@@ -151,7 +153,7 @@ impl Streams {
         let (nic, given_up) = (self.nic_of(state, outlet), self.given_up.entry(ConnectionId(outlet.peer)).or_default());
         given_up.truncate(GIVEN_UP_MAX - 1);
         let state = PathState::Quarantined;
-        given_up.push_front(PathStats { nic, port, is_tcp: true, state, rtt, bytes_sent: 0, bytes_lost: 0 });
+        given_up.push_front(stats::socket(nic, port, &PathReport { state, rtt, bytes_sent: 0, bytes_lost: 0 }));
     }
 
     fn close(&mut self, outlet: Outlet) {
@@ -278,7 +280,7 @@ impl DatagramLink for Streams {
         peer.paths.extend(report.sockets.iter().zip(0..).map(|(socket, number)| {
             let outlet = outlet(id, SocketId(number));
             let (nic, port) = (self.nic_of(state, outlet), self.tcp.source_port(outlet).unwrap_or(0));
-            PathStats { nic, port, is_tcp: true, ..PathStats::of(socket) }
+            stats::socket(nic, port, socket)
         }));
         peer.paths.extend(self.given_up.get(&id).into_iter().flatten());
     }

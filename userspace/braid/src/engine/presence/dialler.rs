@@ -5,7 +5,8 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use braid_link::{Descriptor, Outlet};
+use braid_fork::Descriptor;
+use braid_link::Outlet;
 use braid_proto::{Address, public_name, socket_pass};
 use mio::Token;
 use mio::unix::SourceFd;

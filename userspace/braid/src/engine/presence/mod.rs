@@ -18,7 +18,8 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use braid_link::{Descriptor, LinkInfo, Outlet};
+use braid_fork::Descriptor;
+use braid_link::{LinkInfo, Outlet};
 use braid_proto::{Address, ConnectionId, Rail};
 use mio::{Events, Poll, Token, Waker};
 

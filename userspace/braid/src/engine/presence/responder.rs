@@ -4,7 +4,7 @@
 use std::io;
 use std::os::fd::AsRawFd;
 
-use braid_link::Descriptor;
+use braid_fork::Descriptor;
 use braid_proto::{Address, public_name, socket_pass};
 use mio::unix::SourceFd;
 use mio::{Registry, Token};

@@ -6,7 +6,8 @@ use std::ops::RangeInclusive;
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
 
-use braid_link::{Descriptor, LinkInfo};
+use braid_fork::Descriptor;
+use braid_link::LinkInfo;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use nix::errno::Errno;

@@ -4,9 +4,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use braid_proto::{Division, Stream};
 
-use super::{Bonding, Claim, Order, Shard};
-use crate::engine::memory::{Operation, Owner};
-use crate::transfer::Slot;
+use super::{Bonding, Order, Shard};
+use crate::completion::Slot;
+use crate::engine::memory::{Gather, Operation, Owner};
 use crate::{Error, Region, Result};
 
 /// Each range holds it, and it finishes the transfer when it is dropped.
@@ -14,7 +14,7 @@ pub(crate) struct Assembly {
     slot: Arc<Slot>,
     len: usize,
     shard: Shard,
-    claim: Option<Box<Claim>>,
+    claim: Option<Box<dyn Send + Sync>>,
     ended: Mutex<Ended>,
 }
 
@@ -42,8 +42,10 @@ impl Assembly {
             shard.send(index, Order::Range(bonding.clone(), Stream { channel, tag: division.ticket }, range));
         }
     }
+}
 
-    pub fn finish(&self, region: Region, result: Result<usize>) {
+impl Gather for Assembly {
+    fn finish(&self, region: Region, result: Result<usize>) {
         let mut ended = self.ended.lock().unwrap_or_else(PoisonError::into_inner);
         ended.regions.push(region);
         match result {

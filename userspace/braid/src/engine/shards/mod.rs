@@ -12,16 +12,16 @@ use std::io;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
-use braid_proto::{Arrival, Stream};
+use braid_proto::{Arrival, Class, Failure, Stream};
 
 pub(crate) use self::assembly::Assembly;
-pub(crate) use self::bonding::{Bonding, Claim, DEALT_MIN};
+pub(crate) use self::bonding::{Bonding, DEALT_MIN};
 pub(super) use self::count::default_count;
 use super::handover::Handover;
 use super::queue::Queue;
 use super::sleeper::{self, Sleeper};
-use super::{Operation, Submission, Task};
-use crate::Error;
+use super::{Operation, Submission};
+use crate::{Error, Presence};
 
 /// Orders that a shard may be behind by and still be passed datagrams: about what an AF_XDP ring holds.
 const PASSED_MAX: usize = 4096;
@@ -34,6 +34,23 @@ pub(super) enum Order {
     Datagram(Box<[u8]>, Arrival),
     /// The last NIC has failed.
     Close(Error),
+}
+
+/// What every shard must do for one connection.
+#[derive(Clone)]
+pub(crate) enum Task {
+    /// Connect to the peer of this name.
+    Join(String),
+    CloseChannel(u32, String),
+    SetClass(Class),
+    /// Keep to these source ports; with `None`, use all.
+    Restrict(Option<Arc<[u16]>>),
+    /// UDP does not get through, for this reason.
+    Blocked(&'static str),
+    /// What the peer's host says of it.
+    Note(Presence),
+    ExcuseSilence,
+    End(Failure, Presence),
 }
 
 impl Order {

@@ -1,14 +1,33 @@
 //! Doing what the protocol asks.
 
-use braid_proto::{ConnectionId, Event, Failure, OpId};
+use braid_fork::Descriptor;
+use braid_link::Outlet;
+use braid_proto::{ConnectionId, Event, Failure, OpId, SocketId};
 
 use super::State;
 use crate::Result;
-use crate::engine::links::LinkEvent;
-use crate::engine::presence::Notice;
+use crate::engine::presence::{Dialled, Notice};
+
+/// News for the links, which get it in their order until one keeps it.
+pub(in crate::engine) enum LinkEvent {
+    Opened(ConnectionId),
+    Ended(ConnectionId),
+    /// It has ended, and has told its peer.
+    Finished(ConnectionId),
+    /// Its datagrams must find another way than UDP, for this reason.
+    Blocked(ConnectionId, &'static str),
+    /// Its set of source ports has changed.
+    Restricted(ConnectionId),
+    Dial(ConnectionId, SocketId),
+    HangUp(ConnectionId, SocketId),
+    Dialled(Outlet, Dialled),
+    Accepted(Descriptor),
+    Told(ConnectionId, Vec<u8>),
+    DropCarrier(ConnectionId, &'static str),
+}
 
 /// What needs the links, or must not overtake something that does. These wait while a link is handing out packets.
-pub(in crate::engine) enum Errand {
+pub(in crate::engine) enum Deferred {
     Tell(LinkEvent),
     Finish(OpId, Result<usize>),
 }
@@ -29,14 +48,14 @@ impl State {
             Event::Stash { stash, total, offset, packet } => self.memory.stash(stash, total, offset, &received[packet]),
             Event::Unstash { stash, op, range } => self.memory.unstash(stash, op, range),
             Event::Release { stash } => self.memory.release(stash),
-            Event::Done { op, len } if self.errands.is_empty() && self.memory.lease(op).is_none() => {
+            Event::Done { op, len } if self.deferred.is_empty() && self.memory.lease(op).is_none() => {
                 self.memory.finish(op, Ok(len as usize));
             }
-            Event::Done { op, len } => self.errands.push_back(Errand::Finish(op, Ok(len as usize))),
+            Event::Done { op, len } => self.deferred.push_back(Deferred::Finish(op, Ok(len as usize))),
             Event::Failed { op, connection, failure } => {
                 self.peers.on_failed(connection);
                 self.on_range_failed(connection, &failure);
-                self.errands.push_back(Errand::Finish(op, Err(self.peers.error(connection, failure))));
+                self.deferred.push_back(Deferred::Finish(op, Err(self.peers.error(connection, failure))));
             }
             Event::Opened { connection, peer, accepted } => {
                 self.peers.on_opened(connection, peer, accepted && self.is_first());

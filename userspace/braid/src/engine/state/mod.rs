@@ -8,21 +8,22 @@ mod tasks;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use braid_config::ConfigExt;
+use braid_counters::Stats;
 use braid_proto::policy::Policy;
 use braid_proto::{Address, Class, ConnectionId, Stream, Target, Traffic, Transport};
 
-pub(super) use self::events::Errand;
-pub(super) use self::silence::Silence;
-pub(crate) use self::tasks::Task;
+pub(super) use self::events::{Deferred, LinkEvent};
+
 use super::clock::Clock;
-use super::links::LinkEvent;
+
 use super::memory::Memory;
-use super::peers::Peers;
+use super::peers::{Peers, UNNAMED_PEER};
 use super::presence::{Notices, Report};
 use super::seal::Seal;
 use super::shards::{Order, Shard};
 use super::{Action, Operation};
-use crate::endpoint::UNNAMED_PEER;
+
 use crate::{Config, Error, Presence, Result};
 
 /// Room for a probe of the largest datagram of any link. Only the pages that are written cost memory.
@@ -34,7 +35,7 @@ pub(crate) struct State {
     pub(super) memory: Memory,
     pub(super) shard: Shard,
     pub(super) monitor: Notices,
-    pub(super) errands: VecDeque<Errand>,
+    pub(super) deferred: VecDeque<Deferred>,
     /// The user's own limit on silence, which holds whatever the cause.
     peer_timeout: Option<Duration>,
     /// The mark that the user chose, in place of the classes' own.
@@ -47,7 +48,7 @@ pub(crate) struct State {
     ending: Vec<ConnectionId>,
     clock: Clock,
     pub(super) now: braid_proto::Instant,
-    pub(super) corrupt: u64,
+    pub(super) stats: Stats,
     /// Bytes that have crossed the network either way since the driver last asked.
     pub(super) moved: usize,
 }
@@ -67,7 +68,7 @@ impl State {
             memory: Memory::default(),
             shard,
             monitor,
-            errands: VecDeque::new(),
+            deferred: VecDeque::new(),
             peer_timeout: config.chosen_peer_timeout(),
             dscp: None,
             seal: if config.encrypt { Seal::cipher() } else { Seal::Checksum },
@@ -76,7 +77,7 @@ impl State {
             ending: Vec::new(),
             now: clock.now(),
             clock,
-            corrupt: 0,
+            stats: Stats::default(),
             moved: 0,
         }
     }
@@ -95,7 +96,7 @@ impl State {
     }
 
     pub(super) fn tell_links(&mut self, event: LinkEvent) {
-        self.errands.push_back(Errand::Tell(event));
+        self.deferred.push_back(Deferred::Tell(event));
     }
 
     /// `generation` is that of the carrier to which its memory is leased.
@@ -122,7 +123,7 @@ impl State {
         self.transport.on_timeout(self.now);
         self.apply_events(&[]);
         let finished = self.ending.extract_if(.., |&mut id| self.transport.is_finished(id));
-        self.errands.extend(finished.map(|id| Errand::Tell(LinkEvent::Finished(id))));
+        self.deferred.extend(finished.map(|id| Deferred::Tell(LinkEvent::Finished(id))));
     }
 
     pub(super) fn on_report(&mut self, report: Report) {

@@ -18,7 +18,7 @@ impl State {
         let is_taken = match self.seal.open(datagram, &mut opened, |token| transport.connection_of(token), key_of) {
             Some(packet) => self.on_packet(packet, packet.len(), arrival),
             None => {
-                self.corrupt += u64::from(datagram != KNOCK);
+                self.stats.packets_corrupt += u64::from(datagram != KNOCK);
                 false
             }
         };

@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use braid_proto::{ConnectionId, Failure, Instant, PeerState};
 
-use super::{State, Task};
+use super::State;
 use crate::Presence;
+use crate::engine::peers::Silence;
 use crate::engine::presence::Notice;
+use crate::engine::shards::Task;
 
 /// Longer than a busy host keeps a process waiting, and short enough to reach someone who is watching the log.
 const WARNING_AFTER: Duration = Duration::from_secs(5);
@@ -18,21 +20,6 @@ const BLOCKED_AFTER: Duration = Duration::from_secs(8);
 /// be held up.
 const TUNNEL_AFTER: Duration = Duration::from_millis(500);
 const OPEN_TUNNEL_AFTER: Duration = Duration::from_secs(3);
-
-/// One spell in which a peer owes an answer.
-pub(in crate::engine) struct Silence {
-    /// When the peer was last known to owe it. The spell's start would not do to name it: a pause of this host moves that.
-    checked: Instant,
-    pub presence: Presence,
-    presence_since: Instant,
-    has_warned: bool,
-}
-
-impl Silence {
-    fn new(since: Instant) -> Self {
-        Self { checked: since, presence: Presence::Unknown, presence_since: since, has_warned: false }
-    }
-}
 
 impl State {
     pub(super) fn on_overdue(&mut self, id: ConnectionId, since: Instant) {

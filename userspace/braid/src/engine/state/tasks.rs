@@ -4,30 +4,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use braid_proto::limits::MESSAGE_MAX;
-use braid_proto::{Bond, Class, ConnectionId, Division, Failure, OpId, PeerState, Stream};
+use braid_proto::{Bond, ConnectionId, Division, Failure, OpId, PeerState, Stream};
 
-use super::State;
-use crate::engine::links::LinkEvent;
-use crate::engine::shards::{Assembly, Bonding, DEALT_MIN, Order};
+use super::{LinkEvent, State};
+use crate::engine::shards::{Assembly, Bonding, DEALT_MIN, Order, Task};
 use crate::engine::{Action, Operation};
 use crate::{Error, Presence};
-
-/// What every shard must do for one connection.
-#[derive(Clone)]
-pub(crate) enum Task {
-    /// Connect to the peer of this name.
-    Join(String),
-    CloseChannel(u32, String),
-    SetClass(Class),
-    /// Keep to these source ports; with `None`, use all.
-    Restrict(Option<Arc<[u16]>>),
-    /// UDP does not get through, for this reason.
-    Blocked(&'static str),
-    /// What the peer's host says of it.
-    Note(Presence),
-    ExcuseSilence,
-    End(Failure, Presence),
-}
 
 impl State {
     pub(in crate::engine) fn is_first(&self) -> bool {
@@ -135,7 +117,9 @@ impl State {
             return None;
         }
         let claim = self.joined(id)?.deal(&self.shard, stream.channel, len);
-        Some(operation.claim.insert(Box::new(claim)).division).filter(|division| division.shards != 1)
+        let division = claim.division;
+        operation.claim = Some(Box::new(claim));
+        (division.shards != 1).then_some(division)
     }
 
     pub(super) fn on_divided(&mut self, op: OpId, id: ConnectionId, stream: Stream, division: Division) {

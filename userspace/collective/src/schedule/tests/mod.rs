@@ -2,6 +2,8 @@
 
 mod simulation;
 
+use braid::EAGER_MAX;
+
 use self::simulation::{Memory, Runs, Value, simulate};
 use super::span::{CUT, LAP};
 use super::*;
@@ -163,9 +165,9 @@ fn an_exchange_transposes_uneven_blocks() {
 
 #[test]
 fn segments_are_aligned_and_above_the_eager_limit_when_the_span_is() {
-    for len in (EAGER_LIMIT + 2 * CUT..9 * SEGMENT).step_by(1_004) {
+    for len in (EAGER_MAX + 2 * CUT..9 * SEGMENT).step_by(1_004) {
         for segment in Span::whole(Buffer::Scratch, len).segments() {
-            assert!((EAGER_LIMIT + 1..=2 * SEGMENT).contains(&segment.len) && segment.start % CUT == 0, "{segment:?}");
+            assert!((EAGER_MAX + 1..=2 * SEGMENT).contains(&segment.len) && segment.start % CUT == 0, "{segment:?}");
         }
     }
 }

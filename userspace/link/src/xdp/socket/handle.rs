@@ -15,8 +15,8 @@ use super::mapped::Mapped;
 use super::ring::stock;
 use super::shape::{LARGE_FRAME, METADATA_BYTES, Shape};
 use crate::BATCH;
-use crate::fork::{Descriptor, Mapping};
 use crate::sys::{self, check};
+use braid_fork::{Descriptor, Mapping};
 
 const HUGE_PAGE: usize = 2 << 20;
 /// Receive memory, in the order tried. The first is half a millisecond at 100 Gb/s; the second keeps the whole UMEM

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::ring::{Piece, Ring};
-use crate::fork::Mapping;
 use crate::sys;
+use braid_fork::Mapping;
 
 /// `E` is [`Piece`] or `AtomicU64`: all atomics, for which any bytes are valid, whoever else writes them.
 pub(super) struct Mapped<E> {

@@ -25,8 +25,8 @@ use self::shape::METADATA_BYTES;
 pub(crate) use self::shape::Shape;
 use self::wakeup::Wakeup;
 use super::frame::{HEADER_ROOM, MAX_HEADERS, UDP_CHECKSUM_AT, UDP_HEADER};
-use crate::fork::{Descriptor, Mapping};
 use crate::sys;
+use braid_fork::{Descriptor, Mapping};
 
 /// What one copy-mode kick sends unless the budget is raised (`TX_BATCH_SIZE`).
 const DEFAULT_BUDGET: usize = 32;

@@ -1,0 +1,62 @@
+//! `docs/reference/flags.md`, from the declarations that the program itself runs on.
+
+use braid_config::VARIABLES;
+use braid_counters::COUNTERS;
+use clap::{Arg, Command};
+
+pub fn page(mut command: Command) -> String {
+    let mut page = "# Flags, variables and counters\n\n\
+        <!-- Generated: cargo run -q -p braid-cli -- reference > docs/reference/flags.md -->\n\n\
+        ## Settings\n\n\
+        PyTorch, NCCL and `Config::from_env` read these variables. `braid bench`, `doctor` and `stage` also take the flags, and \
+        a flag beats its variable. A switch is 1 or 0.\n"
+        .to_owned();
+    for (heading, variables) in VARIABLES {
+        page += &format!("\n### {heading}\n\n{HEADINGS}");
+        for it in *variables {
+            page += &row(it.flag().map(|flag| format!("--{flag} {}", it.value)), Some(it.name), it.help, it.default);
+        }
+    }
+    page += "\n## Commands\n";
+    command.build();
+    command.get_subcommands().for_each(|command| describe(command, "braid", &mut page));
+    page += "\n## Counters\n\n|In `Stats` and JSON|Metric|Meaning|\n|---|---|---|\n";
+    for it in COUNTERS {
+        let via = it.via.map(|via| format!("{{via=\"{via}\"}}")).unwrap_or_default();
+        page += &format!("|`{}`|`braid_{}{via}`|{}|\n", it.name, it.metric, it.help);
+    }
+    page
+}
+
+const HEADINGS: &str = "|Flag|Variable|Meaning|Default|\n|---|---|---|---|\n";
+
+fn row(flag: Option<String>, variable: Option<&str>, help: &str, default: &str) -> String {
+    let code = |text: Option<&str>| text.map(|text| format!("`{}`", text.trim())).unwrap_or_default();
+    let cells = [code(flag.as_deref()), code(variable), help.into(), default.into()];
+    format!("|{}|\n", cells.map(|cell| cell.replace('|', "\\|")).join("|"))
+}
+
+fn describe(command: &Command, parent: &str, page: &mut String) {
+    if command.is_hide_set() || command.get_name() == "help" {
+        return;
+    }
+    let name = format!("{parent} {}", command.get_name());
+    let is_setting = |arg: &Arg| arg.get_id().as_str().starts_with("BRAID_");
+    let own = command.get_arguments().filter(|arg| !arg.is_hide_set() && arg.get_id() != "help" && !is_setting(arg));
+    let rows: String = own.map(describe_argument).collect();
+    let about = command.get_about().map(ToString::to_string).unwrap_or_default();
+    *page += &format!("\n### {name}\n\n{about}.\n");
+    if !rows.is_empty() {
+        *page += &format!("\n{HEADINGS}{rows}");
+    }
+    command.get_subcommands().for_each(|command| describe(command, &name, page));
+}
+
+fn describe_argument(arg: &Arg) -> String {
+    let help = arg.get_help().map(ToString::to_string).unwrap_or_default();
+    let given = arg.get_default_values().first().and_then(|value| value.to_str()).filter(|&value| value != "false");
+    let (help, default) =
+        help.strip_suffix(']').and_then(|help| help.split_once(" [default: ")).unwrap_or((&help, given.unwrap_or("")));
+    let flag = arg.to_string().replace(['<', '>'], "");
+    row(Some(flag), arg.get_env().and_then(|name| name.to_str()), help, default)
+}

@@ -1,0 +1,51 @@
+//! Bad routes among TCP's sockets. braid replaces a socket on one, so the evidence is in those that it gave up.
+
+use braid_observe::status::{Path, PathState};
+
+use super::{Lane, Suspects};
+use crate::finding::quantile;
+use crate::run::Run;
+use braid_text::show::time;
+
+/// A socket is also given up when TCP waits for its own timer. The route was slow only if the kernel's round trip was so
+/// many times a working socket's, and longer by more than a shallow queue explains.
+const RTT_FACTOR: f64 = 4.0;
+const RTT_EXCESS_US: f64 = 10_000.0;
+const SLOW_MIN: usize = 3;
+
+/// Loss of 5% leaves up to three calls unanswered in the lab, and has more sockets than that replaced.
+const UNANSWERED_MIN: usize = 4;
+
+pub(super) fn lanes(run: &Run) -> Vec<Lane<'_>> {
+    let peers = run.records.iter().flat_map(|record| record.status.peers.iter().map(move |peer| (record, peer)));
+    let lanes = peers.map(|(record, peer)| {
+        let paths = peer.paths.iter().filter(|path| path.tcp).map(|path| (path, &[][..])).collect();
+        Lane { record, peer, paths, last_second: 0 }
+    });
+    lanes.filter(|lane| working(lane).next().is_some()).collect()
+}
+
+/// Their round trips.
+fn working<'a>(lane: &'a Lane) -> impl Iterator<Item = f64> + 'a {
+    lane.paths.iter().filter(|(path, _)| path.bytes_sent > 0).filter_map(|(path, _)| Some(path.rtt_us? as f64))
+}
+
+fn given_up<'a>(lane: &'a Lane) -> impl Iterator<Item = &'a Path> {
+    lane.paths.iter().map(|&(path, _)| path).filter(|path| path.state == PathState::Quarantined && path.bytes_sent == 0)
+}
+
+pub(super) fn slow<'a>(lane: &'a Lane<'a>) -> Option<Suspects<'a>> {
+    let (usual, rtt) = (quantile(working(lane), 0.5), |path: &Path| path.rtt_us.unwrap_or(0) as f64);
+    let is_slow = |path: &&Path| rtt(path) >= (RTT_FACTOR * usual).max(usual + RTT_EXCESS_US);
+    let paths: Vec<_> = given_up(lane).filter(is_slow).collect();
+    let theirs = quantile(paths.iter().copied().map(rtt), 0.5);
+    let how = format!("took {} there and back (others {}), and were replaced", time(theirs), time(usual));
+    (paths.len() >= SLOW_MIN).then_some(Suspects { lane, paths, surprise: f64::INFINITY, how })
+}
+
+pub(super) fn dead<'a>(lane: &'a Lane<'a>) -> Option<Suspects<'a>> {
+    let (paths, replaced): (Vec<_>, Vec<_>) = given_up(lane).partition(|path| path.rtt_us.is_none());
+    let is_dead = paths.len() >= UNANSWERED_MIN.max(replaced.len());
+    let how = "got no answer, while the others connected".into();
+    is_dead.then_some(Suspects { lane, paths, surprise: f64::INFINITY, how })
+}
