@@ -4,7 +4,7 @@ mod bare;
 
 use anyhow::{Result, bail, ensure};
 use braid_link::{LinkChoice, LinkConfig};
-use braid_raw::{Outcome, Pair, Routed, Seat, Wire};
+use braid_raw::{Member, Outcome, Pair, Routed, Wire};
 use braid_tcp_peer::options::{Op, Options};
 use braid_tcp_peer::report::{Measurement, Report};
 
@@ -55,7 +55,8 @@ fn measure<W: Wire>(args: &Args) -> Result<()> {
         ..LinkConfig::default()
     };
     let plan = format!("{} on {:?}", options.plan(), args.sockets);
-    let mut pair = Pair::<W>::join(Seat { rank, master, join_timeout, peer_timeout }, &config, &options.job(), &plan)?;
+    let mut pair =
+        Pair::<W>::join(Member { rank, master, join_timeout, peer_timeout }, &config, &options.job(), &plan)?;
     let report = Report::start(options, "raw-xdp")?;
     let mut all_wrong = 0;
     for case in options.cases() {

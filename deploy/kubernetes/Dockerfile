@@ -2,8 +2,8 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked --package braid-cli
+RUN cargo build --profile dist --locked --package braid-cli
 
 FROM debian:bookworm-slim
-COPY --from=build /src/target/release/braid /usr/local/bin/braid
+COPY --from=build /src/target/dist/braid /usr/local/bin/braid
 ENTRYPOINT ["braid", "agent"]

@@ -3,7 +3,7 @@
 
 #[cfg(fuzzing)]
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    braid::sched::message::exercise(bytes);
+    braid_sched_client::message::exercise(bytes);
 });
 
 #[cfg(not(fuzzing))]

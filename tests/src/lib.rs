@@ -31,11 +31,13 @@ macro_rules! on_both_links {
     ($($name:ident),+ $(,)?) => {$(
         mod $name {
             #[test]
+#[ignore = "needs root"]
             fn xdp() {
                 super::$name("xdp")
             }
 
             #[test]
+#[ignore = "needs root"]
             fn udp() {
                 super::$name("udp")
             }
@@ -53,6 +55,7 @@ macro_rules! on_every_link {
     )+};
     (@ $name:ident: $($link:ident)+) => {$(
         #[test]
+#[ignore = "needs root"]
         fn $link() {
             super::$name(stringify!($link))
         }

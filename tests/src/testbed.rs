@@ -32,24 +32,23 @@ pub struct Testbed {
 }
 
 impl Testbed {
-    /// Four hosts on the default fabric, or `None` if the test must be skipped.
-    pub fn fabric() -> Option<Testbed> {
+    /// Four hosts on the default fabric.
+    pub fn fabric() -> Testbed {
         Testbed::with(Settings::fabric())
     }
 
-    pub fn with(settings: Settings) -> Option<Testbed> {
-        Lab::is_available_to_test().then(|| {
-            let turn = wait_for_turn();
-            let lab = Lab::temporary(settings).unwrap();
-            let master = (lab.address(0).unwrap(), MASTER_PORT).into();
-            Testbed {
-                lab: Some(lab),
-                master,
-                public_directory: OnceLock::new(),
-                config_home: TempDir::new().unwrap(),
-                turn,
-            }
-        })
+    pub fn with(settings: Settings) -> Testbed {
+        Lab::check_available().unwrap();
+        let turn = wait_for_turn();
+        let lab = Lab::temporary(settings).unwrap();
+        let master = (lab.address(0).unwrap(), MASTER_PORT).into();
+        Testbed {
+            lab: Some(lab),
+            master,
+            public_directory: OnceLock::new(),
+            config_home: TempDir::new().unwrap(),
+            turn,
+        }
     }
 
     /// Needs no privileges. Its jobs must use the UDP link: loopback is the machine's, not the test's.

@@ -31,7 +31,7 @@ fn prepare(flags: &LabFlags) -> Result<Vec<OsString>> {
     let mut added = Vec::new();
     if flags.programs.is_none() {
         packages::ensure_installed(packages::BUILD)?;
-        let mut arguments = vec!["--release", "--package", "braid-cli", "--package", "braid-peers"];
+        let mut arguments = vec!["--profile=dist", "--package", "braid-cli", "--package", "braid-peers"];
         if flags.uses_torch() && flags.common.wants(Contender::BraidTorch) {
             arguments.extend(["--package", "braid-python"]);
         }

@@ -81,7 +81,7 @@ pub fn run(Args { link, cases, programs }: Args) -> Result<()> {
     again.args(env::args_os().skip(1));
     let Some(programs) = programs else {
         packages::ensure_installed(&[packages::BUILD, packages::LAB].concat())?;
-        let built = cargo::build(&["--release", "--package", "braid-cli", "--package", "braid-peers"])?;
+        let built = cargo::build(&["--profile=dist", "--package", "braid-cli", "--package", "braid-peers"])?;
         return become_command(again.arg("--programs").args(built.path("braid")?.parent()));
     };
     if privilege == Privilege::Sudo {

@@ -65,16 +65,16 @@ struct Row {
 
 struct Demo<'a> {
     braid: &'a Path,
-    peers: &'a Path,
+
     /// Without one, the ranks talk over loopback.
     lab: Option<TemporaryLab>,
 }
 
-pub fn run(braid: &Path, peers: &Path) -> Result<()> {
+pub fn run(braid: &Path) -> Result<()> {
     interruption::catch()?;
     let no_lab = Lab::check_available().err();
     let lab = no_lab.is_none().then(|| Lab::temporary(Settings::fabric())).transpose()?;
-    let demo = Demo { braid, peers, lab };
+    let demo = Demo { braid, lab };
 
     let mut rows = Vec::new();
     for transport in TRANSPORTS.into_iter().filter(|&transport| demo.lab.is_some() || transport != XDP) {
@@ -135,7 +135,7 @@ impl Demo<'_> {
 
     fn rank_command(&self, op: &str, transport: Transport, rank: usize, master: SocketAddr) -> Result<Command> {
         let (program, arguments) = match transport {
-            Transport::Tcp { sockets } => (self.peers, format!("tcp {op} --sockets {sockets}")),
+            Transport::Tcp { sockets } => (self.braid, format!("tcp-peer {op} --sockets {sockets}")),
             Transport::Braid { link } => (self.braid, format!("bench {op} --link {link}")),
         };
         let mut command = match &self.lab {

@@ -10,6 +10,6 @@ use crate::privilege::become_command;
 
 pub fn run() -> Result<()> {
     packages::ensure_installed(&[Package("valgrind", Provides::Program("valgrind"))])?;
-    let programs = cargo::build(&["--release", "--package", "braid-protocol-bench"])?;
+    let programs = cargo::build(&["--profile=dist", "--package", "braid-protocol-bench"])?;
     become_command(&mut Command::new(programs.path("braid-guard")?))
 }

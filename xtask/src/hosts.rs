@@ -16,7 +16,7 @@ const DEFAULT_JOB: [&str; 2] = ["bench", "allreduce"];
 /// `arguments` are `braid launch`'s, and begin with `--hosts` or `--hostfile`.
 pub fn run(arguments: &[OsString]) -> Result<()> {
     packages::ensure_installed(&[packages::BUILD, SSH].concat())?;
-    let programs = cargo::build(&["--release", "--package", "braid-cli"])?;
+    let programs = cargo::build(&["--profile=dist", "--package", "braid-cli"])?;
     let mut launch = Command::new(programs.path("braid")?);
     // The doctor only looks.
     if env::var_os("BRAID_ATTACH").is_none() && !arguments.iter().any(|word| word == "doctor") {

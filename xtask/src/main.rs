@@ -68,7 +68,7 @@ enum Task {
     },
     /// The part of `run` that needs root
     #[command(hide = true)]
-    Demo { braid: PathBuf, peers: PathBuf },
+    Demo { braid: PathBuf },
     /// The runner that `test` gives to cargo
     #[command(hide = true)]
     TestRunner {
@@ -92,7 +92,7 @@ fn main() -> ExitCode {
         Task::Dist { wheel } => dist::run(wheel),
         Task::Lab(args) => lab_command::run(args),
         Task::Ebpf { check } => ebpf::run(cargo::root(), check),
-        Task::Demo { braid, peers } => demo::run(&braid, &peers),
+        Task::Demo { braid } => demo::run(&braid),
         Task::TestRunner { command } => test::run_one_binary(&command),
     };
     match result {

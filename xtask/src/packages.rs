@@ -42,7 +42,7 @@ pub const MPI: &[Package] = &[OPEN_MPI, OPEN_MPI_HEADERS];
 const OPEN_MPI: Package = Package("openmpi-bin", Provides::Program("ompi_info"));
 const OPEN_MPI_HEADERS: Package = Package("libopenmpi-dev", Provides::Library("ompi"));
 
-/// Not `openssh-server`, which would start a service. Without it the tests of `braid launch` say that they are skipped.
+/// Not `openssh-server`, which would start a service. Without it the tests of `braid launch` are skipped.
 pub const TESTS: &[Package] = &[
     Package("binutils", Provides::Program("strip")),
     Package("fish", Provides::Program("fish")),

@@ -43,7 +43,7 @@ for name in ('nccl', 'rccl'):
 assert str(prefix / 'lib') in subprocess.check_output([prefix / 'bin/braid', 'env'], text=True)
 ";
 
-/// Runs pytest on both releases of torch, with the library that the workspace's own tests were built beside.
+/// Runs pytest on the newest torch, and in CI on the oldest too, with the library that the workspace's own tests were built beside.
 pub fn test(filters: &[String]) -> Result<()> {
     let (library, xtask) = match env::var_os("BRAID_TEST_LIBRARY") {
         Some(library) => (library.into(), env::current_exe()?),
@@ -58,12 +58,18 @@ pub fn test(filters: &[String]) -> Result<()> {
     if privilege != Privilege::Unavailable {
         packages::ensure_installed(packages::LAB)?;
     }
-    let (newest, oldest) = (NEWEST_TORCH.python()?, OLDEST_TORCH.python()?);
+    let mut runs = vec![(NEWEST_TORCH, NEWEST_TORCH.python()?, "")];
+    if env::var("CI").is_ok_and(|ci| ci == "true") {
+        runs.push((OLDEST_TORCH, OLDEST_TORCH.python()?, "not newest_only"));
+    }
     let site = xtask.with_file_name("python");
-    run(Command::new(&newest).arg(cargo::root().join("userspace/python/packaging/stage.py")).arg(library).arg(&site))?;
+    run(Command::new(&runs[0].1)
+        .arg(cargo::root().join("userspace/python/packaging/stage.py"))
+        .arg(library)
+        .arg(&site))?;
 
     let mut failed = Vec::new();
-    for (environment, python, marks) in [(NEWEST_TORCH, newest, ""), (OLDEST_TORCH, oldest, "not newest_only")] {
+    for (environment, python, marks) in runs {
         eprintln!("Testing with {}.", environment.name);
         // Through `env`, since sudo would clear these. Root must leave no bytecode among the user's files.
         let mut pytest = privilege.command("env");

@@ -15,8 +15,7 @@ const UNPRIVILEGED: [&str; 6] = ["sim", "help", "--help", "-h", "--version", "-V
 const ATTACHING: [&str; 2] = ["bench", "stage"];
 
 fn build() -> Result<Programs> {
-    packages::ensure_installed(packages::BUILD)?;
-    cargo::build(&["--release", "--package", "braid-cli", "--package", "braid-peers"])
+    cargo::build(&["--release", "--package", "braid-cli"])
 }
 
 /// Compares braid with kernel TCP.
@@ -27,7 +26,7 @@ pub fn comparison() -> Result<()> {
         packages::ensure_installed(packages::LAB)?;
     }
     let mut demo = privilege.command(env::current_exe()?);
-    become_command(demo.arg("demo").arg(programs.path("braid")?).arg(programs.path("braid-peers")?))
+    become_command(demo.arg("demo").arg(programs.path("braid")?))
 }
 
 /// Runs `braid` on this host.

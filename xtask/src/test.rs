@@ -1,13 +1,18 @@
 //! `cargo xtask test`: builds every test as the user, runs those that need root through sudo, and names the skipped.
+//!
+//! A test that needs more than a compiler is marked `#[ignore = "needs ..."]`, so a plain `cargo test` shows it as ignored.
+//! This runs each one whose need is met.
 
 use std::env;
 use std::ffi::OsString;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, Write};
 use std::process::{Command, Output};
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::statfs::{EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, statfs};
 use xtask::cargo::{self, Programs};
+use xtask::process::{find_program, output_of};
 
 use crate::packages;
 use crate::privilege::{Privilege, become_command};
@@ -15,6 +20,9 @@ use crate::privilege::{Privilege, become_command};
 /// The packages with tests that make namespaces or load XDP programs.
 const NEED_ROOT: [&str; 7] =
     ["braid", "braid-harness", "braid-link", "braid-peers", "braid-shm", "braid-tests", "xtask"];
+
+/// `cargo xtask gpu` runs the tests of the first, and the RDMA test runs those of the second in its guest.
+const HARDWARE: [&str; 2] = ["a GPU", "an RDMA device"];
 
 const FAILED: &str = "some tests failed; their output is above";
 
@@ -60,26 +68,59 @@ fn prepare() -> Result<(Programs, Privilege)> {
 }
 
 fn run(programs: &Programs, privilege: Privilege, targets: &[&str], filters: &[String]) -> Result<()> {
-    let mut cargo = cargo::command();
-    cargo.args(["test", "--no-fail-fast"]).args(targets);
-    cargo.env("BRAID_TEST_PROGRAM", programs.path("braid")?).env("BRAID_TEST_DIRECT", programs.test("direct")?);
-    if privilege == Privilege::Sudo {
-        // Not `current_exe`, which the build has just replaced. A JSON array of strings is also a TOML one.
-        let runner = serde_json::to_string(&(programs.path("xtask")?, "test-runner"))?;
-        cargo.args(["--config", &format!("target.'cfg(all())'.runner = {runner}")]);
-    }
-    // A test that cannot run says so and passes, and the harness hides what passing tests say unless asked.
-    cargo.args(["--", "--show-output"]).args(filters);
-    let (passed, skipped) = follow(cargo)?;
+    let (braid, direct) = (programs.path("braid")?, programs.test("direct")?);
+    // Not `current_exe`, which the build has just replaced. A JSON array of strings is also a TOML one.
+    let runner =
+        format!("target.'cfg(all())'.runner = {}", serde_json::to_string(&(programs.path("xtask")?, "test-runner"))?);
+    let cargo = |options: &[&str]| {
+        let mut cargo = cargo::command();
+        cargo.env("BRAID_TEST_PROGRAM", braid).env("BRAID_TEST_DIRECT", direct);
+        cargo.args(["test", "--no-fail-fast"]).args(targets).args(options).arg("--");
+        cargo
+    };
+    let only_tests: &[&str] = if targets.contains(&"--test") { &[] } else { &["--tests"] };
+    let listed = output_of(cargo(only_tests).args(["--list", "--ignored"]).args(filters), "")?;
+    let names: Vec<_> = listed.lines().filter_map(|line| line.strip_suffix(": test")).collect();
+    // Only a run says why a test is ignored. The empty name keeps it from running all.
+    let ignored = output_of(cargo(only_tests).args(["--exact", ""]).args(names), "")?;
+    let unmet: Vec<_> =
+        ignored.lines().filter_map(parse_ignored).filter(|(_, need)| !is_met(need, privilege)).collect();
 
-    let mut out = io::stdout();
-    if skipped.is_empty() {
-        writeln!(out, "No test was skipped.")?;
-    } else {
-        writeln!(out, "Skipped ({}):\n  {}", skipped.len(), skipped.join("\n  "))?;
-    }
-    ensure!(passed, FAILED);
+    let mut tests = cargo(&if privilege == Privilege::Sudo { vec!["--config", &runner] } else { Vec::new() });
+    tests.arg("--include-ignored").args(filters).args(unmet.iter().flat_map(|(name, _)| ["--skip", name]));
+    let status = tests.status().context("cannot run cargo")?;
+    unmet.iter().for_each(|(name, need)| println!("test {name} ... ignored, needs {need}"));
+    let is_ci = env::var("CI").is_ok_and(|ci| ci == "true");
+    ensure!(
+        !is_ci || unmet.iter().all(|(_, need)| HARDWARE.contains(need)),
+        "in CI only missing hardware may skip a test"
+    );
+    ensure!(status.success(), FAILED);
     Ok(())
+}
+
+/// A test's name, and what follows "needs" in its `#[ignore]`.
+fn parse_ignored(line: &str) -> Option<(&str, &str)> {
+    line.strip_prefix("test ")?.split_once(" ... ignored, needs ")
+}
+
+/// With root, the packages that tests need have been installed.
+fn is_met(need: &str, privilege: Privilege) -> bool {
+    let has_root = privilege != Privilege::Unavailable;
+    match need {
+        "root and sshd" => has_root && find_program("sshd").is_some(),
+        "root, and QEMU on x86-64" => has_root && cfg!(target_arch = "x86_64"),
+        "root and Linux 6.6" => has_root && kernel_version() >= vec![6, 6],
+        "TMPDIR on ext4 or XFS" => {
+            statfs(&env::temp_dir()).is_ok_and(|it| [EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC].contains(&it.filesystem_type()))
+        }
+        _ => has_root && !HARDWARE.contains(&need),
+    }
+}
+
+fn kernel_version() -> Vec<u32> {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    release.split(['.', '-']).map_while(|number| number.trim().parse().ok()).collect()
 }
 
 /// Cargo calls this in place of each test binary.
@@ -87,82 +128,4 @@ pub fn run_one_binary(command: &[OsString]) -> Result<()> {
     let needs_root = env::var("CARGO_PKG_NAME").is_ok_and(|package| NEED_ROOT.contains(&package.as_str()));
     let privilege = if needs_root { Privilege::Sudo } else { Privilege::Unavailable };
     become_command(privilege.command(&command[0]).args(&command[1..]))
-}
-
-/// Relays cargo's output. Returns whether it succeeded, and the tests that it skipped.
-fn follow(mut cargo: Command) -> Result<(bool, Vec<String>)> {
-    let (reader, writer) = io::pipe()?;
-    let mut child = cargo.stdout(writer.try_clone()?).stderr(writer).spawn().context("cannot run cargo")?;
-    // The command still holds the pipe's writing end.
-    drop(cargo);
-    let mut transcript = Transcript::default();
-    for line in BufReader::new(reader).split(b'\n') {
-        let line = String::from_utf8_lossy(&line?).into_owned();
-        if transcript.read(&line) {
-            writeln!(io::stdout(), "{line}")?;
-        }
-    }
-    Ok((child.wait()?.success(), transcript.skipped))
-}
-
-/// Picks the skipped tests out of the harness's output.
-#[derive(Default)]
-struct Transcript {
-    in_successes: bool,
-    /// The passing test whose output is going by.
-    speaker: Option<String>,
-    skipped: Vec<String>,
-}
-
-impl Transcript {
-    /// Returns whether the line is worth showing.
-    fn read(&mut self, line: &str) -> bool {
-        let line = line.trim_end();
-        if line == "successes:" {
-            self.in_successes = true;
-        } else if line == "failures:" || line.starts_with("test result:") {
-            (self.in_successes, self.speaker) = (false, None);
-        } else if let Some(test) = line.strip_prefix("---- ").and_then(|rest| rest.strip_suffix(" stdout ----")) {
-            self.speaker = Some(test.to_owned());
-        } else if let Some((test, why)) = line.strip_prefix("test ").and_then(|rest| rest.split_once(" ... ignored")) {
-            self.skipped.push(format!("{test}: ignored{why}"));
-        } else if let Some(notice) = skip_notice(line) {
-            let unnamed = self.speaker.as_ref().filter(|&test| !notice.contains(test));
-            self.skipped.push(unnamed.map_or_else(|| notice.to_owned(), |test| format!("{test}: {notice}")));
-        }
-        !self.in_successes
-    }
-}
-
-/// What follows "skipped" or "skipping" at the start of a line, or of a test's result.
-fn skip_notice(line: &str) -> Option<&str> {
-    let said = line.rsplit(" ... ").next()?;
-    let (word, rest) = said.split_once([' ', ':'])?;
-    ["skipped", "skipping", "skip"].iter().any(|known| word.eq_ignore_ascii_case(known)).then(|| rest.trim_start())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn skipped_tests_are_named_and_failures_stay_visible() {
-        let output = "test slow ... ignored, takes an hour\n\
-                      test skipped_frames_are_counted ... ok\n\
-                      successes:\n\
-                      ---- attaches stdout ----\n\
-                      skipped: needs root\n\
-                      ---- detaches stdout ----\n\
-                      skipped detaches: needs root\n\
-                      failures:\n\
-                      ---- breaks stdout ----\n\
-                      assertion failed";
-        let mut transcript = Transcript::default();
-        let shown: Vec<&str> = output.lines().filter(|line| transcript.read(line)).collect();
-        assert_eq!(
-            transcript.skipped,
-            ["slow: ignored, takes an hour", "attaches: needs root", "detaches: needs root"]
-        );
-        assert_eq!(shown[2..], ["failures:", "---- breaks stdout ----", "assertion failed"]);
-    }
 }

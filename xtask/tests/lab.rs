@@ -27,10 +27,8 @@ fn namespaces_starting(prefix: &str) -> usize {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_lab_remembers_its_settings_and_goes_with_its_guard() {
-    if !Lab::is_available_to_test() {
-        return;
-    }
     let fabric = Fabric { hosts: 3, spines: 2, mbit: 50, ..Fabric::default() };
     let lab = Lab::temporary(Settings { fabric: Some(fabric), ..Settings::fabric() }).unwrap();
     let prefix = format!("{}-", lab.name());
@@ -42,10 +40,8 @@ fn a_lab_remembers_its_settings_and_goes_with_its_guard() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn faults_stop_packets_until_healed() {
-    if !Lab::is_available_to_test() {
-        return;
-    }
     let fabric = Fabric { spines: 1, ..Fabric::default() };
     let lab = Lab::temporary(Settings { fabric: Some(fabric), ..Settings::fabric() }).unwrap();
     let small_hop = |silent| Fault::Mtu { bytes: 1500, silent };
@@ -59,10 +55,8 @@ fn faults_stop_packets_until_healed() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn ctrl_c_ends_the_comparisons_ranks_and_removes_its_lab() {
-    if !Lab::is_available_to_test() {
-        return;
-    }
     // A rank that records its process id and never finishes.
     let rank = std::env::temp_dir().join(format!("braid-endless-rank-{}", process::id()));
     let started = rank.with_extension("started");

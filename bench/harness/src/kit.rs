@@ -34,7 +34,7 @@ fn compile_mpi_peer(kit: &Kit) -> Result<()> {
 }
 
 fn stage_package(kit: &Kit, library: &Path) -> Result<()> {
-    ensure!(library.is_file(), "there is no {}; run: cargo build --release -p braid-python", library.display());
+    ensure!(library.is_file(), "there is no {}; run: cargo build --profile dist -p braid-python", library.display());
     // The hosts' interpreter may not be on this machine.
     let python = if Path::new(&kit.python).is_file() { &kit.python } else { "python3" };
     let script = root().join("userspace/python/packaging/stage.py");

@@ -5,7 +5,6 @@ use std::process::{Command, Output};
 use std::{env, fs};
 
 use braid_results::Run;
-use xtask::lab::Lab;
 
 const VERSION_1: &str = include_str!("../../../userspace/results/tests/version-1.json");
 
@@ -39,10 +38,8 @@ fn carriers(run: &Run) -> Vec<String> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn every_round_on_the_pair_is_saved_with_its_link_and_a_missing_peer_is_named() {
-    if !Lab::is_available_to_test() {
-        return;
-    }
     let run = compare("--suites pair --mtu 1500 --ops pingpong --sizes 64 --rounds 2 --only braid-udp,raw-xdp,tcp,mpi");
     assert_eq!(
         carriers(&run),

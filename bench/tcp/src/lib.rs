@@ -10,6 +10,7 @@ pub mod options;
 pub mod report;
 mod ring;
 mod socket;
+mod transfer;
 mod workload;
 
 use std::time::Duration;

@@ -3,7 +3,8 @@
 use anyhow::Result;
 
 use super::balance::{Incoming, Outgoing};
-use super::socket::{Socket, Transfer, Waiting};
+use super::socket::{Socket, Waiting};
+use crate::transfer::Transfer;
 
 /// A thinner stripe costs a system call and saves less than one jumbo packet's time on the wire.
 const MIN_STRIPE: usize = 8 << 10;

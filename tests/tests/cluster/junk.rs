@@ -66,7 +66,7 @@ fn overheard_job(testbed: &Testbed, link: &str, mode: Mode) -> (Vec<Child>, Vec<
 }
 
 fn withstand_junk(link: &str, mode: Mode) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let (earlier, _, mut heard) = overheard_job(&testbed, link, mode);
     finish_all(earlier).unwrap();
     let (ranks, ports, current) = overheard_job(&testbed, link, mode);
@@ -172,8 +172,9 @@ fn pester(master: SocketAddr, keyed: bool, random: &mut Rng) -> TcpStream {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn junk_and_silence_at_the_rendezvous_change_nothing() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     for keyed in [false, true] {
         let job = testbed.job("allreduce", "udp").set("--world", 2).set("--sizes", "70000").set("--join-timeout", 120);
         let job = if keyed { job.set(KEY.0, KEY.1) } else { job };

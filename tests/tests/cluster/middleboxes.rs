@@ -16,15 +16,17 @@ const SOON: Duration = Duration::from_secs(TIMEOUT_SECONDS + 8);
 on_every_link!(a_job_needs_only_the_documented_ports, a_job_runs_behind_nat_with_published_ports);
 on_both_links!(where_only_udp_passes_a_pause_is_still_told_from_a_death);
 
-fn behind_firewall() -> Option<Testbed> {
+fn behind_firewall() -> Testbed {
     behind(false)
 }
 
-fn behind(udp_only: bool) -> Option<Testbed> {
-    Testbed::fabric().inspect(|testbed| {
-        let firewall = Firewall { ports: PORTS, tcp: testbed.master().port(), udp_only };
-        testbed.lab().inject(Fault::Firewall(firewall)).unwrap();
-    })
+fn behind(udp_only: bool) -> Testbed {
+    let testbed = Testbed::fabric();
+
+    let firewall = Firewall { ports: PORTS, tcp: testbed.master().port(), udp_only };
+    testbed.lab().inject(Fault::Firewall(firewall)).unwrap();
+
+    testbed
 }
 
 /// Puts a host behind NAT, and returns its `BRAID_ADVERTISE`.
@@ -44,14 +46,14 @@ fn advertising<'a>(job: &Job<'a>, advertised: &str) -> Job<'a> {
 }
 
 fn a_job_needs_only_the_documented_ports(link: &str) {
-    let Some(testbed) = behind_firewall() else { return };
+    let testbed = behind_firewall();
     let rows = testbed.job("alltoall", link).set("BRAID_PORTS", PORTS).run_exact();
     assert!(rows.iter().all(|row| row.link == link), "{rows:?}");
     assert_eq!(testbed.lab().packets_struck().unwrap(), 0, "the job sent something that the firewall dropped");
 }
 
 fn where_only_udp_passes_a_pause_is_still_told_from_a_death(link: &str) {
-    let Some(testbed) = behind(true) else { return };
+    let testbed = behind(true);
     let mut ranks = testbed.job("allreduce", link).set("BRAID_PORTS", PORTS).endless("1M").start();
     ranks.await_traffic(&testbed, 4 << 20);
     ranks.0[3].signal(Signal::SIGSTOP);
@@ -63,16 +65,18 @@ fn where_only_udp_passes_a_pause_is_still_told_from_a_death(link: &str) {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn ranks_outside_the_open_ports_fail_with_an_address_and_the_remedy() {
-    let Some(testbed) = behind_firewall() else { return };
+    let testbed = behind_firewall();
     let job = testbed.job("allreduce", "udp").set("--world", 2).set("--peer-timeout", TIMEOUT_SECONDS);
     let ranks = Ranks(vec![job.clone().set("BRAID_PORTS", PORTS).start_rank(0), job.start_rank(1)]);
     ranks.assert_fail(SOON, &["198.18.", "UDP", "BRAID_PORTS"]);
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_closed_master_port_is_named() {
-    let Some(testbed) = behind_firewall() else { return };
+    let testbed = behind_firewall();
     let master = SocketAddr::new(testbed.master().ip(), 29999);
     let job = testbed.job("allreduce", "udp").set("--world", 2).set("--master", master);
     let [first, second] = [0, 1].map(|rank| job.clone().set("--join-timeout", TIMEOUT_SECONDS).start_rank(rank));
@@ -82,8 +86,9 @@ fn a_closed_master_port_is_named() {
 
 /// With their keys' checks, 24 addresses make a table of more than 1,280 bytes.
 #[test]
+#[ignore = "needs root"]
 fn the_rendezvous_crosses_a_hop_that_silently_drops_large_packets() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     testbed.lab().inject(Fault::Mtu { bytes: 1280, silent: true }).unwrap();
     let job = testbed.job("allreduce", "udp").set("--world", 24).set("--sizes", 64).set("BRAID_KEY", "a secret");
     let job = job.set("--paths", 4).set("--join-timeout", 40).set("--peer-timeout", 40);
@@ -92,7 +97,7 @@ fn the_rendezvous_crosses_a_hop_that_silently_drops_large_packets() {
 
 /// Rank 0 and rank 1 are published at other numbers, rank 2 at its own, and rank 3 is not behind NAT.
 fn a_job_runs_behind_nat_with_published_ports(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let job = testbed.job("alltoall", link).set("BRAID_PORTS", PORTS).set("--master", public_master(&testbed));
     let hidden = [Some(PUBLISHED_AT), Some(PUBLISHED_AT + 500), None].into_iter().enumerate();
     let advertised: Vec<_> = hidden.map(|(host, at)| hide(&testbed, host, at)).collect();
@@ -103,8 +108,9 @@ fn a_job_runs_behind_nat_with_published_ports(link: &str) {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn ranks_that_share_a_host_behind_nat_need_not_reach_its_public_address() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let job = testbed.job("alltoall", "auto").set("BRAID_PORTS", PORTS).set("--master", public_master(&testbed));
     let advertised = [0, 1].map(|host| hide(&testbed, host, Some(PUBLISHED_AT)));
     job.assert_exact(Ranks(
@@ -113,8 +119,9 @@ fn ranks_that_share_a_host_behind_nat_need_not_reach_its_public_address() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_rank_behind_nat_that_advertises_nothing_is_named_with_the_remedy() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     hide(&testbed, 1, None);
     let job = testbed.job("allreduce", "udp").set("--world", 2).set("BRAID_PORTS", PORTS);
     let mut ranks = job.set("--peer-timeout", TIMEOUT_SECONDS).start();
@@ -124,8 +131,9 @@ fn a_rank_behind_nat_that_advertises_nothing_is_named_with_the_remedy() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_rank_0_behind_nat_that_advertises_nothing_names_the_remedy() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     hide(&testbed, 0, None);
     let rank = testbed.job("allreduce", "udp").set("--master", public_master(&testbed)).start_rank(0);
     rank.assert_fails(Instant::now() + SOON, &[&public_master(&testbed).to_string(), "BRAID_ADVERTISE"]);

@@ -22,16 +22,16 @@ on_both_links!(
     a_job_runs_over_ipv6,
 );
 
-fn fabric_with(hosts: HostSettings) -> Option<Testbed> {
+fn fabric_with(hosts: HostSettings) -> Testbed {
     Testbed::with(Settings { hosts, ..Settings::fabric() })
 }
 
-fn with_two_nics() -> Option<Testbed> {
+fn with_two_nics() -> Testbed {
     fabric_with(HostSettings { second_nic: true, queues: 2, ..HostSettings::default() })
 }
 
 fn a_job_survives_the_silent_loss_of_either_nic_and_uses_it_again(link: &str) {
-    let Some(testbed) = with_two_nics() else { return };
+    let testbed = with_two_nics();
     let lab = testbed.lab();
     let ranks =
         workers(&testbed, &[0, 1, 2], &[("BRAID_LINK", link), ("BRAID_IFNAME", "eth0,eth1"), ("BRAID_ENGINES", "2")]);
@@ -58,7 +58,7 @@ fn a_job_survives_the_silent_loss_of_either_nic_and_uses_it_again(link: &str) {
 }
 
 fn a_job_starts_with_its_first_nic_dead(link: &str) {
-    let Some(testbed) = with_two_nics() else { return };
+    let testbed = with_two_nics();
     testbed.lab().inject(Fault::Cut { nic: 0, host: None }).unwrap();
     let master = SocketAddr::from((testbed.lab().second_address(0).unwrap(), testbed.master().port()));
     testbed.job("allreduce", link).set("--ifname", "eth0,eth1").set("--master", master).run_exact();
@@ -75,7 +75,7 @@ fn prefer_the_second_nic(lab: &Lab) {
 }
 
 fn a_job_keeps_to_the_named_nic_though_the_other_has_more_specific_routes(link: &str) {
-    let Some(testbed) = with_two_nics() else { return };
+    let testbed = with_two_nics();
     let lab = testbed.lab();
     prefer_the_second_nic(lab);
     let rows = testbed.job("allreduce", link).set("--ifname", "eth0").run_exact();
@@ -84,9 +84,10 @@ fn a_job_keeps_to_the_named_nic_though_the_other_has_more_specific_routes(link: 
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_killed_rank_is_named_by_whichever_nic_is_left_to_the_job() {
     for (ifname, dead) in [("eth0,eth1", 0), ("eth0", 1)] {
-        let Some(testbed) = with_two_nics() else { return };
+        let testbed = with_two_nics();
         if dead == 1 {
             prefer_the_second_nic(testbed.lab());
         }
@@ -102,7 +103,7 @@ fn a_killed_rank_is_named_by_whichever_nic_is_left_to_the_job() {
 
 /// The hosts have IPv4 too, which a job with an IPv6 master must not need.
 fn a_job_runs_over_ipv6(link: &str) {
-    let Some(testbed) = fabric_with(HostSettings { ipv6: true, ..HostSettings::default() }) else { return };
+    let testbed = fabric_with(HostSettings { ipv6: true, ..HostSettings::default() });
     for host in 0..4 {
         output_of(testbed.lab().command(host, "ip").unwrap().args(["-4", "route", "flush", "all"]), "").unwrap();
     }

@@ -9,7 +9,7 @@ use xtask::lab::Fault;
 on_both_links!(every_collective_is_exact_while_packets_are_lost);
 
 fn every_collective_is_exact_while_packets_are_lost(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     testbed.lab().inject(Fault::Loss { per_10000: 200 }).unwrap();
     let others = ["allgather", "reducescatter", "broadcast", "reduce", "gather", "scatter"].map(|op| (op, "auto"));
     let all_reduces =
@@ -42,8 +42,9 @@ fn leaf(host: usize) -> usize {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_ring_crosses_the_spines_once_each_way_wherever_the_ranks_are() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     for hosts in [[0, 1, 2, 3], [0, 2, 1, 3], [0, 1, 3, 2]] {
         let row = all_reduce_on(&testbed, &hosts, false);
         assert_eq!((crossings(&row, |rank| leaf(hosts[rank])), row["algo"].as_str()), (2, Some("ring")), "{row}");
@@ -51,14 +52,16 @@ fn the_ring_crosses_the_spines_once_each_way_wherever_the_ranks_are() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_ranks_of_a_host_are_neighbours_in_the_ring() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let hosts = [0, 1, 0, 1, 0];
     assert_eq!(crossings(&all_reduce_on(&testbed, &hosts, false), |rank| hosts[rank]), 2);
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_deterministic_ring_is_in_rank_order_wherever_the_ranks_are() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     assert_eq!(all_reduce_on(&testbed, &[0, 1, 2, 3], true)["ring"], serde_json::json!([0, 1, 2, 3]));
 }

@@ -21,8 +21,9 @@ fn under_way(testbed: &Testbed, world: usize) -> Ranks {
 
 /// One test, so that its two long waits are the same two minutes.
 #[test]
+#[ignore = "needs root"]
 fn a_silent_host_gets_a_warning_and_two_minutes_and_a_stopped_process_gets_longer() {
-    let Some(testbed) = Testbed::with(Settings::fabric()) else { return };
+    let testbed = Testbed::with(Settings::fabric());
     // With ranges under way on a second engine, which must be told to wait too.
     let mut stopped = testbed.job("allreduce", "udp").set("--world", 2).set("--engines", 2).endless("4M").start();
     stopped.await_traffic(&testbed, 24 * MIB);
@@ -63,8 +64,9 @@ fn a_silent_host_gets_a_warning_and_two_minutes_and_a_stopped_process_gets_longe
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_time_out_that_the_user_set_holds_for_a_stopped_process_too() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let mut ranks = testbed.job("allreduce", "udp").set("--world", 2).set("--peer-timeout", 2).endless("256K").start();
     ranks.await_traffic(&testbed, 2 * MIB);
     ranks.0[1].signal(Signal::SIGSTOP);
@@ -72,8 +74,9 @@ fn a_time_out_that_the_user_set_holds_for_a_stopped_process_too() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_process_that_is_killed_while_stopped_is_named() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let mut ranks = under_way(&testbed, 4);
     ranks.0[2].signal(Signal::SIGSTOP);
     sleep(Duration::from_secs(1));
@@ -82,8 +85,9 @@ fn a_process_that_is_killed_while_stopped_is_named() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_death_is_noticed_though_its_hosts_resets_were_lost() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let mut ranks = under_way(&testbed, 2);
     ranks.0[1].signal(Signal::SIGSTOP);
     sleep(Duration::from_secs(1));
@@ -95,8 +99,9 @@ fn a_death_is_noticed_though_its_hosts_resets_were_lost() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_death_is_noticed_past_a_dead_spine() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     for spine in 0..2 {
         let mut ranks = under_way(&testbed, 2);
         testbed.lab().inject(Fault::Blackhole { spine }).unwrap();

@@ -28,7 +28,7 @@ fn assert_struck(testbed: &Testbed) {
 }
 
 fn every_operation_is_exact_under_5_percent_loss(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     testbed.lab().inject(Fault::Loss { per_10000: 500 }).unwrap();
     for op in OPS {
         let rows = testbed.job(op, link).run_exact();
@@ -39,7 +39,7 @@ fn every_operation_is_exact_under_5_percent_loss(link: &str) {
 
 /// The rendezvous crosses the dead spine too, on about half of its tries; several runs make that all but certain.
 fn a_spine_that_is_dead_from_the_start_is_survived(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     testbed.lab().inject(Fault::Blackhole { spine: 2 }).unwrap();
     for op in OPS {
         testbed.job(op, link).run_exact();
@@ -48,7 +48,7 @@ fn a_spine_that_is_dead_from_the_start_is_survived(link: &str) {
 }
 
 fn strike_mid_run(link: &str, fault: Fault) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let job = testbed.job("allreduce", link).long();
     let mut ranks = job.start();
     ranks.await_traffic(&testbed, 8 * MIB);
@@ -66,7 +66,7 @@ fn a_hop_that_shrinks_mid_run_is_survived(link: &str) {
 }
 
 fn a_healed_spine_comes_back_into_use(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let lab = testbed.lab();
     let mut ranks = testbed.job("stream", link).set("--world", 2).endless("4M").start();
     ranks.await_traffic(&testbed, 8 * MIB);
@@ -83,7 +83,7 @@ fn a_healed_spine_comes_back_into_use(link: &str) {
 }
 
 fn every_spine_dead_for_3_seconds_is_survived(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let job = testbed.job("allreduce", link).long();
     let mut ranks = job.start();
     ranks.await_traffic(&testbed, 8 * MIB);
@@ -96,7 +96,7 @@ fn every_spine_dead_for_3_seconds_is_survived(link: &str) {
 }
 
 fn a_slow_spine_is_given_less(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     testbed.lab().inject(Fault::Slow { spine: 3, mbit: 10 }).unwrap();
     testbed.job("stream", link).set("--world", 2).set("--sizes", "4M").run_exact();
     let spines = testbed.lab().spine_bytes().unwrap();
@@ -104,7 +104,7 @@ fn a_slow_spine_is_given_less(link: &str) {
 }
 
 fn a_policer_is_survived(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     // Low enough for the job to exceed it on an overloaded machine too.
     testbed.lab().inject(Fault::Police { mbit: 8 }).unwrap();
     testbed.job("allreduce", link).set("--sizes", "1M").set("--iters", 8).run_exact();
@@ -112,7 +112,7 @@ fn a_policer_is_survived(link: &str) {
 }
 
 fn run_behind_a_small_hop(link: &str, silent: bool) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     testbed.lab().inject(Fault::Mtu { bytes: 1500, silent }).unwrap();
     for op in ["allreduce", "alltoall"] {
         testbed.job(op, link).run_exact();

@@ -8,7 +8,7 @@ on_both_links!(each_class_has_its_own_mark);
 
 /// The marks are counted at the receiver, whose packets go through its kernel.
 fn each_class_has_its_own_mark(link: &str) {
-    let Some(testbed) = Testbed::with(Settings::pair()) else { return };
+    let testbed = Testbed::with(Settings::pair());
     let nft =
         |arguments: &[&str], input: &str| output_of(testbed.lab().command(1, "nft").unwrap().args(arguments), input);
     for (class, dscp) in [("background", 8), ("low", 10), ("normal", 0), ("high", 18)] {
@@ -29,8 +29,9 @@ fn each_class_has_its_own_mark(link: &str) {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn by_default_only_the_foreground_takes_af_xdp() {
-    let Some(testbed) = Testbed::with(Settings::pair()) else { return };
+    let testbed = Testbed::with(Settings::pair());
     for (class, link) in [("low", "xdp"), ("background", "udp")] {
         let rows = testbed.job("pingpong", "auto").set("--sizes", 64).set("--class", class).run_exact();
         assert_eq!(rows[0].link, link, "{class}");

@@ -56,8 +56,9 @@ fn assert_pings_are_answered(testbed: &Testbed) {
 
 /// The job fills no queue, so a packet that goes missing was taken by the XDP program.
 #[test]
+#[ignore = "needs root"]
 fn other_traffic_is_unharmed_during_a_run() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let mut ranks = testbed.job("pingpong", "xdp").set("--world", 2).endless("4K").start();
     ranks.await_traffic(&testbed, MIB);
     assert_eq!(hosts_with_xdp(&testbed), 2);
@@ -68,8 +69,9 @@ fn other_traffic_is_unharmed_during_a_run() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn after_kill_9_no_program_stays_attached_and_a_new_run_starts_at_once() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let job = testbed.job("allreduce", "xdp");
     let kill_mid_run = || {
         let mut ranks = job.clone().endless("1M").start();
@@ -87,8 +89,9 @@ fn after_kill_9_no_program_stays_attached_and_a_new_run_starts_at_once() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_second_job_runs_beside_one_that_holds_the_interface() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let first = testbed.job("allreduce", "xdp").long();
     let first_ranks = first.start();
     eventually("the first job holds every interface", || hosts_with_xdp(&testbed) == 4);

@@ -17,7 +17,7 @@ on_both_links!(a_killed_rank_0_is_named_by_all_the_others, blocked_udp_is_named_
 
 /// In a ring, one of the survivors exchanges no data with the victim, and must still learn who it was.
 fn kill_mid_run(link: &str, victim: usize) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let mut ranks = testbed.job("allreduce", link).endless("1M").start();
     ranks.await_traffic(&testbed, 8 * MIB);
     ranks.0.remove(victim).signal(Signal::SIGKILL);
@@ -33,7 +33,7 @@ fn a_killed_rank_0_is_named_by_all_the_others(link: &str) {
 }
 
 fn blocked_udp_is_named_as_the_cause(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     testbed.lab().inject(Fault::BlockUdp).unwrap();
     let job = testbed.job("allreduce", link).set("--world", 2).set("--peer-timeout", TIMEOUT_SECONDS);
     // The second is still waiting when the first gives up and exits.
@@ -42,8 +42,9 @@ fn blocked_udp_is_named_as_the_cause(link: &str) {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_xdp_link_is_refused_without_privileges() {
-    let Some(testbed) = Testbed::with(Settings::pair()) else { return };
+    let testbed = Testbed::with(Settings::pair());
     testbed.job("pingpong", "xdp").unprivileged().start().assert_fail(SOON, &["privileges", "as root"]);
 }
 

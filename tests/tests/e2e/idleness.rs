@@ -30,7 +30,7 @@ fn assert_idle(ranks: &mut Ranks) {
 }
 
 fn ranks_that_wait_for_a_stopped_peer_are_idle(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let mut ranks = testbed.job("allreduce", link).endless("256K").set("--peer-timeout", 60).start();
     ranks.await_traffic(&testbed, 8 * MIB);
     ranks.0[3].signal(Signal::SIGSTOP);
@@ -40,7 +40,7 @@ fn ranks_that_wait_for_a_stopped_peer_are_idle(link: &str) {
 }
 
 fn ranks_that_wait_for_a_late_peer_are_idle(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let job = testbed.job("allreduce", link);
     let mut ranks = Ranks((0..3).map(|rank| job.start_rank(rank)).collect());
     assert_idle(&mut ranks);

@@ -16,7 +16,7 @@ on_both_links!(
 );
 
 fn run_every_operation(settings: Settings, link: &str) {
-    let Some(testbed) = Testbed::with(settings) else { return };
+    let testbed = Testbed::with(settings);
     for op in OPS {
         let rows = testbed.job(op, link).run_exact();
         assert!(rows.iter().all(|row| row.link == link), "{rows:?}");
@@ -50,22 +50,18 @@ fn assert_carried_by(link: &str, job: Job<'_>) {
 }
 
 fn jumbo_frames_are_exact(link: &str) {
-    let Some(testbed) = Testbed::with(fabric_with(HostSettings { mtu: 9000, ..HostSettings::default() })) else {
-        return;
-    };
+    let testbed = Testbed::with(fabric_with(HostSettings { mtu: 9000, ..HostSettings::default() }));
     assert_carried_by(link, testbed.job("allreduce", link));
 }
 
 fn ipv6_is_exact(link: &str) {
-    let Some(testbed) = Testbed::with(fabric_with(HostSettings { ipv6: true, ..HostSettings::default() })) else {
-        return;
-    };
+    let testbed = Testbed::with(fabric_with(HostSettings { ipv6: true, ..HostSettings::default() }));
     let master = format!("[{}]:29500", testbed.lab().ipv6_address(0).unwrap());
     assert_carried_by(link, testbed.job("allreduce", link).set("--master", master));
 }
 
 fn a_world_of_three_is_exact(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     for op in ["incast", "allreduce", "alltoall"] {
         testbed.job(op, link).set("--world", 3).run_exact();
     }
@@ -74,7 +70,7 @@ fn a_world_of_three_is_exact(link: &str) {
 /// Ranks 0 and 1 have `link`; the two that join them find their interface's one queue taken, or not, and choose for
 /// themselves.
 fn ranks_that_share_a_host_are_exact(link: &str) {
-    let Some(testbed) = Testbed::with(Settings::pair()) else { return };
+    let testbed = Testbed::with(Settings::pair());
     let job = testbed.job("alltoall", link).set("--world", 4);
     let mut ranks = vec![job.start_rank(0), job.start_rank(1)];
     if link == "xdp" {
@@ -87,7 +83,7 @@ fn ranks_that_share_a_host_are_exact(link: &str) {
 }
 
 fn one_stream_uses_every_spine(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     testbed.job("stream", link).set("--world", 2).set("--sizes", "4M").run_exact();
     let spines = testbed.lab().spine_bytes().unwrap();
     let total: u64 = spines.iter().sum();
@@ -95,8 +91,9 @@ fn one_stream_uses_every_spine(link: &str) {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_counters_show_which_link_carried_the_data() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let run = |link| testbed.job("allreduce", link).set("--sizes", "1M").run_exact().remove(0);
     let (xdp, udp) = (run("xdp"), run("udp"));
     // A ring of four moves six times its vector, and no packet holds more than the MTU.
@@ -106,8 +103,9 @@ fn the_counters_show_which_link_carried_the_data() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn ranks_on_different_links_are_exact() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     for op in OPS {
         let links = ["xdp", "udp", "udp", "xdp"].into_iter().enumerate();
         let ranks = Ranks(links.map(|(rank, link)| testbed.job(op, link).start_rank(rank)).collect());
@@ -117,16 +115,18 @@ fn ranks_on_different_links_are_exact() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_udp_link_needs_no_privileges() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     for op in OPS {
         testbed.job(op, "udp").unprivileged().run_exact();
     }
 }
 
 #[test]
+#[ignore = "needs root"]
 fn auto_takes_the_udp_link_for_an_ordinary_user() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let rows = testbed.job("allreduce", "auto").unprivileged().run_exact();
     assert!(rows.iter().all(|row| row.link == "udp"), "{rows:?}");
 }

@@ -14,7 +14,7 @@ use crate::MIB;
 on_both_links!(a_rank_stopped_for_3_seconds_is_survived, a_cpu_hog_on_each_core_is_survived);
 
 fn a_rank_stopped_for_3_seconds_is_survived(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let job = testbed.job("allreduce", link).long();
     let mut ranks = job.start();
     ranks.await_traffic(&testbed, 8 * MIB);
@@ -26,7 +26,7 @@ fn a_rank_stopped_for_3_seconds_is_survived(link: &str) {
 }
 
 fn a_cpu_hog_on_each_core_is_survived(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     // The limit ends a hog even if this test is killed.
     let spin = format!("ulimit -t {}; while :; do :; done", 2 * PATIENCE.as_secs());
     let start_hog = |_| Background::start(Command::new("sh").args(["-c", &spin])).unwrap();

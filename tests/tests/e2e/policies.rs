@@ -11,7 +11,7 @@ on_both_links!(
 );
 
 fn run_each_under_loss(link: &str, flag: &'static str, names: [&str; 4]) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     testbed.lab().inject(Fault::Loss { per_10000: 100 }).unwrap();
     for name in names {
         for op in ["incast", "allreduce"] {
@@ -30,7 +30,7 @@ fn every_path_choice_is_exact_under_loss(link: &str) {
 }
 
 fn dctcp_sends_packets_that_a_switch_can_mark(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     testbed.lab().inject(Fault::Ecn { per_10000: 500 }).unwrap();
     testbed.job("allreduce", link).set("--cc", "dctcp").run_exact();
     // About 8,000 packets of data cross the spines; the rendezvous's TCP could account for only a few marks.
@@ -38,7 +38,7 @@ fn dctcp_sends_packets_that_a_switch_can_mark(link: &str) {
 }
 
 fn the_single_path_baseline_keeps_to_one_spine(link: &str) {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     testbed.job("incast", link).set("--world", 2).set("--lb", "single").set("--sizes", "2M").run_exact();
     let spines = testbed.lab().spine_bytes().unwrap();
     let total: u64 = spines.iter().sum();

@@ -11,7 +11,7 @@ use crate::MIB;
 
 on_every_link!(ranges_are_exact_past_a_dead_spine_and_loss, a_killed_rank_is_named_though_its_ranges_were_under_way);
 
-fn fabric() -> Option<Testbed> {
+fn fabric() -> Testbed {
     Testbed::with(Settings { hosts: HostSettings { queues: 2, ..HostSettings::default() }, ..Settings::fabric() })
 }
 
@@ -20,7 +20,7 @@ fn job<'a>(testbed: &'a Testbed, link: &str) -> Job<'a> {
 }
 
 fn ranges_are_exact_past_a_dead_spine_and_loss(link: &str) {
-    let Some(testbed) = fabric() else { return };
+    let testbed = fabric();
     for fault in [Fault::Blackhole { spine: 1 }, Fault::Loss { per_10000: 100 }] {
         testbed.lab().inject(fault).unwrap();
     }
@@ -29,7 +29,7 @@ fn ranges_are_exact_past_a_dead_spine_and_loss(link: &str) {
 }
 
 fn a_killed_rank_is_named_though_its_ranges_were_under_way(link: &str) {
-    let Some(testbed) = fabric() else { return };
+    let testbed = fabric();
     let mut ranks = job(&testbed, link).endless("4M").start();
     ranks.await_traffic(&testbed, 24 * MIB);
     ranks.0.remove(1).signal(Signal::SIGKILL);
@@ -37,8 +37,9 @@ fn a_killed_rank_is_named_though_its_ranges_were_under_way(link: &str) {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn every_engine_goes_by_tcp_once_udp_is_blocked_and_waits_for_a_stopped_peer() {
-    let Some(testbed) = fabric() else { return };
+    let testbed = fabric();
     let mut ranks = job(&testbed, "auto").endless("4M").start();
     ranks.await_traffic(&testbed, 24 * MIB);
     testbed.lab().inject(Fault::BlockUdp).unwrap();

@@ -7,9 +7,10 @@ use xtask::lab::{HostSettings, Nic, Settings};
 use xtask::process::output_of;
 
 #[test]
+#[ignore = "needs root"]
 fn bulk_is_exact_within_the_usual_cap_on_every_link_and_engine() {
     let hosts = HostSettings { nic: Nic::Tso, mtu: 1500, queues: 2, ..HostSettings::default() };
-    let Some(testbed) = Testbed::with(Settings { hosts, ..Settings::pair() }) else { return };
+    let testbed = Testbed::with(Settings { hosts, ..Settings::pair() });
     let directory = tempfile::tempdir().unwrap();
     let (library, mut compiler) = (directory.path().join("small_buffers.so"), Command::new("cc"));
     compiler.args(["-shared", "-fPIC", "-xc", "-", "-o"]).arg(&library);

@@ -5,7 +5,7 @@
 mod zero_copy;
 
 use braid_tests::{Ranks, Row, Testbed};
-use xtask::guest::{Guest, Linux, Machine};
+use xtask::guest::{Guest, Machine};
 use xtask::lab::{HostSettings, Settings};
 use xtask::process::output_of;
 
@@ -72,12 +72,10 @@ impl Pair<'_> {
 }
 
 #[test]
+#[ignore = "needs root, and QEMU on x86-64"]
 fn the_xdp_link_is_exact_on_virtio_net_under_linux_6_1() {
-    if !Guest::is_available_to_test(Linux::Oldest) {
-        return;
-    }
     let hosts = HostSettings { queues: 2, ..HostSettings::default() };
-    let Some(testbed) = Testbed::with(Settings { hosts, ..Settings::pair() }) else { return };
+    let testbed = Testbed::with(Settings { hosts, ..Settings::pair() });
     // Only the guest is to have several queues.
     for (host, way) in [(1, "tx"), (0, "rx")] {
         output_of(testbed.lab().command(host, "ethtool").unwrap().args(["-L", "eth0", way, "1"]), "").unwrap();

@@ -51,13 +51,11 @@ impl Guests<'_> {
 }
 
 #[test]
+#[ignore = "needs root, and QEMU on x86-64"]
 fn zero_copy_is_exact_on_every_queue_through_loss_a_link_flap_and_a_stopped_rank_and_names_a_killed_one() {
-    if !Guest::is_available_to_test(Linux::Recent) {
-        return;
-    }
     let hosts = HostSettings { queues: QUEUES, ..HostSettings::default() };
     let fabric = Some(Fabric { mbit: SPINE_MBIT, ..Fabric::default() });
-    let Some(testbed) = Testbed::with(Settings { hosts, fabric }) else { return };
+    let testbed = Testbed::with(Settings { hosts, fabric });
     let lab = testbed.lab();
     let boot =
         |host| Guest::boot(&Machine { linux: Linux::Recent, in_place_of: Some((lab, host)), ..Machine::default() });

@@ -52,9 +52,11 @@ pub fn finish(command: &mut Command) -> Finished {
 }
 
 /// The default fabric, with 2% of packets lost each way.
-pub fn lossy_fabric() -> Option<Testbed> {
+pub fn lossy_fabric() -> Testbed {
     LazyLock::force(&DRIVER);
-    Testbed::fabric().inspect(|testbed| testbed.lab().inject(Fault::Loss { per_10000: 200 }).unwrap())
+    let testbed = Testbed::fabric();
+    testbed.lab().inject(Fault::Loss { per_10000: 200 }).unwrap();
+    testbed
 }
 
 /// Ranks 0 and 1 of the driver.

@@ -20,7 +20,7 @@ fn link_for(version: u32) -> &'static str {
 }
 
 fn comms_close_and_the_plugin_reloads_under_loss(version: u32) {
-    let Some(testbed) = lossy_fabric() else { return };
+    let testbed = lossy_fabric();
     let pair = || Pair::across(&testbed, version, link_for(version));
     let [first, second] = pair().passes(&["setup", "misuse", "too-long", "close-pending", "close-at-once", "fork"]);
     assert_warned(&first, &["no longer listens"]);
@@ -37,7 +37,7 @@ fn comms_close_and_the_plugin_reloads_under_loss(version: u32) {
 }
 
 fn a_dead_peer_is_a_remote_error_that_names_it(version: u32) {
-    let Some(testbed) = lossy_fabric() else { return };
+    let testbed = lossy_fabric();
     let pair = Pair::across(&testbed, version, link_for(version));
     let ends = pair.env("BRAID_PEER_TIMEOUT", PEER_TIMEOUT).run(&["dead-peer"]);
     assert!(ends[0].status.success() && ends[1].status.signal() == Some(Signal::SIGKILL as i32), "{}", said(&ends));
@@ -49,8 +49,9 @@ fn a_dead_peer_is_a_remote_error_that_names_it(version: u32) {
 
 /// Were `connect` to succeed unheard, every rank of a ring would wait in `accept` for ever.
 #[test]
+#[ignore = "needs root"]
 fn blocked_udp_fails_the_set_up() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     testbed.lab().inject(Fault::BlockUdp).unwrap();
     for end in Pair::across(&testbed, 12, "xdp").env("BRAID_PEER_TIMEOUT", PEER_TIMEOUT).run(&["short"]) {
         assert!(end.stderr.contains("returned 6, not ncclSuccess"), "{}", end.stderr);

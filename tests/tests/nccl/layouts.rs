@@ -158,8 +158,9 @@ fn assert_layouts(file: &Path, layouts: Vec<Layout>) {
 }
 
 #[test]
+#[ignore = "needs gdb and NVIDIA's wheel"]
 fn every_version_matches_the_types_in_nvidias_library() {
-    let Some(library) = nvidia::has_gdb().then(nvidia::library).flatten() else { return };
+    let library = nvidia::library();
     assert_layouts(&library, version_8().into_iter().chain(later_versions()).collect());
 
     let constants = [
@@ -182,9 +183,9 @@ fn every_version_matches_the_types_in_nvidias_library() {
 }
 
 #[test]
+#[ignore = "needs gdb and NVIDIA's wheel"]
 fn version_8_matches_nvidias_header() {
-    let wheels = || nvidia::wheel(nvidia::WITH_HEADER).zip(nvidia::wheel(nvidia::WITH_DEBUG_INFO));
-    let Some((old, new)) = nvidia::has_gdb().then(wheels).flatten() else { return };
+    let (old, new) = (nvidia::wheel(nvidia::WITH_HEADER), nvidia::wheel(nvidia::WITH_DEBUG_INFO));
     let scratch = tempfile::tempdir().unwrap();
     let source = format!(
         "#include <nccl_net.h>

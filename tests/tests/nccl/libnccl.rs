@@ -21,8 +21,9 @@ fn offsets(library: &Path) -> impl Fn(&str) -> String + use<> {
 }
 
 #[test]
+#[ignore = "needs NVIDIA's wheel"]
 fn nccls_own_adapters_drive_every_version() {
-    let Some(library) = nvidia::library() else { return };
+    let library = nvidia::library();
     let (offset_of, _turn) = (offsets(&library), Testbed::loopback());
     for version in VERSIONS {
         let adapter = offset_of(&format!("getNcclNet_v{version}(void*)"));
@@ -46,8 +47,9 @@ fn load_after_env(braid: &Path, library: &Path) -> Finished {
 }
 
 #[test]
+#[ignore = "needs NVIDIA's wheel"]
 fn nccls_own_loader_finds_initialises_and_reloads_the_plugin_after_braid_env() {
-    let Some(library) = nvidia::library() else { return };
+    let library = nvidia::library();
     let installed = tempfile::Builder::new().prefix("it's a $dir ").tempdir_in(BRAID.parent().unwrap()).unwrap();
     fs::hard_link(&*BRAID, installed.path().join("braid")).unwrap();
     fs::hard_link(&*PLUGIN, installed.path().join("libnccl-net-braid.so")).unwrap();

@@ -5,29 +5,20 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::Command;
 
-use xtask::process::{find_program, output_of};
+use xtask::process::output_of;
 
 /// The last wheel with `nccl_net.h`, which declares version 8.
 pub const WITH_HEADER: &str = "2.23.4";
 /// A wheel whose library knows versions 8 to 12, and still has its debug information and local symbols.
 pub const WITH_DEBUG_INFO: &str = "2.30.7";
 
-/// The directory with the wheel's `include` and `lib`, or `None` if the test must be skipped.
-pub fn wheel(version: &str) -> Option<PathBuf> {
-    install(version).map_err(|why| skip(&why)).ok()
+/// The directory with the wheel's `include` and `lib`.
+pub fn wheel(version: &str) -> PathBuf {
+    install(version).unwrap()
 }
 
-pub fn library() -> Option<PathBuf> {
-    Some(wheel(WITH_DEBUG_INFO)?.join("lib/libnccl.so.2"))
-}
-
-pub fn has_gdb() -> bool {
-    find_program("gdb").ok_or_else(|| skip("gdb is not installed")).is_ok()
-}
-
-fn skip(why: &str) {
-    assert!(env::var_os("CI").is_none_or(|ci| ci != "true"), "{why}");
-    eprintln!("skipped {}: {why}", std::thread::current().name().unwrap_or("a test"));
+pub fn library() -> PathBuf {
+    wheel(WITH_DEBUG_INFO).join("lib/libnccl.so.2")
 }
 
 fn install(version: &str) -> Result<PathBuf, String> {

@@ -48,10 +48,11 @@ fn a_nic_with_no_speed_is_warned_of() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn nccl_socket_ifname_and_the_master_choose_the_interface() {
     let mut settings = Settings::fabric();
     settings.hosts.second_nic = true;
-    let Some(testbed) = Testbed::with(settings) else { return };
+    let testbed = Testbed::with(settings);
     let second_network = testbed.lab().second_address(1).unwrap().to_string();
     for (variables, chosen) in [
         (&[][..], "eth0"),
@@ -84,8 +85,9 @@ fn a_bad_setting_fails_init_and_is_named_in_the_log() {
 
 /// Version 10 gives the class to `connect`, and later ones to `init`.
 #[test]
+#[ignore = "needs root"]
 fn the_traffic_class_marks_the_packets() {
-    let Some(testbed) = Testbed::with(Settings::pair()) else { return };
+    let testbed = Testbed::with(Settings::pair());
     let nft =
         |arguments: &[&str], input| output_of(testbed.lab().command(0, "nft").unwrap().args(arguments), input).unwrap();
     let rules = "table ip classes {

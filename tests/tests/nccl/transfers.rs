@@ -14,7 +14,7 @@ const TRAFFIC: [&str; 4] = ["in-flight", "short", "larger", "grouped"];
 in_every_version!(every_kind_of_transfer_is_exact_under_loss);
 
 fn every_kind_of_transfer_is_exact_under_loss(version: u32) {
-    let Some(testbed) = lossy_fabric() else { return };
+    let testbed = lossy_fabric();
     for link in ["xdp", "udp"] {
         let (struck, crossed) = (testbed.lab().packets_struck().unwrap(), testbed.bytes_crossed());
         let ends = Pair::across(&testbed, version, link).passes(&[&TRAFFIC[..], &["many", "watch"]].concat());
@@ -53,8 +53,9 @@ fn the_benchmarks_check_their_data_and_report_each_size() {
 
 /// The stand-in for CUDA's driver finishes copies late, and aborts if a flag could land before its data.
 #[test]
+#[ignore = "needs root"]
 fn device_memory_of_the_stand_in_driver_works_at_either_end_or_both() {
-    let Some(testbed) = lossy_fabric() else { return };
+    let testbed = lossy_fabric();
     let stand_in = TempDir::new().unwrap();
     output_of(Command::new(xtask::cargo::root().join("tests/gpu/stand-in")).arg(stand_in.path()), "").unwrap();
     // Traffic goes both ways, so one rank with a device is a device sender and a device receiver.

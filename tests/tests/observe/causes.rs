@@ -18,8 +18,8 @@ struct Case {
 }
 
 impl Case {
-    fn new() -> Option<Self> {
-        Some(Self { testbed: Testbed::fabric()?, records: tempfile::tempdir().unwrap() })
+    fn new() -> Self {
+        Self { testbed: Testbed::fabric(), records: tempfile::tempdir().unwrap() }
     }
 
     fn job(&self, link: &str) -> Job<'_> {
@@ -40,7 +40,7 @@ impl Case {
 }
 
 fn a_healthy_job_has_nothing_wrong(link: &str) {
-    let Some(case) = Case::new() else { return };
+    let case = Case::new();
     case.job(link).run_exact();
     let report = case.assert_finds(&[]);
     assert_eq!((&report["cause"], &report["run"]["ranks"]), (&json!("healthy"), &json!([0, 1, 2, 3])));
@@ -48,7 +48,7 @@ fn a_healthy_job_has_nothing_wrong(link: &str) {
 }
 
 fn a_slow_spine_is_a_slow_path(link: &str) {
-    let Some(case) = Case::new() else { return };
+    let case = Case::new();
     // The spine must be slower than the ranks are, even on an overloaded machine, or it holds nothing up.
     case.testbed.lab().inject(Fault::Slow { spine: 1, mbit: 2 }).unwrap();
     // braid seldom uses a slow path twice, and it takes that to convict one.
@@ -61,19 +61,21 @@ fn a_slow_spine_is_a_slow_path(link: &str) {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_spine_that_drops_everything_is_a_dead_path() {
-    let Some(case) = Case::new() else { return };
+    let case = Case::new();
     case.testbed.lab().inject(Fault::Blackhole { spine: 2 }).unwrap();
     case.job("udp").set("--iters", 60).run_exact();
     case.assert_finds(&[("dead_path", &[])]);
 }
 
 #[test]
+#[ignore = "needs root"]
 fn on_tcp_the_sockets_that_were_given_up_show_a_slow_or_a_dead_spine() {
     for (fault, cause) in
         [(Fault::Slow { spine: 1, mbit: 2 }, "slow_path"), (Fault::Blackhole { spine: 2 }, "dead_path")]
     {
-        let Some(case) = Case::new() else { return };
+        let case = Case::new();
         case.testbed.lab().inject(fault).unwrap();
         case.job("tcp").run_exact();
         let report = case.assert_finds(&[(cause, &[])]);
@@ -82,8 +84,9 @@ fn on_tcp_the_sockets_that_were_given_up_show_a_slow_or_a_dead_spine() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_throttled_rank_is_a_slow_rank() {
-    let Some(case) = Case::new() else { return };
+    let case = Case::new();
     let job = case.job("udp").set("--iters", 12);
     let mut ranks = job.start();
     ranks.await_traffic(&case.testbed, 1 << 20);
@@ -98,8 +101,9 @@ fn a_throttled_rank_is_a_slow_rank() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_killed_rank_is_a_missing_rank() {
-    let Some(case) = Case::new() else { return };
+    let case = Case::new();
     let mut ranks = case.job("xdp").endless("1M").set("--peer-timeout", 2).start();
     // In a run of one second, a busy machine's hiccup would make some rank a slow one.
     ranks.await_traffic(&case.testbed, 64 << 20);
@@ -109,16 +113,18 @@ fn a_killed_rank_is_a_missing_rank() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_rank_that_never_starts_is_a_missing_rank() {
-    let Some(case) = Case::new() else { return };
+    let case = Case::new();
     let job = case.job("udp").set("--join-timeout", 3);
     Ranks([0, 1, 3].map(|rank| job.start_rank(rank)).into()).assert_fail(PATIENCE, &["rank 2"]);
     case.assert_finds(&[("missing_rank", &[2])]);
 }
 
 #[test]
+#[ignore = "needs root"]
 fn blocked_udp_blames_no_rank() {
-    let Some(case) = Case::new() else { return };
+    let case = Case::new();
     case.testbed.lab().inject(Fault::BlockUdp).unwrap();
     case.job("udp").set("--peer-timeout", 2).start().assert_fail(PATIENCE, &["UDP"]);
     case.assert_finds(&[("unreachable", &[])]);

@@ -21,8 +21,9 @@ fn top(mut braid: Command, pid: u32) -> Value {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn root_finds_another_namespaces_process_with_no_set_up() {
-    let Some(testbed) = Testbed::with(Settings::pair()) else { return };
+    let testbed = Testbed::with(Settings::pair());
     let braid = testbed.braid(0).get_args().last().unwrap().to_owned();
     let look = r#"unshare --net "$0" top --json --interval 0.05"#;
     let script = format!(
@@ -39,8 +40,9 @@ fn root_finds_another_namespaces_process_with_no_set_up() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_process_is_hidden_from_others_shown_when_stopped_and_gone_when_killed() {
-    let Some(testbed) = Testbed::with(Settings::pair()) else { return };
+    let testbed = Testbed::with(Settings::pair());
     let mut command = testbed.braid(0);
     clear_braid_variables(&mut command);
     let rank = Background::start(command.args(waiting_rank(&testbed).split(' '))).unwrap();

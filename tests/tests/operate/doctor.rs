@@ -8,7 +8,7 @@ use xtask::lab::{Fault, Settings};
 use xtask::process::{Background, Finished, clear_braid_variables};
 
 use crate::sshd::Cluster;
-use crate::{braid, finish, has, run, shell};
+use crate::{braid, finish, run, shell};
 
 fn start_ranks(testbed: &Testbed, flags: &str) -> Vec<Background> {
     let (world, master) = (testbed.lab().settings().host_count(), testbed.master());
@@ -45,8 +45,9 @@ fn mtu_and_queues(testbed: &Testbed) -> String {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_host_whose_udp_is_blocked_is_named_even_if_it_is_rank_zero() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     for (bad, hook, way) in [(0, "input", "no packet reaches it"), (3, "output", "what it sends is lost")] {
         // A host's own firewall does not see AF_XDP, hence the UDP link.
         let chain = format!("chain c {{ type filter hook {hook} priority 0; meta l4proto udp drop; }}");
@@ -65,8 +66,9 @@ fn a_host_whose_udp_is_blocked_is_named_even_if_it_is_rank_zero() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_network_that_blocks_all_udp_still_gets_its_matrix() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     testbed.lab().inject(Fault::BlockUdp).unwrap();
     let report = report_of(start_ranks(&testbed, "--peer-timeout 1"), 3);
     assert_eq!(pairs(&report).filter(|(_, _, pair)| pair["reachable"] == false).count(), 12);
@@ -74,8 +76,9 @@ fn a_network_that_blocks_all_udp_still_gets_its_matrix() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_silent_small_hop_shows_in_the_pairs_that_cross_it() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     testbed.lab().inject(Fault::Mtu { bytes: 1500, silent: true }).unwrap();
     let report = report_of(start_ranks(&testbed, "--link xdp"), 0);
     for (from, to, pair) in pairs(&report) {
@@ -88,8 +91,9 @@ fn a_silent_small_hop_shows_in_the_pairs_that_cross_it() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_rank_that_dies_while_measuring_is_named_and_the_rest_is_measured() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let mut ranks = start_ranks(&testbed, "--link udp --peer-timeout 3");
     eventually("the measuring has begun", || testbed.bytes_crossed() > 500_000);
     drop(ranks.remove(2));
@@ -99,8 +103,9 @@ fn a_rank_that_dies_while_measuring_is_named_and_the_rest_is_measured() {
 }
 
 #[test]
+#[ignore = "needs root and sshd"]
 fn under_the_launcher_it_prints_the_matrices_and_names_a_host_with_a_smaller_mtu() {
-    let Some(cluster) = Cluster::start(Settings::fabric()) else { return };
+    let cluster = Cluster::start(Settings::fabric());
     shell(&cluster.testbed, 1, "ip link set eth0 mtu 1500");
     let end = run(&mut cluster.launch("--hosts node0,node1,node2 --no-label doctor --link udp --strict"));
     assert_eq!(end.status.code(), Some(3), "{end:#?}");
@@ -112,8 +117,9 @@ fn under_the_launcher_it_prints_the_matrices_and_names_a_host_with_a_smaller_mtu
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_link_that_it_foretells_is_the_one_that_opens() {
-    let Some(testbed) = Testbed::with(Settings::pair()) else { return };
+    let testbed = Testbed::with(Settings::pair());
     for (privileged, attach, link) in [(true, "1", "xdp"), (true, "0", "udp"), (false, "1", "udp")] {
         let output_of = |arguments: &str| {
             let mut command = if privileged { testbed.braid(0) } else { testbed.unprivileged_braid(0) };
@@ -130,10 +136,11 @@ fn the_link_that_it_foretells_is_the_one_that_opens() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn fix_only_advises_a_change_to_a_nic() {
     let mut settings = Settings::pair();
     settings.hosts.queues = 4;
-    let Some(testbed) = Testbed::with(settings) else { return };
+    let testbed = Testbed::with(settings);
     // A veth has XDP only while it has a queue for each of its peer's.
     shell(&testbed, 1, "ethtool -L eth0 tx 1");
     shell(&testbed, 0, "ip link set eth0 mtu 1000; ethtool -L eth0 rx 1 tx 1");
@@ -143,8 +150,9 @@ fn fix_only_advises_a_change_to_a_nic() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn fix_changes_nothing_without_consent_and_raises_a_limit_with_it() {
-    let Some(testbed) = Testbed::with(Settings::pair()).filter(|_| has("sysctl", "procps")) else { return };
+    let testbed = Testbed::with(Settings::pair());
     // The limit is the whole machine's, so a file takes its place, in a mount namespace of the command's own.
     let limit = tempfile::NamedTempFile::new().unwrap();
     let (lower, value) = (|| fs::write(&limit, "212992\n").unwrap(), || fs::read_to_string(&limit).unwrap());
@@ -177,10 +185,11 @@ fn fix_changes_nothing_without_consent_and_raises_a_limit_with_it() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_named_interface_that_has_no_route_or_is_filtered_is_the_verdict_and_not_a_firewall() {
     let mut settings = Settings::fabric();
     (settings.hosts.second_nic, settings.fabric.as_mut().unwrap().hosts) = (true, 1);
-    let Some(testbed) = Testbed::with(settings) else { return };
+    let testbed = Testbed::with(settings);
     let lab = testbed.lab();
     let (peer, master) = (lab.address(0).unwrap(), lab.second_address(0).unwrap());
     let verdict = || {

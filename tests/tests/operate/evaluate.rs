@@ -10,8 +10,9 @@ use crate::sshd::Cluster;
 use crate::{braid, run, shell};
 
 #[test]
+#[ignore = "needs root and sshd"]
 fn one_program_measures_each_link_beside_tcp_says_what_it_could_not_and_leaves_the_nics_as_they_were() {
-    let Some(cluster) = Cluster::start(Settings::pair()) else { return };
+    let cluster = Cluster::start(Settings::pair());
     let nics =
         || [0, 1].map(|host| shell(&cluster.testbed, host, "ip -d link show eth0; ethtool -k eth0; ethtool -l eth0"));
     let before = nics();

@@ -37,8 +37,9 @@ fn assert_failed(end: &Finished, code: i32, cause: &str) {
 }
 
 #[test]
+#[ignore = "needs root and sshd"]
 fn a_copied_benchmark_runs_exactly_on_hosts_that_only_ssh_can_name() {
-    let Some(cluster) = Cluster::start(Settings::pair()) else { return };
+    let cluster = Cluster::start(Settings::pair());
     fs::write(cluster.directory().join("hosts"), "\u{feff}node0 slots=2\r\n# the other\r\nroot@node1:2\r\n").unwrap();
     let copy = || fs::read_dir(cluster.directory().join("cache1/braid")).unwrap().next().unwrap().unwrap().path();
     let copied = [(); 2].map(|()| {
@@ -56,8 +57,9 @@ fn a_copied_benchmark_runs_exactly_on_hosts_that_only_ssh_can_name() {
 }
 
 #[test]
+#[ignore = "needs root and sshd"]
 fn many_slots_on_a_host_stay_within_sshds_limits_and_arguments_stay_text() {
-    let Some(cluster) = Cluster::start(Settings::pair()) else { return };
+    let cluster = Cluster::start(Settings::pair());
     let word = "a  b;'$(echo c)' \"*\"";
     let end = run(cluster.launch("--hosts node1:32 --fanout 64 echo").arg(word));
     assert!(end.status.success(), "{end:#?}");
@@ -65,8 +67,9 @@ fn many_slots_on_a_host_stay_within_sshds_limits_and_arguments_stay_text() {
 }
 
 #[test]
+#[ignore = "needs root and sshd"]
 fn the_key_reaches_the_ranks_in_no_argument_list_and_a_failure_stops_them_all() {
-    let Some(cluster) = Cluster::start(Settings::pair()) else { return };
+    let cluster = Cluster::start(Settings::pair());
     let launcher = start_stubborn_ranks(&cluster, "");
     let shows_key =
         |path: &std::path::Path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).contains(&key());
@@ -79,16 +82,18 @@ fn the_key_reaches_the_ranks_in_no_argument_list_and_a_failure_stops_them_all() 
 }
 
 #[test]
+#[ignore = "needs root and sshd"]
 fn remote_ranks_end_when_the_launcher_is_killed() {
-    let Some(cluster) = Cluster::start(Settings::pair()) else { return };
+    let cluster = Cluster::start(Settings::pair());
     let launcher = start_stubborn_ranks(&cluster, "--lost-after 600");
     kill(Pid::from_raw(launcher.id() as i32), Signal::SIGKILL).unwrap();
     eventually("the ranks have ended", || survivors(&cluster).is_empty());
 }
 
 #[test]
+#[ignore = "needs root and sshd"]
 fn both_ends_stop_when_the_network_between_them_falls_silent() {
-    let Some(cluster) = Cluster::start(Settings::pair()) else { return };
+    let cluster = Cluster::start(Settings::pair());
     let launcher = start_stubborn_ranks(&cluster, "--lost-after 4");
     // Longer than the limit, which heartbeats must bridge.
     std::thread::sleep(std::time::Duration::from_secs(6));
@@ -103,8 +108,9 @@ fn both_ends_stop_when_the_network_between_them_falls_silent() {
 }
 
 #[test]
+#[ignore = "needs root and sshd"]
 fn no_rank_starts_unless_every_host_lets_the_launcher_in() {
-    let Some(cluster) = Cluster::start(Settings::pair()) else { return };
+    let cluster = Cluster::start(Settings::pair());
     let refused = run(&mut cluster.launch("--hosts node0,no-such-user@node1 touch started"));
     assert_failed(&refused, 255, "Permission denied (publickey); check that `ssh no-such-user@node1 true` works");
     let address = cluster.testbed.lab().address(1).unwrap();

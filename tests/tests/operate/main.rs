@@ -10,17 +10,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use braid_tests::{PATIENCE, Testbed};
-use xtask::process::{Background, Finished, clear_braid_variables, find_program, output_of};
-
-/// Whether the calling test has a program that it needs. If not it says so, except in CI, where it fails.
-fn has(program: &str, package: &str) -> bool {
-    let found = find_program(program).is_some();
-    if !found {
-        assert!(std::env::var("CI").as_deref() != Ok("true"), "CI must install {package}");
-        eprintln!("skipped: {program} is missing; run: apt-get install {package}");
-    }
-    found
-}
+use xtask::process::{Background, Finished, clear_braid_variables, output_of};
 
 fn braid(testbed: &Testbed, host: usize, arguments: &str) -> Command {
     let mut command = testbed.braid(host);

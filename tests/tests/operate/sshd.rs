@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use xtask::lab::Settings;
 use xtask::process::{Background, find_program, output_of};
 
-use crate::{braid, has};
+use crate::braid;
 
 pub struct Cluster {
     _servers: Vec<Background>,
@@ -20,8 +20,8 @@ pub struct Cluster {
 
 impl Cluster {
     /// Hosts are known to ssh alone, as `node0` and so on. sshd's limits on connections are its defaults.
-    pub fn start(settings: Settings) -> Option<Cluster> {
-        let testbed = Testbed::with(settings).filter(|_| has("sshd", "openssh-server"))?;
+    pub fn start(settings: Settings) -> Cluster {
+        let testbed = Testbed::with(settings);
         let directory = tempfile::tempdir().unwrap();
         let home = directory.path().display();
         let mut keygen = Command::new("ssh-keygen");
@@ -50,7 +50,7 @@ impl Cluster {
             eventually("sshd listens", || testbed.on_host(host, || TcpStream::connect((address, 22)).is_ok()));
         }
         fs::write(directory.path().join("ssh"), client).unwrap();
-        Some(Cluster { _servers: servers, directory, testbed })
+        Cluster { _servers: servers, directory, testbed }
     }
 
     /// Which every host shares, and in which the ranks run.

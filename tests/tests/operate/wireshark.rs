@@ -11,7 +11,7 @@ use braid_tests::{Testbed, eventually};
 use xtask::lab::Settings;
 use xtask::process::{Background, output_of};
 
-use crate::{has, shell};
+use crate::shell;
 
 const LARGE: usize = 300_000;
 /// A port that no dissector of Wireshark's own claims.
@@ -24,8 +24,8 @@ struct Capture {
 
 impl Capture {
     /// Two endpoints use every frame, and host 0 records it.
-    fn of_conversation(settings: &[(&str, &str)]) -> Option<Capture> {
-        let testbed = Testbed::with(Settings::pair()).filter(|_| has("tshark", "tshark"))?;
+    fn of_conversation(settings: &[(&str, &str)]) -> Capture {
+        let testbed = Testbed::with(Settings::pair());
         // With these on, a host captures batches, as it does on a real NIC.
         shell(&testbed, 0, "ethtool -K eth0 tx on gso on tx-udp-segmentation on");
         let directory = tempfile::tempdir().unwrap();
@@ -49,7 +49,7 @@ impl Capture {
         let ports = endpoints.each_ref().map(|endpoint| endpoint.address().plain_port());
         converse(endpoints);
         await_capture_of("after");
-        Some(Capture { directory, ports })
+        Capture { directory, ports }
     }
 
     fn file(&self) -> PathBuf {
@@ -102,8 +102,9 @@ fn mistakes() -> String {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn every_frame_of_a_real_conversation_is_decoded() {
-    let Some(capture) = Capture::of_conversation(&[]) else { return };
+    let capture = Capture::of_conversation(&[]);
     let read = |filter: &str, fields| read(&capture.file(), &[], filter, fields);
     assert_eq!(read(&mistakes(), "frame.number"), [""; 0]);
     assert!(distinct(&read("braid", "braid.frame")).into_iter().eq("0 1 2 3 4 5 6 7 8 9".split(' ')));
@@ -135,8 +136,9 @@ fn every_frame_of_a_real_conversation_is_decoded() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn damaged_and_shortened_captures_are_read_without_a_lua_error() {
-    let Some(capture) = Capture::of_conversation(&[]) else { return };
+    let capture = Capture::of_conversation(&[]);
     let ports = format!("braid.ports:{},{}", capture.ports[0], capture.ports[1]);
     let shortened = read(&capture.edited("-s 96"), &["-o", &ports], &mistakes(), "frame.number");
     assert_eq!(shortened, [""; 0]);
@@ -151,8 +153,9 @@ fn damaged_and_shortened_captures_are_read_without_a_lua_error() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn sealed_packets_are_known_by_the_tokens_in_their_hellos() {
-    let Some(capture) = Capture::of_conversation(&[("BRAID_ENCRYPT", "1")]) else { return };
+    let capture = Capture::of_conversation(&[("BRAID_ENCRYPT", "1")]);
     let filter = format!("{} || braid.frame || (braid.kind == 0 && !braid.aead_tag)", mistakes());
     assert_eq!(read(&capture.file(), &[], &filter, "frame.number"), [""; 0]);
     assert!(distinct(&read(&capture.file(), &[], "braid.aead_tag", "braid.number")).len() > LARGE / 3470);

@@ -14,8 +14,9 @@ const COLLECTIVES: [&str; 5] = ["allreduce", "alltoall", "allgather", "reducesca
 const LARGE: u64 = 384 << 10;
 
 #[test]
+#[ignore = "needs root, and QEMU on x86-64"]
 fn rdma_carries_every_workload_and_survives_every_fault() {
-    let Some(rig) = Rig::find() else { return };
+    let rig = Rig::find();
     let modes = rig.modes();
     for lossy in [false, true] {
         for mode in MODES.into_iter().filter(|mode| modes.contains(mode)) {
@@ -58,7 +59,7 @@ fn the_plugin_passes(rig: &Rig, mode: &str, lossy: bool) {
 
 fn device_memory_is_written_by_the_nic(rig: &Rig) {
     let said = rig.gpu_tests();
-    assert!(said.contains("test result: ok.") && !said.contains("skipped") && !said.contains(" 0 passed"), "{said}");
+    assert!(said.contains("test result: ok.") && said.contains(" 0 ignored") && !said.contains(" 0 passed"), "{said}");
 }
 
 fn encryption_leaves_only_datagrams(rig: &Rig) {

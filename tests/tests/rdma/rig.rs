@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 use tempfile::TempDir;
 use xtask::cargo;
-use xtask::guest::{Guest, Job, Linux, Machine};
+use xtask::guest::{Guest, Job, Machine};
 use xtask::process::{Background, Finished, clear_braid_variables, output_of};
 
 /// For one run of one rank, in seconds. Emulation is some fifty times slower than this machine.
@@ -39,39 +39,31 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// `None` if the test must be skipped.
-    pub fn find() -> Option<Rig> {
+    pub fn find() -> Rig {
         let scratch = stripped_programs();
         let braid = scratch.path().join("braid");
         let doctor = Command::new(&braid).args(["doctor", "--local", "--only", "rdma"]).output().unwrap();
         let report = String::from_utf8_lossy(&doctor.stdout).into_owned();
         if let Some((before, _)) = report.split_once(" (GID ") {
             let device = before.split_whitespace().last().unwrap().to_owned();
-            return Some(Rig {
+            return Rig {
                 guest: None,
                 devices: [device.clone(), device],
                 programs: scratch.path().into(),
                 _scratch: scratch,
-            });
+            };
         }
-        Guest::is_available_to_test(Linux::Oldest).then(|| {
-            let modules = ["veth", "crc32_generic", "rdma_rxe", "ib_uverbs", "nf_tables", "sch_netem"];
-            let guest = Guest::boot(&Machine {
-                modules: &modules,
-                processors: 2,
-                limit: Duration::from_secs(1500),
-                ..Machine::default()
-            })
-            .unwrap();
-            // Programs start much faster from the guest's own memory.
-            guest.output_of(&format!("cp {}/* /dev/shm {SOFT_ROCE}", scratch.path().display())).unwrap();
-            Rig {
-                guest: Some(guest),
-                devices: ["r0".into(), "r1".into()],
-                programs: "/dev/shm".into(),
-                _scratch: scratch,
-            }
+        let modules = ["veth", "crc32_generic", "rdma_rxe", "ib_uverbs", "nf_tables", "sch_netem"];
+        let guest = Guest::boot(&Machine {
+            modules: &modules,
+            processors: 2,
+            limit: Duration::from_secs(1500),
+            ..Machine::default()
         })
+        .unwrap();
+        // Programs start much faster from the guest's own memory.
+        guest.output_of(&format!("cp {}/* /dev/shm {SOFT_ROCE}", scratch.path().display())).unwrap();
+        Rig { guest: Some(guest), devices: ["r0".into(), "r1".into()], programs: "/dev/shm".into(), _scratch: scratch }
     }
 
     pub fn is_emulated(&self) -> bool {
@@ -181,7 +173,7 @@ impl Rig {
     pub fn gpu_tests(&self) -> String {
         let devices = self.devices.join(",");
         self.output_of(&format!(
-            "BRAID_TEST_RDMA={devices} timeout {PATIENCE} {}/direct --show-output",
+            "BRAID_TEST_RDMA={devices} timeout {PATIENCE} {}/direct --include-ignored",
             self.programs.display()
         ))
     }

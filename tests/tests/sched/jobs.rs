@@ -15,8 +15,9 @@ fn address(testbed: &Testbed) -> SocketAddr {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn jobs_are_measured_ranked_kept_through_a_restart_and_replanned_when_one_leaves() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     let job = |name: &str, hosts, gpus, compute| {
         let mut config = config(address(&testbed), "eth0", "udp");
         (config.job, config.gpus, config.compute) = (Some(name.into()), gpus, compute);
@@ -55,8 +56,9 @@ fn jobs_are_measured_ranked_kept_through_a_restart_and_replanned_when_one_leaves
 }
 
 #[test]
+#[ignore = "needs root"]
 fn bench_traces_its_routes_without_root_and_where_hops_are_hidden_gets_a_class_alone() {
-    let Some(testbed) = Testbed::fabric() else { return };
+    let testbed = Testbed::fabric();
     for host in [2, 3] {
         let rules = "table ip hide { chain in { type filter hook input priority 0; icmp type time-exceeded drop; }; }";
         output_of(testbed.lab().command(host, "nft").unwrap().args(["-f", "-"]), rules).unwrap();

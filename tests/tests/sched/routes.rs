@@ -17,10 +17,11 @@ fn spine_of(hop: IpAddr) -> usize {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn probes_find_the_four_spines_unnoticed_and_a_path_set_confines_the_bytes_on_every_link_and_families() {
     let mut settings = Settings::fabric();
     settings.hosts.ipv6 = true;
-    let Some(testbed) = Testbed::with(settings) else { return };
+    let testbed = Testbed::with(settings);
     let scheduler = testbed.on_host(0, || StandIn::listen(testbed.master()));
     let cases = [([0, 1], "xdp", false), ([1, 0], "udp", true), ([2, 3], "udp", false), ([3, 2], "xdp", true)];
     let cases = [cases[0], cases[1], cases[2], cases[3], ([0, 3], "tcp", false), ([3, 0], "tcp", true)];

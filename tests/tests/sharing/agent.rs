@@ -61,8 +61,9 @@ fn stop(agent: Background) -> Finished {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn an_ordinary_user_gets_af_xdp_through_the_agent_and_udp_without_it() {
-    let Some(testbed) = four_queues(1) else { return };
+    let testbed = four_queues(1);
     let (agents, job) = (Agents::new(&testbed), all_to_all(&testbed, "auto", 4));
     let short = job.clone().set("--sizes", "64K");
     assert_eq!(short.assert_exact(agents.ranks(&short, 4))[0].link, "udp");
@@ -82,8 +83,9 @@ fn an_ordinary_user_gets_af_xdp_through_the_agent_and_udp_without_it() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_job_outlives_its_agent_and_the_next_agent_serves_another_beside_it() {
-    let Some(testbed) = four_queues(1) else { return };
+    let testbed = four_queues(1);
     let agents = Agents::new(&testbed);
     let running = agents.start("--groups 65534");
     let first = all_to_all(&testbed, "xdp", 2).set("--sizes", "4M,4M").set("--iters", 8);
@@ -100,8 +102,9 @@ fn a_job_outlives_its_agent_and_the_next_agent_serves_another_beside_it() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_refused_user_is_told_why_and_a_mistaken_flag_stops_the_agent() {
-    let Some(testbed) = four_queues(1) else { return };
+    let testbed = four_queues(1);
     let agents = Agents::new(&testbed);
     for (flags, words) in
         [("--groups no-such-group", "groupadd no-such-group"), ("--interfaces eth9", "one of: lo, eth0")]

@@ -9,7 +9,7 @@ use xtask::lab::{Fabric, HostSettings, Settings};
 const MIB: u64 = 1 << 20;
 
 /// The fabric with four queues a host, and `hosts` on each of its two leaves.
-fn four_queues(hosts: u8) -> Option<Testbed> {
+fn four_queues(hosts: u8) -> Testbed {
     let hosts_of_a_leaf = Fabric { hosts, ..Fabric::default() };
     Testbed::with(Settings {
         hosts: HostSettings { queues: 4, ..HostSettings::default() },

@@ -6,16 +6,18 @@ use xtask::lab::Fault;
 use crate::{MIB, all_to_all, assert_mostly_by_xdp, four_queues, hosts_with_xdp, run_exact, start};
 
 #[test]
+#[ignore = "needs root"]
 fn four_processes_a_host_get_nine_tenths_of_their_bytes_by_af_xdp() {
-    let Some(testbed) = four_queues(2) else { return };
+    let testbed = four_queues(2);
     let row = run_exact(&testbed, &all_to_all(&testbed, "xdp", 4), 4);
     assert_mostly_by_xdp(&row);
     assert_eq!(hosts_with_xdp(&testbed), 0);
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_process_with_every_queue_gets_all_by_af_xdp_and_ranks_divide_the_queues_that_they_are_given() {
-    let Some(testbed) = four_queues(1) else { return };
+    let testbed = four_queues(1);
     let job = all_to_all(&testbed, "xdp", 1).set("--sizes", "64,4M");
     for (engines, queues) in [(4, ""), (1, "all"), (3, "0-3")] {
         let row = run_exact(&testbed, &job.clone().set("--engines", engines).set("BRAID_QUEUES", queues), 1);
@@ -29,8 +31,9 @@ fn a_process_with_every_queue_gets_all_by_af_xdp_and_ranks_divide_the_queues_tha
 }
 
 #[test]
+#[ignore = "needs root"]
 fn auto_sends_small_messages_by_af_xdp_and_large_ones_through_the_kernel_also_past_faults() {
-    let Some(testbed) = four_queues(1) else { return };
+    let testbed = four_queues(1);
     let job = all_to_all(&testbed, "auto", 1).set("--queues", "all").set("--sizes", "4M,64,4K").set("--iters", 8);
     let rows = job.run_exact();
     assert!(rows[0].xdp_share < 0.01 && rows[2].xdp_share > 0.9, "{rows:?}");
@@ -42,8 +45,9 @@ fn auto_sends_small_messages_by_af_xdp_and_large_ones_through_the_kernel_also_pa
 }
 
 #[test]
+#[ignore = "needs root"]
 fn eight_processes_a_host_are_exact_on_four_queues_and_64_ports() {
-    let Some(testbed) = four_queues(1) else { return };
+    let testbed = four_queues(1);
     let job = all_to_all(&testbed, "auto", 8).set("--sizes", "64,1M").set("--ports", "7000-7063");
     let row = run_exact(&testbed, &job, 8);
     assert!(row.xdp_redirected > 0, "{row:?}");
@@ -52,8 +56,9 @@ fn eight_processes_a_host_are_exact_on_four_queues_and_64_ports() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn killing_the_job_that_attached_the_program_leaves_another_untouched_and_frees_its_queues() {
-    let Some(testbed) = four_queues(1) else { return };
+    let testbed = four_queues(1);
     let job = |port| all_to_all(&testbed, "xdp", 2).set("--master", format!("{}:{port}", testbed.master().ip()));
     let mut doomed = start(&testbed, &job(29501).endless("64K"), 2);
     doomed.await_traffic(&testbed, MIB);

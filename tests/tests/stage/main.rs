@@ -24,12 +24,12 @@ struct Copy {
 }
 
 impl Copy {
-    fn of(len: usize) -> Option<Self> {
-        let (testbed, scratch, mut bytes) = (Testbed::fabric()?, tempfile::tempdir().unwrap(), vec![0; len]);
+    fn of(len: usize) -> Self {
+        let (testbed, scratch, mut bytes) = (Testbed::fabric(), tempfile::tempdir().unwrap(), vec![0; len]);
         fastrand::Rng::with_seed(1).fill(&mut bytes);
         fs::create_dir(scratch.path().join("0")).unwrap();
         fs::write(scratch.path().join("0/model"), &bytes).unwrap();
-        Some(Self { testbed, scratch, bytes })
+        Self { testbed, scratch, bytes }
     }
 
     fn directory(&self, rank: usize) -> PathBuf {
@@ -84,9 +84,10 @@ fn finish(ranks: Vec<Background>) -> Vec<Finished> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn no_byte_of_a_file_can_be_read_on_the_wire_unless_encryption_is_turned_off() {
     const TEXT: &[u8] = b"the model's weights ";
-    let Some(copy) = Copy::of(0) else { return };
+    let copy = Copy::of(0);
     fs::write(copy.directory(0).join("model"), TEXT.repeat(5000)).unwrap();
     let is_readable = |encrypt: &str| {
         let every_packet =
@@ -113,8 +114,9 @@ fn no_byte_of_a_file_can_be_read_on_the_wire_unless_encryption_is_turned_off() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_chain_crosses_the_spines_at_most_once_each_way() {
-    let Some(copy) = Copy::of(33 * MIB) else { return };
+    let copy = Copy::of(33 * MIB);
     let chain: Vec<usize> = serde_json::from_value(copy.succeed(4)["chain"].clone()).unwrap();
     assert!(chain.windows(2).filter(|hop| hop[0] % 2 != hop[1] % 2).count() <= 2, "{chain:?}");
 }
@@ -128,8 +130,9 @@ fn threads_giving_way(process: &Background) -> Vec<bool> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn every_thread_gives_way_on_the_cpu_but_only_once_the_network_is_measured() {
-    let Some(copy) = Copy::of(MIB) else { return };
+    let copy = Copy::of(MIB);
     copy.lengthen(512 * MIB);
     let ranks = copy.start(4);
     eventually("a thread gives way", || ranks.iter().flat_map(threads_giving_way).any(|gives_way| gives_way));
@@ -153,8 +156,9 @@ fn a_server_gives_way_on_the_cpu() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_killed_receiver_fails_the_others_and_the_next_run_resumes_under_loss() {
-    let Some(copy) = Copy::of(8 * MIB) else { return };
+    let copy = Copy::of(8 * MIB);
     copy.lengthen(512 * MIB);
     let mut ranks = copy.start(3);
     copy.await_partial(2, 4 * MIB);
@@ -169,8 +173,9 @@ fn a_killed_receiver_fails_the_others_and_the_next_run_resumes_under_loss() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_source_that_is_written_to_fails_every_rank() {
-    let Some(copy) = Copy::of(MIB) else { return };
+    let copy = Copy::of(MIB);
     let (source, ranks) = (copy.lengthen(512 * MIB), copy.start(3));
     copy.await_partial(2, MIB);
     source.write_all_at(b"late", 0).unwrap();
@@ -187,9 +192,10 @@ fn with_small_disk(testbed: &Testbed, host: usize, directory: &Path) -> Command 
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_full_disk_fails_every_rank_whether_it_shows_before_the_writing_or_during_it() {
     for len in [3 * MIB, MIB / 2] {
-        let Some(copy) = Copy::of(len) else { return };
+        let copy = Copy::of(len);
         let full = copy.start_by(with_small_disk(&copy.testbed, 1, &copy.directory(1)), 1, 3);
         let others = [0, 2].map(|rank| copy.start_by(copy.testbed.braid(rank), rank, 3));
         copy.assert_fail(others.into(), "No space left on device");

@@ -1,6 +1,6 @@
 //! Where the timed buffers live: in the host's memory or in a GPU's.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use braid::{Channel, Group, Rank, Region, Transfer};
 use braid_collective::Communicator;
 use braid_gpu::{Buffer, DeviceRegion, Gpu, Pipe, Pump, Request, collective as on_gpu};
@@ -11,35 +11,6 @@ use super::workload::{ROOT, Workload};
 /// The channel and the tag of the messages that are timed.
 const DATA_CHANNEL: u32 = 1;
 const DATA: u32 = 0;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DeviceChoice {
-    Host,
-    /// With no number, ranks take the host's GPUs in turn, by `LOCAL_RANK` if it is set.
-    Cuda(Option<usize>),
-}
-
-impl DeviceChoice {
-    pub fn parse(text: &str) -> Result<Self, &'static str> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "cpu" => Some(Self::Host),
-            "cuda" => Some(Self::Cuda(None)),
-            other => other.strip_prefix("cuda:").and_then(|number| number.parse().ok()).map(Some).map(Self::Cuda),
-        }
-        .ok_or("expected cpu, cuda, or cuda:N")
-    }
-
-    pub fn name(self) -> &'static str {
-        if self == Self::Host { "cpu" } else { "cuda" }
-    }
-
-    pub fn open(self, rank: Rank) -> Result<Option<Gpu>> {
-        let Self::Cuda(ordinal) = self else { return Ok(None) };
-        let turn = std::env::var("LOCAL_RANK").ok().and_then(|text| text.trim().parse().ok()).unwrap_or(rank.0);
-        let open = || Gpu::open(ordinal.map_or_else(|| Gpu::count().map(|count| turn % count.max(1)), Ok)?);
-        open().map(Some).context("--device cuda")
-    }
-}
 
 pub trait Device {
     /// The default stands in for one that is in flight.

@@ -3,6 +3,7 @@
 mod collective;
 mod compare;
 mod device;
+mod device_choice;
 mod exchange;
 mod memory;
 mod op;
@@ -25,11 +26,12 @@ use braid_raw::cpu_time;
 use clap::builder::BoolishValueParser;
 
 pub use self::compare::compare;
-use self::device::{Cuda, Device, DeviceChoice, Host};
+use self::device::{Cuda, Device, Host};
 use self::op::Op;
 use self::plan::{Case, Choices, Plan};
 use self::report::Printer;
 use self::workload::{ROOT, Workload};
+use crate::device_choice::DeviceChoice;
 
 /// The tag of the empty messages that start a timed stretch.
 const START: u32 = 1;

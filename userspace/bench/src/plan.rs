@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 use braid_collective::{Algorithm, DataType, ReduceOp};
 use braid_text::parse;
 
-use super::device::DeviceChoice;
 use super::op::Op;
 use super::operands::{DATA_TYPES, reduce_ops};
+use crate::device_choice::DeviceChoice;
 
 /// Lets ranks compare their plans in one small message.
 pub const MAX_SIZES: usize = 64;

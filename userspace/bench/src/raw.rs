@@ -4,13 +4,13 @@ use anyhow::{Context, Result, bail, ensure};
 use braid::{Config, LinkChoice, Membership};
 use braid_config::ConfigExt;
 use braid_link::LinkConfig;
-use braid_raw::{Case, Outcome, Pair, Routed, Seat};
+use braid_raw::{Case, Member, Outcome, Pair, Routed};
 use braid_rendezvous::MembershipExt;
 
-use super::device::DeviceChoice;
 use super::op::Op;
 use super::plan::Plan;
 use super::report::{Printer, Row, Times};
+use crate::device_choice::DeviceChoice;
 
 /// An iteration of a raw stream covers at least 8 MiB whatever the size, so this moves as much as a stream's round.
 pub const STREAM_ITERS: usize = 32;
@@ -39,8 +39,9 @@ pub fn run(plan: &Plan, config: &Config, membership: &Membership, mut printer: O
         queues: config.queues.clone(),
         agent: config.agent.clone(),
     };
-    let seat = Seat { rank: rank.0, master, join_timeout: config.join_timeout, peer_timeout: config.short_timeout() };
-    let mut pair = Pair::<Routed>::join(seat, &link, &membership.describe_job(config), &plan.describe())?;
+    let member =
+        Member { rank: rank.0, master, join_timeout: config.join_timeout, peer_timeout: config.short_timeout() };
+    let mut pair = Pair::<Routed>::join(member, &link, &membership.describe_job(config), &plan.describe())?;
     let mut all_wrong = 0;
     for case in &plan.cases {
         let (bytes, iters) = (case.bytes, case.iters);

@@ -21,7 +21,7 @@ const CHILD: &str = "OBSERVE_TEST_CHILD";
 
 fn child(test: &str, argument: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new("/proc/self/exe");
-    command.args(["--exact", test, "--quiet"]).env(CHILD, argument).current_dir("/");
+    command.args(["--include-ignored", "--exact", test, "--quiet"]).env(CHILD, argument).current_dir("/");
     command
 }
 
@@ -176,6 +176,7 @@ fn silent_and_garbled_clients_do_not_keep_a_scrape_from_its_answer() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn another_user_gets_no_answer_from_the_local_socket() {
     let ask = |name: &str| {
         let mut socket = UnixStream::connect_addr(&net::SocketAddr::from_abstract_name(name).ok()?).ok()?;
@@ -185,10 +186,7 @@ fn another_user_gets_no_answer_from_the_local_socket() {
     if let Ok(name) = env::var(CHILD) {
         return assert_eq!(ask(&name).as_deref(), Some(""));
     }
-    if !nix::unistd::geteuid().is_root() {
-        assert!(!env::var("CI").is_ok_and(|ci| ci == "true"), "only root can become another user");
-        return println!("skipped: only root can become another user");
-    }
+    assert!(nix::unistd::geteuid().is_root(), "only root can become another user");
     let endpoint = Endpoint::listen(&config()).unwrap();
     let (table, prefix) = (fs::read("/proc/net/unix").unwrap(), format!("braid/observe/{}/", std::process::id()));
     let table = String::from_utf8_lossy(&table);

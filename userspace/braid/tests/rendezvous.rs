@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use braid::{Config, Error, Group, Membership, Rank, Region, RendezvousError};
-use hmac::{Hmac, KeyInit, Mac};
+use braid_control::{Connection, Protocol};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrIn, bind, connect, socket};
 
 type Joining = JoinHandle<braid::Result<Group>>;
@@ -73,16 +73,16 @@ fn greeting(version: u8, keyed: bool) -> Vec<u8> {
     [&b"braid-rv"[..], &[version, keyed.into()], &[7; 16]].concat()
 }
 
-/// Plays one side of a future release up to its first frame, and gives the other side's version.
-fn speak_version_200(stream: &mut TcpStream, key: Option<&str>, is_master: bool) -> u8 {
-    let (ours, mut theirs, body) = (greeting(200, key.is_some()), [0; 26], b"from the future");
-    stream.write_all(&ours).unwrap();
-    stream.read_exact(&mut theirs).unwrap();
-    let sealed = [&ours[..], &theirs, &[is_master.into()], &0u64.to_le_bytes(), body].concat();
-    let mac = Hmac::<sha2::Sha256>::new_from_slice(key.unwrap_or_default().as_bytes()).unwrap();
-    let seal = mac.chain_update(sealed).finalize().into_bytes();
-    stream.write_all(&[&(body.len() as u32).to_le_bytes()[..], &seal[..], body].concat()).unwrap();
-    theirs[8]
+const NEWER: Protocol = Protocol { magic: *b"braid-rv", version: 200, max_request: 64, max_reply: 64 };
+
+/// Plays a rank of a future release up to the end of its handshake, and gives the master's version.
+fn speak_version_200(master: SocketAddr, key: Option<&str>) -> u8 {
+    drop(call(master));
+    let mut newer = Connection::connect(master, &NEWER, key.map(String::from).as_slice()).unwrap();
+    match newer.receive::<()>(Duration::from_secs(60)) {
+        Err(braid_control::Error::Version { theirs, .. }) => theirs,
+        other => panic!("{other:?}"),
+    }
 }
 
 #[test]
@@ -144,8 +144,7 @@ fn different_worlds_fail_everyone_with_both_sizes() {
 fn a_rank_of_another_version_fails_everyone_with_both_versions() {
     let master = free_master();
     let ranks = [0, 1].map(|rank| start_with(rank, 3, master, config(Some("key"), 20)));
-    let mut newer = call(master);
-    let ours = speak_version_200(&mut newer, Some("key"), false);
+    let ours = speak_version_200(master, Some("key"));
     for error in ranks.map(failure) {
         assert!(matches!(error, RendezvousError::VersionMismatch { theirs: 200, masters, .. } if masters == ours));
     }
@@ -156,7 +155,9 @@ fn a_master_of_another_version_is_reported_with_both_versions() {
     let (listener, master) = listener();
     let rank = start(1, 2, master);
     let mut stream = listener.accept().unwrap().0;
-    let ours = speak_version_200(&mut stream, None, true);
+    let mut theirs = [0; 26];
+    stream.write_all(&greeting(200, false)).and_then(|()| stream.read_exact(&mut theirs)).unwrap();
+    let ours = theirs[8];
     assert!(matches!(failure(rank), RendezvousError::VersionMismatch { theirs, masters: 200, .. } if theirs == ours));
 }
 
@@ -170,9 +171,7 @@ fn a_process_without_the_key_can_neither_join_nor_abort_the_job() {
         assert!(matches!(failure(keyed(rank, world, Some("guess"))), RendezvousError::WrongKey { .. }));
         assert!(matches!(failure(keyed(rank, world, None)), RendezvousError::MissingKey { .. }));
     }
-    let mut newer = call(master);
-    speak_version_200(&mut newer, Some("guess"), false);
-    newer.read_to_end(&mut Vec::new()).unwrap();
+    speak_version_200(master, Some("guess"));
     assert_joined(members.into_iter().chain([keyed(2, 3, Some("key"))]));
 }
 
@@ -222,8 +221,8 @@ fn junk_silent_and_oversized_connections_change_nothing() {
     let master = free_master();
     let first = start(0, 2, master);
     let mut silent: Vec<_> = (0..200).map(|_| call(master)).collect();
-    let oversized = [greeting(1, false), u32::MAX.to_le_bytes().to_vec()].concat();
-    let unsealed = [greeting(200, false), vec![0; 64]].concat();
+    let oversized = [greeting(1, false), vec![0xff; 4096]].concat();
+    let unsealed = [greeting(200, false), vec![0; 96]].concat();
     for junk in [&b"GET / HTTP/1.1\r\n\r\n"[..], &oversized, &unsealed] {
         let mut stream = call(master);
         stream.write_all(junk).unwrap();
@@ -250,8 +249,8 @@ fn a_rank_whose_connections_go_dead_retries_from_new_ports_and_is_no_duplicate()
             }
         });
     };
-    // Dead from the start; dead after the master's greeting, so that it seats the rank unheard; and healthy.
-    let _connections = [(0, 0), (1024, 26), (u64::MAX, u64::MAX)].map(|(to_master, to_rank)| {
+    // Dead from the start; dead after the master's handshake, so that it seats the rank unheard; and healthy.
+    let _connections = [(0, 0), (1024, 26 + 48), (u64::MAX, u64::MAX)].map(|(to_master, to_rank)| {
         let (rank_side, master_side) = (relay.accept().unwrap().0, call(master));
         pipe(&rank_side, &master_side, to_master);
         pipe(&master_side, &rank_side, to_rank);
@@ -288,12 +287,13 @@ fn ids_show_on_the_wire(key: Option<&str>) -> bool {
     }
     let addresses = ranks.map(|rank| rank.join().unwrap().unwrap().endpoint().address().to_string());
     let heard = String::from_utf8_lossy(&heard.lock().unwrap()).into_owned();
+    assert!(heard.contains("braid-rv"));
     addresses.iter().any(|address| heard.contains(address.split('/').nth(3).unwrap()))
 }
 
 #[test]
-fn with_a_key_the_traffic_shows_no_endpoints_id() {
-    assert!(ids_show_on_the_wire(None) && !ids_show_on_the_wire(Some("key")));
+fn the_traffic_shows_no_endpoints_id() {
+    assert!(!ids_show_on_the_wire(None) && !ids_show_on_the_wire(Some("key")));
 }
 
 #[test]
@@ -308,8 +308,10 @@ fn one_hosts_flood_does_not_push_out_another_hosts_slow_caller() {
     // Each greeting shows that the master has taken that connection.
     let greeted = |_| Some(call(master)).filter(|stream| (&mut &*stream).read_exact(&mut [0; 26]).is_ok());
     let _flood: Vec<_> = (0..150).map(greeted).collect();
-    speak_version_200(&mut slow, None, false);
-    assert!(matches!(failure(first), RendezvousError::VersionMismatch { theirs: 200, .. }));
+    // Only a connection that is still there gets the refusal of its handshake.
+    slow.write_all(&[greeting(braid_proto::wire::VERSION, false), vec![0; 96]].concat()).unwrap();
+    assert_eq!(slow.read_to_end(&mut Vec::new()).unwrap(), 26 + 48);
+    assert_joined([first, start(1, 2, master)]);
 }
 
 #[test]

@@ -4,26 +4,16 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
-use std::thread;
 use std::time::Instant;
 
 use braid::Region;
 
+use crate::Error;
+use crate::device::wait_until;
 use crate::device::{Direction, Event};
-use crate::limits::{BOUNCE, BOUNCES_AT_ONCE, COPY_POLL};
+use crate::limits::CHUNK;
+use crate::limits::{BOUNCE, BOUNCES_AT_ONCE};
 use crate::{DeviceRegion, Result};
-
-/// Looks for the first few polls without sleeping: the shortest sleep is longer than most copies.
-const EAGER_POLLS: u32 = 16;
-
-/// Polls `is_done` until it is true.
-pub(crate) fn wait_until(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
-    let started = Instant::now();
-    while !is_done()? {
-        if started.elapsed() < EAGER_POLLS * COPY_POLL { thread::yield_now() } else { thread::sleep(COPY_POLL) }
-    }
-    Ok(())
-}
 
 /// What the device is working on.
 struct Step {
@@ -183,5 +173,31 @@ impl Copies {
     /// Whether the device reaches the host memory directly, with no use of the reserve.
     pub fn is_direct(&self) -> bool {
         self.copies.iter().all(|copy| copy.end == 0 || copy.device.gpu().0.pool.find(copy.host, copy.end).is_some())
+    }
+}
+
+impl DeviceRegion {
+    /// Copies it to the host, and waits. A small region arrives in a pinned buffer of the pool, so don't keep it for long.
+    pub fn read(&self) -> Result<Region> {
+        let mut host = if self.len() <= CHUNK { self.gpu().stage(self.len())? } else { Region::zeroed(self.len())? };
+        self.read_into(&mut host)?;
+        Ok(host)
+    }
+
+    /// Fills `bytes` from its start, and waits.
+    pub fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
+        read(self.first(bytes.len())?, bytes)
+    }
+
+    /// Copies `bytes` to its start, and waits.
+    pub fn write(&self, bytes: &[u8]) -> Result<()> {
+        write(self.first(bytes.len())?, bytes)
+    }
+
+    fn first(&self, len: usize) -> Result<Self> {
+        if len > self.len() {
+            return Err(Error::Refused(format!("cannot copy {len} bytes with {} bytes of device memory", self.len())));
+        }
+        Ok(self.slice(0..len))
     }
 }

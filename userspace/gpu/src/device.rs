@@ -4,9 +4,12 @@
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
+use std::thread;
 use std::time::Duration;
+use std::time::Instant;
 
 use crate::Result;
+use crate::limits::COPY_POLL;
 
 /// NCCL's LL128 protocol takes a line of this many bytes as whole once it sees the flag that ends it.
 pub(crate) const LINE: usize = 128;
@@ -64,4 +67,16 @@ pub(crate) trait Device: Send + Sync {
     /// # Safety
     /// `address` must come from `allocate`, and be of no more use.
     unsafe fn free(&self, address: u64);
+}
+
+/// Looks for the first few polls without sleeping: the shortest sleep is longer than most copies.
+const EAGER_POLLS: u32 = 16;
+
+/// Polls `is_done` until it is true.
+pub(crate) fn wait_until(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+    let started = Instant::now();
+    while !is_done()? {
+        if started.elapsed() < EAGER_POLLS * COPY_POLL { thread::yield_now() } else { thread::sleep(COPY_POLL) }
+    }
+    Ok(())
 }

@@ -11,10 +11,10 @@ use std::time::Instant;
 use braid::direct::{self, DeviceMemory, Registered};
 use braid::{Channel, Endpoint, Transfer};
 
-use crate::copy::wait_until;
+use crate::device::wait_until;
 use crate::device::{Direction, DmaBuf};
-use crate::gpu::lock;
-use crate::limits::{PACKET, PROBE};
+use crate::limits::PACKET;
+use crate::lock::lock;
 use crate::{Gpu, Result};
 
 /// The memory that a region and all its clones and slices were made from.
@@ -59,6 +59,10 @@ impl Whole {
         Some(Keys { registered: registrations[at].1.clone()?, start: (address - self.extent.addresses.start) as usize })
     }
 
+    pub fn probe(&self, endpoint: &Endpoint) -> Result<()> {
+        Ok(direct::probe(endpoint, &self.expose()?)?)
+    }
+
     fn expose(&self) -> Result<Exposed> {
         let extent = self.extent.clone();
         Ok(Exposed { dmabuf: extent.gpu.0.device.expose(extent.addresses.clone())?, extent })
@@ -90,12 +94,6 @@ impl Keys {
     pub fn recv(&self, channel: &Channel, tag: u32, offset: usize, len: usize) -> Transfer {
         self.registered.recv(channel, tag, self.start + offset..self.start + offset + len)
     }
-}
-
-pub(crate) fn probe(gpu: &Gpu, endpoint: &Endpoint) -> Result<()> {
-    let sample = gpu.allocate(PROBE)?;
-    let exposed = sample.whole().expose()?;
-    Ok(direct::probe(endpoint, &exposed)?)
 }
 
 impl Extent {

@@ -2,26 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::{env, fmt};
 
-use braid::{Endpoint, Region};
+use braid::Region;
 
 use crate::cuda::{self, Cuda};
 use crate::device::Device;
 use crate::limits::{PACKET, POOL_MIB, POOL_MIB_DEFAULT, RESERVE};
+use crate::lock::lock;
 use crate::pool::Pool;
-use crate::{DeviceRegion, Error, Result, direct};
+use crate::{Error, Result};
 
 const POOL_VARIABLE: &str = "BRAID_GPU_POOL_MIB";
 
 /// Never emptied: freeing pinned memory waits for every kernel, and at exit the driver may be gone already.
 static OPEN: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
-
-/// No lock in this crate guards anything that a panic could leave unsafe.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// A CUDA device, in the primary context that PyTorch and NCCL use too. Clones are the same, and it stays open for the
 /// life of the process.
@@ -89,12 +85,6 @@ impl Gpu {
         Self::open(cuda::current()?)
     }
 
-    /// Tries GPUDirect on a little new memory. An error says why the endpoint's NIC cannot reach it. Like
-    /// [`allocate`](Self::allocate), it may wait for running kernels.
-    pub fn probe_direct(&self, endpoint: &Endpoint) -> Result<()> {
-        direct::probe(self, endpoint)
-    }
-
     pub(crate) fn over(
         ordinal: usize,
         device: Box<dyn Device>,
@@ -110,11 +100,6 @@ impl Gpu {
     /// The number that it was opened by.
     pub fn ordinal(&self) -> usize {
         self.0.ordinal
-    }
-
-    /// `len` bytes of device memory, which hold anything. This, and dropping the last clone, may wait for running kernels.
-    pub fn allocate(&self, len: usize) -> Result<DeviceRegion> {
-        DeviceRegion::allocate(self, len)
     }
 
     /// A host buffer for a copy: a pinned one, or if the pool has none, an ordinary one.

@@ -29,6 +29,7 @@ mod direct;
 mod error;
 mod gpu;
 mod limits;
+mod lock;
 mod pipe;
 mod pool;
 mod region;

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use braid::Region;
 
-use crate::gpu::lock;
+use crate::lock::lock;
 
 /// Loans start at multiples of this, which suits any element and any copy engine.
 const GRAIN: usize = 256;

@@ -6,12 +6,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use braid::Region;
+use braid::Endpoint;
 
 use crate::device::Event;
 use crate::direct::Whole;
-use crate::limits::CHUNK;
-use crate::{Error, Gpu, Result, copy};
+use crate::limits::PROBE;
+use crate::{Error, Gpu, Result};
 
 /// A range of a GPU's memory. Clones and slices are the same bytes: as with a tensor, it is for the caller to see that
 /// nothing else writes them during an operation.
@@ -130,30 +130,6 @@ impl DeviceRegion {
         Ok((0..count).map(|block| self.slice(block * len..(block + 1) * len)).collect())
     }
 
-    /// Copies it to the host, and waits. A small region arrives in a pinned buffer of the pool, so don't keep it for long.
-    pub fn read(&self) -> Result<Region> {
-        let mut host = if self.len <= CHUNK { self.gpu.stage(self.len)? } else { Region::zeroed(self.len)? };
-        self.read_into(&mut host)?;
-        Ok(host)
-    }
-
-    /// Fills `bytes` from its start, and waits.
-    pub fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
-        copy::read(self.first(bytes.len())?, bytes)
-    }
-
-    /// Copies `bytes` to its start, and waits.
-    pub fn write(&self, bytes: &[u8]) -> Result<()> {
-        copy::write(self.first(bytes.len())?, bytes)
-    }
-
-    fn first(&self, len: usize) -> Result<Self> {
-        if len > self.len {
-            return Err(Error::Refused(format!("cannot copy {len} bytes with {} bytes of device memory", self.len)));
-        }
-        Ok(self.slice(0..len))
-    }
-
     pub(crate) fn whole(&self) -> &Whole {
         &self.whole
     }
@@ -167,5 +143,18 @@ impl DeviceRegion {
 impl fmt::Debug for DeviceRegion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "DeviceRegion({} bytes on GPU {})", self.len, self.gpu.ordinal())
+    }
+}
+
+impl Gpu {
+    /// `len` bytes of device memory, which hold anything. This, and dropping the last clone, may wait for running kernels.
+    pub fn allocate(&self, len: usize) -> Result<DeviceRegion> {
+        DeviceRegion::allocate(self, len)
+    }
+
+    /// Tries GPUDirect on a little new memory. An error says why the endpoint's NIC cannot reach it. Like
+    /// [`allocate`](Self::allocate), it may wait for running kernels.
+    pub fn probe_direct(&self, endpoint: &Endpoint) -> Result<()> {
+        self.allocate(PROBE)?.whole.probe(endpoint)
     }
 }

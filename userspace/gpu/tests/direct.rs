@@ -19,6 +19,8 @@ mod gpu;
 mod host_device;
 #[path = "../src/limits.rs"]
 mod limits;
+#[path = "../src/lock.rs"]
+mod lock;
 #[path = "cuda/loopback.rs"]
 mod loopback;
 #[path = "../src/pipe/mod.rs"]
@@ -36,9 +38,10 @@ use braid::{Config, Endpoint, Group, LinkChoice, Rank, Region};
 
 use self::device::Direction;
 use self::error::{Error, Result};
-use self::gpu::{Gpu, lock};
+use self::gpu::Gpu;
 use self::host_device::{HostGpu, Refusal};
 use self::limits::SEGMENT;
+use self::lock::lock;
 use self::loopback::{channel, noise, until};
 use self::pipe::{Buffer, Done, Pipe, Request};
 use self::region::DeviceRegion;
@@ -54,11 +57,8 @@ struct Pair {
 }
 
 impl Pair {
-    fn open() -> Option<Self> {
-        let Ok(names) = std::env::var("BRAID_TEST_RDMA") else {
-            println!("skipped: needs an RDMA device; cargo xtask test --rdma runs it");
-            return None;
-        };
+    fn open() -> Self {
+        let names = std::env::var("BRAID_TEST_RDMA").expect("cargo xtask test --rdma gives this test a device");
         // An emulated CPU that is shared looks like a dead NIC.
         static TURN: Mutex<()> = Mutex::new(());
         let turn = lock(&TURN);
@@ -74,7 +74,7 @@ impl Pair {
         let groups: Vec<_> = endpoints.into_iter().map(|endpoint| Group::over(endpoint, &members).unwrap()).collect();
         let channels = [0, 1].map(|rank| channel(&groups[rank], 0));
         until(|| channels.iter().all(braid::direct::is_placing));
-        Some(Self { pipes: channels.map(Pipe::new), groups, gpus: [HostGpu::new(), HostGpu::new()], _turn: turn })
+        Self { pipes: channels.map(Pipe::new), groups, gpus: [HostGpu::new(), HostGpu::new()], _turn: turn }
     }
 
     /// From the first end to the second.
@@ -102,8 +102,9 @@ fn settle(receive: Request, send: Request) -> Done {
 }
 
 #[test]
+#[ignore = "needs an RDMA device"]
 fn the_nic_moves_device_memory_without_the_pool_and_it_is_flushed_before_the_receive_is_done() {
-    let Some(pair) = Pair::open() else { return };
+    let pair = Pair::open();
     let ([source, sink], message) = (&pair.gpus, noise(1, 131 + LEN));
     let (from, to) = (source.holding(&message).slice(131..131 + LEN), sink.holding(&vec![0; LEN + 1000]));
     let receive = pair.pipes[1].recv_watched(7, to.slice(128..LEN + 1000), |_, _| unreachable!("it is for the host"));
@@ -122,8 +123,9 @@ fn the_nic_moves_device_memory_without_the_pool_and_it_is_flushed_before_the_rec
 }
 
 #[test]
+#[ignore = "needs an RDMA device"]
 fn either_end_may_be_in_host_memory() {
-    let Some(pair) = Pair::open() else { return };
+    let pair = Pair::open();
     let ([source, sink], message) = (&pair.gpus, noise(2, LEN));
     let Buffer::Host(arrived) = pair.carry(source.holding(&message), Region::zeroed(LEN).unwrap()).buffer else {
         panic!("a host buffer was posted")
@@ -137,9 +139,10 @@ fn either_end_may_be_in_host_memory() {
 }
 
 #[test]
+#[ignore = "needs an RDMA device"]
 fn memory_that_cannot_be_registered_goes_through_the_pool_and_is_tried_only_once() {
     for (refusal, end) in [(Refusal::ByGpu, 0), (Refusal::ByNic, 1)] {
-        let Some(pair) = Pair::open() else { return };
+        let pair = Pair::open();
         let (refuser, other, message) = (&pair.gpus[end], &pair.gpus[1 - end], noise(3, LEN));
         refuser.state().refusal = Some(refusal);
         let (from, to) = (pair.gpus[0].holding(&message), pair.gpus[1].holding(&vec![0; LEN]));
@@ -154,8 +157,9 @@ fn memory_that_cannot_be_registered_goes_through_the_pool_and_is_tried_only_once
 }
 
 #[test]
+#[ignore = "needs an RDMA device"]
 fn a_small_message_reaches_a_large_receive_with_its_flags_last() {
-    let Some(pair) = Pair::open() else { return };
+    let pair = Pair::open();
     let ([source, sink], message) = (&pair.gpus, noise(4, 3000));
     let to = sink.holding(&vec![0; SEGMENT]);
     assert_eq!(pair.carry(source.holding(&message), to.clone()).len, 3000);
@@ -166,8 +170,9 @@ fn a_small_message_reaches_a_large_receive_with_its_flags_last() {
 }
 
 #[test]
+#[ignore = "needs an RDMA device"]
 fn a_registration_serves_every_slice_and_ends_with_the_last() {
-    let Some(pair) = Pair::open() else { return };
+    let pair = Pair::open();
     let ([source, sink], message) = (&pair.gpus, noise(5, 2 * (SEGMENT + 100)));
     let (from, to) = (source.holding(&message), sink.holding(&vec![0; message.len()]));
     for (from, to) in from.blocks(2).unwrap().into_iter().zip(to.blocks(2).unwrap()) {
@@ -184,8 +189,9 @@ fn a_registration_serves_every_slice_and_ends_with_the_last() {
 }
 
 #[test]
+#[ignore = "needs an RDMA device"]
 fn the_nic_touches_nothing_that_a_stream_is_still_using() {
-    let Some(pair) = Pair::open() else { return };
+    let pair = Pair::open();
     let ([source, sink], message) = (&pair.gpus, noise(6, SEGMENT - 1));
     let zeros = vec![0; message.len()];
     let (from, to) = (source.holding(&zeros), sink.holding(&zeros));
@@ -204,8 +210,9 @@ fn the_nic_touches_nothing_that_a_stream_is_still_using() {
 }
 
 #[test]
+#[ignore = "needs an RDMA device"]
 fn a_flush_that_fails_fails_the_receive() {
-    let Some(pair) = Pair::open() else { return };
+    let pair = Pair::open();
     pair.gpus[1].state().fails_to_flush = true;
     let receive = pair.pipes[1].recv(7, pair.gpus[1].holding(&[0; 70_000]));
     let send = pair.pipes[0].send(7, Region::zeroed(70_000).unwrap());

@@ -1,19 +1,13 @@
 //! Host lists and hostfiles, and the place of each rank on them.
 
 use std::fmt;
-use std::fs::File;
-use std::io::Read;
+
 use std::net::{IpAddr, Ipv6Addr};
-use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::inventory;
-
 /// The largest world that the rendezvous takes.
 pub const MAX_RANKS: usize = 4096;
-/// Far more than `MAX_RANKS` lines need.
-const MAX_FILE: u64 = 4 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Host {
@@ -25,7 +19,7 @@ pub struct Host {
 }
 
 /// Where one rank runs.
-pub struct Seat {
+pub struct Placement {
     pub rank: usize,
     pub world: usize,
     pub host: Host,
@@ -43,7 +37,7 @@ impl Host {
     }
 
     /// `[USER@]HOST[:SLOTS] [KEY=VALUE]...`
-    fn parse(entry: &str) -> Result<Host> {
+    pub fn parse(entry: &str) -> Result<Host> {
         let entry = entry.split('=').map(str::trim).collect::<Vec<_>>().join("=");
         let mut words = entry.split_whitespace();
         let first = words.next().unwrap_or_default();
@@ -104,7 +98,7 @@ fn ensure_host(name: &str, text: &str) -> Result<()> {
     Ok(())
 }
 
-fn is_plain(name: &str) -> bool {
+pub fn is_plain(name: &str) -> bool {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
     !name.is_empty() && !name.starts_with('-') && name.bytes().all(allowed)
 }
@@ -125,29 +119,8 @@ pub fn from_list(list: &str) -> Result<Vec<Host>> {
     entries.map(Host::parse).collect::<Result<_>>().context("bad --hosts")
 }
 
-pub fn from_file(path: &Path) -> Result<Vec<Host>> {
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes));
-    read.with_context(|| format!("cannot read the hostfile {}", path.display()))?;
-    ensure!(bytes.len() as u64 <= MAX_FILE, "{} is over {MAX_FILE} bytes, so it is not a hostfile", path.display());
-    from_text(&braid_text::decode(&bytes)).with_context(|| format!("bad hostfile {}", path.display()))
-}
-
-pub fn from_text(text: &str) -> Result<Vec<Host>> {
-    let lines = text.lines().map(|line| line.split('#').next().unwrap_or_default().trim()).zip(1..);
-    let entries = lines.filter(|(entry, _)| !entry.is_empty());
-    let is_key = |entry: &str| entry.strip_suffix(':').is_some_and(is_plain);
-    if let Some((_, number)) = entries.clone().find(|(entry, _)| *entry != "---").filter(|(entry, _)| is_key(entry)) {
-        bail!("line {number}: this is YAML, or its slots are missing; give an inventory in INI form, or a host a line");
-    }
-    if entries.clone().any(|(entry, _)| inventory::is_marked_by(entry)) {
-        return inventory::parse(text);
-    }
-    entries.map(|(entry, number)| Host::parse(entry).with_context(|| format!("line {number}"))).collect()
-}
-
 /// Fills the hosts in order. One that is named again gains slots, as in PBS's node files.
-pub fn seat(entries: &[Host], per_host: Option<usize>, ranks: Option<usize>) -> Result<Vec<Seat>> {
+pub fn place(entries: &[Host], per_host: Option<usize>, ranks: Option<usize>) -> Result<Vec<Placement>> {
     ensure!(!entries.is_empty(), "no host is named; give at least one");
     let mut hosts: Vec<Host> = Vec::new();
     for entry in entries {
@@ -164,27 +137,39 @@ pub fn seat(entries: &[Host], per_host: Option<usize>, ranks: Option<usize>) -> 
     let world = ranks.unwrap_or(slots);
     ensure!(world <= slots, "{world} ranks do not fit in {slots} slots; add hosts, or give --per-host");
     ensure!(world <= MAX_RANKS, "{world} ranks are more than a job's {MAX_RANKS}; give --ranks or --per-host");
-    let mut seats = Vec::new();
+    let mut placements = Vec::new();
     for (node, host) in hosts.iter().enumerate() {
-        let local_world = slots_of(host).min(world - seats.len());
+        let local_world = slots_of(host).min(world - placements.len());
         for local_rank in 0..local_world {
-            seats.push(Seat { rank: seats.len(), world, host: host.clone(), node, local_rank, local_world });
+            placements.push(Placement {
+                rank: placements.len(),
+                world,
+                host: host.clone(),
+                node,
+                local_rank,
+                local_world,
+            });
         }
     }
-    Ok(seats)
+    Ok(placements)
 }
 
 #[cfg(test)]
 mod tests {
     use braid_text::decode;
 
+    use crate::hostfile::from_text;
+
     use super::*;
 
     const SAMPLE: &str = "# training\nnode1 slots=2\n\nme@node2:1 # spare\n[2001:db8::1]:2\nnode1\n";
 
     fn places(bytes: &[u8]) -> Vec<String> {
-        let seats = seat(&from_text(&decode(bytes)).unwrap(), None, None).unwrap();
-        seats.iter().map(|seat| format!("{} {}/{}", seat.host, seat.local_rank, seat.local_world)).collect()
+        let placements = place(&from_text(&decode(bytes)).unwrap(), None, None).unwrap();
+        placements
+            .iter()
+            .map(|placement| format!("{} {}/{}", placement.host, placement.local_rank, placement.local_world))
+            .collect()
     }
 
     #[test]
@@ -228,8 +213,8 @@ mod tests {
     #[test]
     fn counts_on_the_command_line_replace_or_limit_the_slots() {
         let nodes = |per_host, ranks| {
-            let seats = seat(&from_list("a:3, b:2,").unwrap(), per_host, ranks).ok()?;
-            Some(seats.iter().map(|seat| (seat.node, seat.local_world)).collect::<Vec<_>>())
+            let placements = place(&from_list("a:3, b:2,").unwrap(), per_host, ranks).ok()?;
+            Some(placements.iter().map(|placement| (placement.node, placement.local_world)).collect::<Vec<_>>())
         };
         assert_eq!(nodes(Some(1), None).unwrap(), [(0, 1), (1, 1)]);
         assert_eq!(nodes(None, Some(4)).unwrap(), [(0, 3), (0, 3), (0, 3), (1, 1)]);
@@ -246,10 +231,11 @@ mod tests {
                 let byte = if random.bool() { random.u8(..) } else { *random.choice(b"-@:[]= \n").unwrap() };
                 bytes[random.usize(..SAMPLE.len())] = byte;
             }
-            for seat in from_text(&decode(&bytes)).and_then(|hosts| seat(&hosts, None, None)).unwrap_or_default() {
-                let name = seat.host.to_string();
+            for placement in from_text(&decode(&bytes)).and_then(|hosts| place(&hosts, None, None)).unwrap_or_default()
+            {
+                let name = placement.host.to_string();
                 let is_text = name.chars().all(|c| c.is_ascii_alphanumeric() || "._-:@".contains(c));
-                assert!(is_text && !name.starts_with('-') && !seat.host.name.starts_with('-'), "{name:?}");
+                assert!(is_text && !name.starts_with('-') && !placement.host.name.starts_with('-'), "{name:?}");
                 accepted += 1;
             }
         }

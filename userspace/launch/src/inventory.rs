@@ -187,7 +187,7 @@ fn range(text: &str) -> Option<Vec<String>> {
 
 #[cfg(test)]
 mod tests {
-    use crate::hosts::from_text;
+    use crate::hostfile::from_text;
 
     const SAMPLE: &str = "\
 ; the cluster

@@ -1,6 +1,6 @@
 //! A job's life: connect to every rank's shell, start them together, and stop them all at the first failure.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
@@ -11,8 +11,9 @@ use signal_hook::iterator::Signals;
 
 use super::master::Ends;
 use super::output::Stream;
-use super::session::{News, Session};
+use super::session::{Report, Session};
 use super::{Plan, script};
+use crate::session::Event;
 
 /// sshd refuses some callers once ten have not yet logged in (MaxStartups), and others may be calling too.
 const LOGINS_PER_HOST: usize = 4;
@@ -22,12 +23,6 @@ const STOP_MARGIN: Duration = Duration::from_secs(5);
 const UNREACHABLE: u8 = 255;
 /// A shell reports death by a signal as this plus its number.
 const SIGNALLED: u8 = 128;
-
-pub enum Event {
-    Rank(usize, News),
-    Signal(i32),
-    OutputFailed(io::Error),
-}
 
 pub struct Failure {
     pub code: u8,
@@ -70,7 +65,7 @@ pub fn run(plan: &Plan) -> Result<Option<Failure>> {
     std::thread::spawn(move || signals.forever().try_for_each(|signal| signalled.send(Event::Signal(signal))));
 
     let waiting = |_| Rank { state: State::Waiting, session: None, deadline: None, refusal: None };
-    let (ranks, ends) = (plan.seats.iter().map(waiting).collect(), vec![None; plan.seats.len()]);
+    let (ranks, ends) = (plan.placements.iter().map(waiting).collect(), vec![None; plan.placements.len()]);
     let mut job = Job { plan, events, ranks, ends, port: plan.master.port, failure: None };
     loop {
         job.connect()?;
@@ -81,7 +76,7 @@ pub fn run(plan: &Plan) -> Result<Option<Failure>> {
         let next = job.ranks.iter().zip(0..).filter_map(|(rank, number)| Some((rank.deadline?, number))).min();
         let patience = next.map_or(Duration::MAX, |(deadline, _)| deadline.saturating_duration_since(Instant::now()));
         match received.recv_timeout(patience) {
-            Ok(Event::Rank(rank, news)) => job.hear(rank, news),
+            Ok(Event::Rank(rank, report)) => job.hear(rank, report),
             Ok(Event::Signal(SIGINT)) if job.failure.is_some() => return Ok(job.failure),
             Ok(Event::Signal(signal)) => job.fail(SIGNALLED + signal as u8, format!("stopped by {}", name_of(signal))),
             Ok(Event::OutputFailed(error)) => {
@@ -100,19 +95,25 @@ impl Job<'_> {
 
     /// Opens as many connections as the limits allow.
     fn connect(&mut self) -> Result<()> {
-        let seats = &self.plan.seats;
+        let placements = &self.plan.placements;
         let is_opening = |rank: &Rank| matches!(rank.state, State::Connecting | State::Copying);
-        let mut opening: Vec<usize> =
-            self.ranks.iter().zip(seats).filter(|(rank, _)| is_opening(rank)).map(|(_, seat)| seat.node).collect();
-        for (rank, seat) in self.ranks.iter_mut().zip(seats).filter(|(rank, _)| rank.state == State::Waiting) {
+        let mut opening: Vec<usize> = self
+            .ranks
+            .iter()
+            .zip(placements)
+            .filter(|(rank, _)| is_opening(rank))
+            .map(|(_, placement)| placement.node)
+            .collect();
+        for (rank, placement) in self.ranks.iter_mut().zip(placements).filter(|(rank, _)| rank.state == State::Waiting)
+        {
             if opening.len() >= self.plan.fanout {
                 break;
             }
-            if opening.iter().filter(|&&node| node == seat.node).count() < LOGINS_PER_HOST {
-                rank.session = Some(Session::open(self.plan, seat, &self.events)?);
+            if opening.iter().filter(|&&node| node == placement.node).count() < LOGINS_PER_HOST {
+                rank.session = Some(Session::open(self.plan, placement, &self.events)?);
                 (rank.state, rank.deadline) =
                     (State::Connecting, Some(Instant::now() + self.plan.script.timeouts.connect));
-                opening.push(seat.node);
+                opening.push(placement.node);
             }
         }
         Ok(())
@@ -120,7 +121,7 @@ impl Job<'_> {
 
     fn start_if_all_are_ready(&mut self) {
         if let Some(port) = self.port.filter(|_| self.all_are(State::Ready)) {
-            let line = script::start_line(&self.plan.master.host(&self.plan.seats, &self.ends), port);
+            let line = script::start_line(&self.plan.master.host(&self.plan.placements, &self.ends), port);
             for rank in &mut self.ranks {
                 rank.session.iter().for_each(|session| session.start(&line));
                 rank.state = State::Running;
@@ -128,23 +129,23 @@ impl Job<'_> {
         }
     }
 
-    fn hear(&mut self, number: usize, news: News) {
+    fn hear(&mut self, number: usize, report: Report) {
         let (who, stop_by) = (self.describe(number), self.stop_by());
         let rank = &mut self.ranks[number];
-        match (news, rank.state) {
-            (News::WantsProgram, State::Connecting) => {
+        match (report, rank.state) {
+            (Report::WantsProgram, State::Connecting) => {
                 // A copy may be slow. If the host is lost meanwhile, ssh's keep-alives find that out.
                 (rank.state, rank.deadline) = (State::Copying, None);
                 if let Some((session, program)) = rank.session.as_ref().zip(self.plan.script.program.as_ref()) {
                     session.send_program(program.bytes.clone());
                 }
             }
-            (News::Reserved(port), State::Connecting | State::Copying) => self.port = Some(port),
-            (News::Ready(ends), State::Connecting | State::Copying) => {
+            (Report::Reserved(port), State::Connecting | State::Copying) => self.port = Some(port),
+            (Report::Ready(ends), State::Connecting | State::Copying) => {
                 (rank.state, rank.deadline, self.ends[number]) = (State::Ready, None, ends);
             }
-            (News::Exited(code), State::Connecting | State::Copying) => rank.refusal = Some(code),
-            (News::Exited(code), State::Running) => {
+            (Report::Exited(code), State::Connecting | State::Copying) => rank.refusal = Some(code),
+            (Report::Exited(code), State::Running) => {
                 rank.state = State::Exited;
                 rank.session.iter_mut().for_each(Session::hang_up);
                 if code != 0 {
@@ -152,8 +153,8 @@ impl Job<'_> {
                 }
             }
             // Only now is all of its output through, however slowly ours is being read.
-            (News::Exited(_), State::Exited) => rank.deadline = Some(stop_by),
-            (News::Closed { last_error_line }, state) => {
+            (Report::Exited(_), State::Exited) => rank.deadline = Some(stop_by),
+            (Report::Closed { last_error_line }, state) => {
                 let code = rank.refusal.unwrap_or(UNREACHABLE);
                 let said = last_error_line.trim_end_matches('.');
                 let said = if said.is_empty() { "the connection closed" } else { said };
@@ -218,11 +219,11 @@ impl Job<'_> {
     }
 
     fn describe(&self, number: usize) -> String {
-        format!("rank {number} on {}", self.plan.seats[number].host.name)
+        format!("rank {number} on {}", self.plan.placements[number].host.name)
     }
 
     fn login_advice(&self, number: usize) -> String {
-        self.plan.shell.advice(&self.plan.seats[number].host)
+        self.plan.shell.advice(&self.plan.placements[number].host)
     }
 }
 

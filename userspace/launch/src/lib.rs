@@ -3,6 +3,7 @@
 //! Each rank has a connection of its own, to a shell that reads `rank.sh` and its settings from standard input. So a
 //! host needs nothing installed, and no variable is ever in an argument list. No rank starts until all are connected.
 
+mod hostfile;
 mod hosts;
 mod inventory;
 mod job;
@@ -22,7 +23,7 @@ use clap::builder::BoolishValueParser;
 use clap::{ValueHint, value_parser};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use self::hosts::{MAX_RANKS, Seat};
+use self::hosts::{MAX_RANKS, Placement};
 pub use self::job::Failure;
 use self::master::Master;
 use self::script::{Program, Script};
@@ -95,7 +96,7 @@ pub struct Options {
 
 /// Everything about a job that is known before a host is called.
 struct Plan {
-    seats: Vec<Seat>,
+    placements: Vec<Placement>,
     master: Master,
     shell: Shell,
     script: Script,
@@ -112,14 +113,14 @@ struct Timeouts {
 
 /// The host of each rank.
 pub fn hosts(options: &Options) -> Result<Vec<String>> {
-    Ok(options.plan()?.seats.iter().map(|seat| seat.host.to_string()).collect())
+    Ok(options.plan()?.placements.iter().map(|placement| placement.host.to_string()).collect())
 }
 
 /// Runs the job to its end, and returns its first failure.
 pub fn launch(options: &Options) -> Result<Option<Failure>> {
     let mut plan = options.plan()?;
     keys::add(&mut plan.script.variables, &plan.script.command)?;
-    make_room_for(plan.seats.len())?;
+    make_room_for(plan.placements.len())?;
     job::run(&plan)
 }
 
@@ -127,7 +128,7 @@ impl Options {
     fn plan(&self) -> Result<Plan> {
         let hosts = match (&self.hosts, &self.hostfile) {
             (Some(list), None) => hosts::from_list(list)?,
-            (None, Some(path)) => hosts::from_file(path)?,
+            (None, Some(path)) => hostfile::from_file(path)?,
             (None, None) => anyhow::bail!("name the hosts, with --hosts node1,node2 or --hostfile FILE"),
             _ => anyhow::bail!("--hosts (BRAID_HOSTS) and --hostfile (BRAID_HOSTFILE) are both set; keep one"),
         };
@@ -152,7 +153,7 @@ impl Options {
             timeouts,
         };
         Ok(Plan {
-            seats: hosts::seat(&hosts, self.per_host.map(usize::from), self.ranks.map(usize::from))?,
+            placements: hosts::place(&hosts, self.per_host.map(usize::from), self.ranks.map(usize::from))?,
             master,
             shell: Shell::new(&self.ssh, self.sudo, timeouts)?,
             script,

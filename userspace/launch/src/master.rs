@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result};
 
-use super::hosts::{Seat, split_host};
+use super::hosts::{Placement, split_host};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Master {
@@ -46,26 +46,26 @@ impl FromStr for Master {
 impl Master {
     /// Rank 0's address for the others. The name that reached it may be an SSH alias, or a cloud's public address that
     /// the host cannot bind, so what its sshd saw is better.
-    pub fn host(&self, seats: &[Seat], ends: &[Option<Ends>]) -> String {
+    pub fn host(&self, placements: &[Placement], ends: &[Option<Ends>]) -> String {
         let leads_out = |ip: &IpAddr| !ip.is_loopback();
-        let seen = if seats[0].host.is_local() {
+        let seen = if placements[0].host.is_local() {
             ends.iter().flatten().map(|ends| ends.client).find(leads_out)
         } else {
             ends[0].map(|ends| ends.server).filter(leads_out)
         };
-        self.host.clone().or(seen.map(|ip| ip.to_string())).unwrap_or_else(|| seats[0].host.name.clone())
+        self.host.clone().or(seen.map(|ip| ip.to_string())).unwrap_or_else(|| placements[0].host.name.clone())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::hosts::{from_list, seat};
+    use crate::hosts::{from_list, place};
 
     fn meeting(master: &str, hosts: &str, connections: [&str; 2]) -> String {
         let master: Master = master.parse().unwrap();
-        let seats = seat(&from_list(hosts).unwrap(), None, None).unwrap();
-        format!("{} {}", master.host(&seats, &connections.map(Ends::parse)), master.port.unwrap_or(0))
+        let placements = place(&from_list(hosts).unwrap(), None, None).unwrap();
+        format!("{} {}", master.host(&placements, &connections.map(Ends::parse)), master.port.unwrap_or(0))
     }
 
     #[test]

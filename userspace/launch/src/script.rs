@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use super::Timeouts;
-use super::hosts::Seat;
+use super::hosts::Placement;
 use super::variables::{self, Variables};
 
 pub struct Script {
@@ -43,7 +43,7 @@ impl Program {
 
 impl Script {
     /// `mark` begins the shell's messages to the launcher.
-    pub fn render(&self, seat: &Seat, mark: &str) -> Vec<u8> {
+    pub fn render(&self, placement: &Placement, mark: &str) -> Vec<u8> {
         let number = |number: u64| OsString::from(number.to_string());
         let program = self.program.as_ref();
         let settings = [
@@ -51,7 +51,7 @@ impl Script {
             ("tag", format!("{:016x}", fastrand::u64(..)).into()),
             ("directory", self.directory.clone().into()),
             ("directory_is_required", if self.directory_is_required { "1" } else { "" }.into()),
-            ("reserves_port", if self.reserves_port && seat.rank == 0 { "1" } else { "" }.into()),
+            ("reserves_port", if self.reserves_port && placement.rank == 0 { "1" } else { "" }.into()),
             ("own_directory", self.own_directory.clone().into()),
             ("digest", program.map(|program| format!("{:016x}", program.digest)).unwrap_or_default().into()),
             ("bytes", number(program.map_or(0, |program| program.bytes.len() as u64))),
@@ -67,7 +67,7 @@ impl Script {
         for (name, value) in &self.variables {
             assign(format!("export {name}"), value);
         }
-        for (name, value) in variables::of_seat(seat) {
+        for (name, value) in variables::of_seat(placement) {
             assign(format!("export {name}"), &number(value as u64));
         }
         for (name, value) in settings {

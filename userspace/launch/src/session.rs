@@ -10,8 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::hosts::{Host, Seat};
-use super::job::Event;
+use super::hosts::{Host, Placement};
 use super::master::Ends;
 use super::output::{Piece, Relay, Stream};
 use super::{Plan, Timeouts, variables};
@@ -66,7 +65,7 @@ impl Shell {
 }
 
 /// What a session has to tell.
-pub enum News {
+pub enum Report {
     WantsProgram,
     /// Rank 0's shell holds this port and the one before it against other launches.
     Reserved(u16),
@@ -89,8 +88,8 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn open(plan: &Plan, seat: &Seat, events: &Sender<Event>) -> Result<Session> {
-        let mut command = plan.shell.on(&seat.host);
+    pub fn open(plan: &Plan, placement: &Placement, events: &Sender<Event>) -> Result<Session> {
+        let mut command = plan.shell.on(&placement.host);
         variables::kept_back().iter().for_each(|name| _ = command.env_remove(name));
         // In a group of its own, ssh outlives Ctrl-C and relays the rank's last words.
         command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -102,17 +101,18 @@ impl Session {
         let session = Session { child, orders: Some(orders) };
 
         let mark = format!("braid-{:016x}", fastrand::u64(..));
-        let label = if plan.labelled { format!("[{} {}] ", seat.rank, seat.host.name) } else { String::new() };
-        let (script, beat) = (plan.script.render(seat, &mark), plan.script.timeouts.lost_after / BEATS);
+        let label =
+            if plan.labelled { format!("[{} {}] ", placement.rank, placement.host.name) } else { String::new() };
+        let (script, beat) = (plan.script.render(placement, &mark), plan.script.timeouts.lost_after / BEATS);
         // If the shell has gone, the readers say so.
         spawn(move || drop(feed(stdin, &script, &received, beat)))?;
-        let (relay, emit) = (Relay::new(&label, &mark), emitter(seat.rank, Stream::Stderr, events.clone()));
+        let (relay, emit) = (Relay::new(&label, &mark), emitter(placement.rank, Stream::Stderr, events.clone()));
         let errors = spawn(move || relay.run(stderr, emit))?;
-        let (relay, rank, events) = (Relay::new(&label, &mark), seat.rank, events.clone());
+        let (relay, rank, events) = (Relay::new(&label, &mark), placement.rank, events.clone());
         spawn(move || {
             relay.run(stdout, emitter(rank, Stream::Stdout, events.clone()));
             let last_error_line = errors.join().unwrap_or_default();
-            let _ = events.send(Event::Rank(rank, News::Closed { last_error_line }));
+            let _ = events.send(Event::Rank(rank, Report::Closed { last_error_line }));
         })?;
         Ok(session)
     }
@@ -172,7 +172,7 @@ fn emitter(rank: usize, stream: Stream, events: Sender<Event>) -> impl FnMut(Pie
     move |piece| {
         let event = match piece {
             Piece::Lines(lines) => stream.write(lines).err().map(Event::OutputFailed),
-            Piece::Message(message) => parse(message).map(|news| Event::Rank(rank, news)),
+            Piece::Message(message) => parse(message).map(|report| Event::Rank(rank, report)),
         };
         if let Some(event) = event {
             let _ = events.send(event);
@@ -180,12 +180,18 @@ fn emitter(rank: usize, stream: Stream, events: Sender<Event>) -> impl FnMut(Pie
     }
 }
 
-fn parse(message: &str) -> Option<News> {
+fn parse(message: &str) -> Option<Report> {
     match message.split_once(' ').unwrap_or((message, "")) {
-        ("copy", _) => Some(News::WantsProgram),
-        ("port", port) => port.parse().ok().filter(|&port| port > 1).map(News::Reserved),
-        ("ready", connection) => Some(News::Ready(Ends::parse(connection))),
-        ("exit", code) => code.parse().ok().map(News::Exited),
+        ("copy", _) => Some(Report::WantsProgram),
+        ("port", port) => port.parse().ok().filter(|&port| port > 1).map(Report::Reserved),
+        ("ready", connection) => Some(Report::Ready(Ends::parse(connection))),
+        ("exit", code) => code.parse().ok().map(Report::Exited),
         _ => None,
     }
+}
+
+pub enum Event {
+    Rank(usize, Report),
+    Signal(i32),
+    OutputFailed(io::Error),
 }

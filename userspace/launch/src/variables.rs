@@ -8,20 +8,20 @@ use anyhow::{Context, Result, ensure};
 use clap::Args as _;
 
 use super::Options;
-use super::hosts::Seat;
+use super::hosts::Placement;
 
 pub type Variables = BTreeMap<String, OsString>;
 
 /// What says which rank a process is: braid's names, then torchrun's. `rank.sh` adds the master's.
-pub fn of_seat(seat: &Seat) -> [(&'static str, usize); 7] {
+pub fn of_seat(placement: &Placement) -> [(&'static str, usize); 7] {
     [
-        ("BRAID_RANK", seat.rank),
-        ("BRAID_WORLD", seat.world),
-        ("RANK", seat.rank),
-        ("WORLD_SIZE", seat.world),
-        ("LOCAL_RANK", seat.local_rank),
-        ("LOCAL_WORLD_SIZE", seat.local_world),
-        ("GROUP_RANK", seat.node),
+        ("BRAID_RANK", placement.rank),
+        ("BRAID_WORLD", placement.world),
+        ("RANK", placement.rank),
+        ("WORLD_SIZE", placement.world),
+        ("LOCAL_RANK", placement.local_rank),
+        ("LOCAL_WORLD_SIZE", placement.local_world),
+        ("GROUP_RANK", placement.node),
     ]
 }
 

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use crate::{AGENT_SOCKET, LinkError};
+use crate::LinkError;
 
 /// A path is named by one byte.
 pub(crate) const MAX_PATHS: usize = 256;
@@ -149,3 +149,6 @@ impl LinkConfig {
         Err(LinkError::Config(problem))
     }
 }
+
+/// Where links look for the agent, unless they are told otherwise.
+pub const AGENT_SOCKET: &str = "/run/braid/agent.sock";

@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 
 use zerocopy::IntoBytes;
 
-use crate::{Channels, Driver, Moderation, sys};
+use crate::sys;
 
 // From linux/ethtool.h.
 const GDRVINFO: u32 = 0x03;
@@ -85,4 +85,28 @@ pub(crate) fn active_features(socket: &impl AsRawFd, ifname: &str) -> io::Result
     let answer = ask(socket, ifname, &[GFEATURES, blocks as u32], 2 + 4 * blocks)?;
     let is_active = |bit: usize| answer[2 + bit / 32 * 4 + 2] >> (bit % 32) & 1 == 1;
     Ok(names.into_iter().enumerate().filter(|(bit, _)| is_active(*bit)).map(|(_, name)| name).collect())
+}
+
+/// What `ethtool -l` shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Channels {
+    pub rx: u32,
+    pub tx: u32,
+    pub combined: u32,
+    pub max_rx: u32,
+    pub max_tx: u32,
+    pub max_combined: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Driver {
+    pub name: String,
+    pub version: String,
+}
+
+/// How long the NIC holds back a receive interrupt, as `ethtool -c` shows it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Moderation {
+    pub micros: u32,
+    pub adaptive: bool,
 }

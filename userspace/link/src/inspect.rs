@@ -4,10 +4,15 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use crate::agent::client;
+use crate::agent::client::AgentStatus;
 use crate::error::During;
+use crate::ethtool::Channels;
+use crate::ethtool::Driver;
+use crate::ethtool::Moderation;
 use crate::interface::Interface;
 use crate::netlink::Netlink;
-use crate::xdp::{self, Lineage};
+use crate::netlink::XdpFeatures;
+use crate::xsk::{self, Ownership};
 use crate::{LinkConfig, LinkError, ethtool};
 
 /// The interface that [`Link::open`](crate::Link::open) would choose, and what bears on XDP there.
@@ -53,43 +58,6 @@ pub struct Inspection {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Driver {
-    pub name: String,
-    pub version: String,
-}
-
-/// What `ethtool -l` shows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Channels {
-    pub rx: u32,
-    pub tx: u32,
-    pub combined: u32,
-    pub max_rx: u32,
-    pub max_tx: u32,
-    pub max_combined: u32,
-}
-
-/// What the driver says that it can do, as it is set up now.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct XdpFeatures {
-    /// It runs a program natively, and can redirect.
-    pub native: bool,
-    pub zero_copy: bool,
-    pub multi_buffer: bool,
-    /// The most buffers that a packet may take in zero-copy mode.
-    pub zero_copy_pieces: usize,
-    /// It finishes the checksums of AF_XDP's packets on request.
-    pub tx_checksum: bool,
-}
-
-/// How long the NIC holds back a receive interrupt, as `ethtool -c` shows it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Moderation {
-    pub micros: u32,
-    pub adaptive: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AttachedProgram {
     pub id: u32,
     /// It runs in the driver, and not in generic mode or on the NIC.
@@ -111,36 +79,25 @@ pub enum ProgramOwner {
     Unknown,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum AgentStatus {
-    /// Nothing listens on its socket.
-    Absent,
-    /// It would give this user a queue of this interface, if one is free.
-    Serves,
-    /// Why it would not.
-    Refuses(String),
-}
-
 pub fn inspect(config: &LinkConfig) -> Result<Inspection, LinkError> {
     config.validate()?;
     let interface = Interface::choose(config)?;
     let device = &interface.device;
     let mut netlink = Netlink::open().during("open a netlink socket")?;
     let queues = device.queues;
-    let queues_taken = (0..queues).filter(|&queue| xdp::is_claimed(device.index, queue)).count() as u32;
+    let queues_taken = (0..queues).filter(|&queue| xsk::is_claimed(device.index, queue)).count() as u32;
     let program = netlink.link(device.index).during("ask about the interface")?.program.map(|program| {
-        let name = xdp::program_name(program.id).ok();
-        let owner = match name.as_deref().map(Lineage::of) {
-            Some(Lineage::Ours) => ProgramOwner::Braid,
-            Some(Lineage::OtherLayout(_)) => ProgramOwner::OtherRelease,
-            Some(Lineage::Foreign) => ProgramOwner::Foreign,
+        let name = xsk::program_name(program.id).ok();
+        let owner = match name.as_deref().map(Ownership::of) {
+            Some(Ownership::Ours) => ProgramOwner::Braid,
+            Some(Ownership::OtherLayout(_)) => ProgramOwner::OtherRelease,
+            Some(Ownership::Foreign) => ProgramOwner::Foreign,
             None if queues_taken > 0 => ProgramOwner::Braid,
             None => ProgramOwner::Unknown,
         };
         AttachedProgram { id: program.id, native: program.native, name, owner }
     });
-    let privileges = xdp::Privileges::of_this_thread();
+    let privileges = xsk::Privileges::of_this_thread();
     Ok(Inspection {
         ip: interface.ip,
         mtu: interface.mtu,
@@ -158,11 +115,11 @@ pub fn inspect(config: &LinkConfig) -> Result<Inspection, LinkError> {
         moderation: ethtool::moderation(&netlink, &device.name).ok(),
         defers_interrupts: device.defers_interrupts(),
         xdp_features: device.features,
-        multi_buffer: xdp::kernel_has_multi_buffer(),
+        multi_buffer: xsk::kernel_has_multi_buffer(),
         program,
         may_attach: privileges.attach,
         may_share: privileges.share,
-        locked_bytes: xdp::LEAST_LOCKED_BYTES,
+        locked_bytes: xsk::LEAST_LOCKED_BYTES,
         agent_socket: config.agent_socket().into(),
         agent: client::status(config, &interface),
         interface: interface.name,

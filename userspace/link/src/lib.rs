@@ -15,24 +15,30 @@ mod interface;
 mod link;
 mod netlink;
 mod read_buffer;
+mod socket;
 mod sys;
 mod tcp;
 mod udp;
 mod xdp;
+mod xsk;
 
 use std::net::{IpAddr, SocketAddr};
 
-pub use agent::{AGENT_SOCKET, Agent, AgentConfig};
+pub use crate::agent::client::AgentStatus;
+pub use crate::config::AGENT_SOCKET;
+pub use crate::ethtool::Channels;
+pub use crate::ethtool::Driver;
+pub use crate::ethtool::Moderation;
+pub use crate::netlink::XdpFeatures;
+pub use agent::{Agent, AgentConfig};
 pub use config::{LinkChoice, LinkConfig, LinkKind};
 pub use egress::reverse_path_fault;
 pub use error::LinkError;
-pub use inspect::{
-    AgentStatus, AttachedProgram, Channels, Driver, Inspection, Moderation, ProgramOwner, XdpFeatures, inspect,
-};
+pub use inspect::{AttachedProgram, Inspection, ProgramOwner, inspect};
 pub use link::Link;
 pub use tcp::{Outlet, Tcp};
 pub use udp::{Echo, Probe, Selector, Tracer, label_flow};
-pub use xdp::{attach_program, detach_program};
+pub use xsk::{attach_program, detach_program};
 
 /// What a [`Link`] turned out to be.
 #[derive(Clone, Debug)]

@@ -13,7 +13,7 @@ use crate::error::During;
 use crate::interface::Interface;
 use crate::netlink::Netlink;
 use crate::udp::{Listener, Paths, Receiver, Selector, Sender, Target};
-use crate::xdp::{Departure, Xdp};
+use crate::xdp::{Egress, Xdp};
 use crate::{Arrival, Envelope, LinkChoice, LinkConfig, LinkError, LinkInfo, LinkKind, LinkState, Route, egress, sys};
 
 /// Routes are never freed, so this bounds their memory at a few MiB.
@@ -240,14 +240,11 @@ impl Link {
         let mut staged_len = len;
         if let Some(xdp) = self.xdp.as_mut().filter(|xdp| !xdp.is_stalled()) {
             let port = self.sender.paths().port(envelope.path);
-            match if self.info.is_kernel_path(envelope.path) {
-                Departure::Kernel
-            } else {
-                xdp.commit(len, envelope, port)
-            } {
-                Departure::Xdp => return,
-                Departure::XdpAndProbe => staged_len = 0,
-                Departure::Kernel => {
+            match if self.info.is_kernel_path(envelope.path) { Egress::Kernel } else { xdp.commit(len, envelope, port) }
+            {
+                Egress::Xdp => return,
+                Egress::XdpAndProbe => staged_len = 0,
+                Egress::Kernel => {
                     let (frame, staged) = xdp.slot().zip(self.sender.slot()).expect("a commit follows a slot");
                     staged[..len].copy_from_slice(&frame[..len]);
                 }

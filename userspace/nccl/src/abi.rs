@@ -161,3 +161,6 @@ pub type NetV9 = Net<InitV8, PropertiesV9, ListenV8, ConnectV8, IsendV8<usize>, 
 pub type NetV10 = Net<InitV10, PropertiesV10, ListenV8, ConnectV10, IsendV10, IrecvV10, NetTailV9>;
 pub type NetV11 = Net<InitV11, PropertiesV11, ListenV11, ConnectV11, IsendV10, IrecvV10, NetTailV11>;
 pub type NetV12 = Net<InitV11, PropertiesV12, ListenV11, ConnectV11, IsendV10, IrecvV10, NetTailV11>;
+
+/// Buffers in a grouped receive: one for each GPU of a host whose ranks share a comm, as in NCCL's own RDMA transport.
+pub const GROUP_MAX: usize = 8;

@@ -11,12 +11,14 @@ use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{array, ptr, slice};
 
+use crate::abi::GROUP_MAX;
 use crate::abi::{CommConfig, HANDLE_MAXSIZE, Opaque, Out, Status};
-use crate::comm::{Comm, Direction, GROUP_MAX, Request};
+use crate::comm::{Comm, Direction, Request};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::handle::Handle;
-use crate::meeting::{self, Listener};
+use crate::listener;
+use crate::listener::Listener;
 use crate::memory::{self, Memory};
 use crate::process::{self, Lease};
 use crate::wire::Buffer;
@@ -113,7 +115,7 @@ pub unsafe fn connect_in_class(dev: c_int, config: Option<&CommConfig>, handle: 
         check_device(dev)?;
         let (handle, lease) = (Handle::decode(handle)?, Lease::take()?);
         config.map_or(Ok(()), |config| lease.set_traffic_class(config.traffic_class))?;
-        *comm = give(meeting::connect(&lease, &handle)?.map(|wire| Comm::sending(wire, lease)));
+        *comm = give(listener::connect(&lease, &handle)?.map(|wire| Comm::sending(wire, lease)));
         Ok(())
     })
 }
@@ -135,7 +137,7 @@ pub unsafe extern "C" fn reg_mr(comm: Opaque, data: Opaque, size: usize, kind: c
         // SAFETY: see the module.
         let (comm, memory) = unsafe { (borrow::<Comm>(comm)?, place(memory)?) };
         // SAFETY: NCCL frees nothing that is registered.
-        *memory = give(Some(unsafe { Memory::register(comm, data, size, kind) }?));
+        *memory = give(Some(unsafe { Memory::register(comm.wire(), comm.takes_cuda(), data, size, kind) }?));
         Ok(())
     })
 }

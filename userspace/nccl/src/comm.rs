@@ -6,14 +6,12 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::ffi::c_int;
 use std::rc::Rc;
 
+use crate::abi::GROUP_MAX;
 use crate::abi::{MAX_REQUESTS, Status};
 use crate::error::{Error, Result};
 use crate::memory;
 use crate::process::Lease;
 use crate::wire::{Buffer, Message, Wire};
-
-/// Buffers in a grouped receive: one for each GPU of a host whose ranks share a comm, as in NCCL's own RDMA transport.
-pub const GROUP_MAX: usize = 8;
 
 /// A receiver that closes says this, and how many messages it took.
 const FAREWELL: &str = "its NCCL closed the comm; messages received: ";

@@ -5,10 +5,10 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::{fs, ptr};
 
+use crate::abi::GROUP_MAX;
 use crate::abi::{
     PTR_CUDA, PTR_HOST, Properties, PropertiesTailV11, PropertiesTailV12, PropertiesV8, UNDEFINED, VDeviceProps,
 };
-use crate::comm::GROUP_MAX;
 
 pub const INTERFACES: &str = "/sys/class/net";
 

@@ -9,8 +9,8 @@ use crate::abi::{
 use crate::calls::{self, guard, place};
 use crate::comm::Comm;
 use crate::device::Device;
+use crate::listener::Listener;
 use crate::log;
-use crate::meeting::Listener;
 use crate::process::{self, Lease};
 
 /// What `NCCL_NET` must say.

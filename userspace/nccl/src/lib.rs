@@ -15,6 +15,7 @@ mod error;
 mod exports;
 mod handle;
 mod lines;
+mod listener;
 mod log;
 mod meeting;
 mod memory;

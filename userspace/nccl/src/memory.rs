@@ -10,7 +10,7 @@ use braid::Region;
 use braid_gpu::{DeviceRegion, Gpu};
 
 use crate::abi::{Opaque, PTR_CUDA, PTR_HOST, Status};
-use crate::comm::Comm;
+
 use crate::error::{Error, Result};
 use crate::wire::{Buffer, Wire};
 
@@ -28,23 +28,23 @@ impl Memory {
     ///
     /// # Safety
     /// The `len` bytes at `data` are of that kind, and stay allocated until this is dropped.
-    pub unsafe fn register(comm: &Comm, data: Opaque, len: usize, kind: c_int) -> Result<Self> {
+    pub unsafe fn register(wire: &Wire, takes_cuda: bool, data: Opaque, len: usize, kind: c_int) -> Result<Self> {
         let start = data.addr();
         let addresses = start..start.checked_add(len).ok_or_else(|| bad_buffer(data, len))?;
         let device = match kind {
             PTR_HOST => None,
-            PTR_CUDA if comm.takes_cuda() => {
+            PTR_CUDA if takes_cuda => {
                 let gpu = Gpu::of_pointer(start as u64)?;
                 // SAFETY: the caller's promise, and dropping this ends every operation on it.
                 let region = unsafe { DeviceRegion::from_raw_parts(&gpu, start as u64, len, Arc::new(())) };
-                comm.wire().register(&region)?;
+                wire.register(&region)?;
                 Some(region)
             }
             _ => {
                 return Err(Error::new(Status::InvalidUsage, format!("the plugin offered no pointers of type {kind}")));
             }
         };
-        Ok(Self { wire: comm.wire().clone(), addresses, device, users: Arc::default() })
+        Ok(Self { wire: wire.clone(), addresses, device, users: Arc::default() })
     }
 
     /// Where these bytes are within it, if they are.

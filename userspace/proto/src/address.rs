@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
 use crate::key::{Key, Secret};
-use crate::wire::VERSION;
+use crate::limits::VERSION;
 
 /// Where one of an endpoint's NICs listens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -146,16 +146,6 @@ pub struct Carrier {
     pub reliable: bool,
 }
 
-/// Where a carrier may write a message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Target {
-    pub address: u64,
-    pub capacity: u64,
-    pub key: u32,
-    /// Only this generation of the carrier may, so that dropping it withdraws every target.
-    pub generation: u16,
-}
-
 /// Why a packet was dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Discard {

@@ -36,11 +36,12 @@ def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata
     cargo, options = ["cargo", "build"], []
     if target := _manylinux_target(config_settings):
         os.environ["CARGO_ZIGBUILD_PYTHON_PATH"] = sys.executable
+        # A wheel for other hosts is built once, so it gets the optimisation of the `dist` profile.
+        os.environ.update(CARGO_PROFILE_RELEASE_LTO="fat", CARGO_PROFILE_RELEASE_CODEGEN_UNITS="1")
         cargo = ["cargo-zigbuild", "zigbuild", "--target", f"{target}.{_GLIBC}"]
         options = ["--zig", "--target", target, "--compatibility", f"manylinux_{_GLIBC.replace('.', '_')}"]
     os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
-    # Line tables would be most of the wheel. The symbols stay, for backtraces.
-    os.environ.setdefault("CARGO_PROFILE_RELEASE_DEBUG", "false")
+    
     name: str = maturin.build_wheel(wheel_directory, {"maturin.build-args": options})
     built = _build([*cargo, "--release", "-p", "braid-cli", "-p", "braid-nccl"])
     add_programs(Path(wheel_directory, name), built["braid"], built["libnccl_net_braid.so"])

@@ -13,6 +13,7 @@ use pyo3::pybacked::PyBackedStr;
 
 use crate::cuda::{Stream, on_device};
 use crate::endpoint::Endpoint;
+use crate::interrupt::seconds;
 use crate::memory::{Span, lend};
 use crate::message::Message;
 use crate::names::{Reduction, Type};
@@ -271,8 +272,4 @@ impl Communicator {
             })?
         })
     }
-}
-
-pub fn seconds(timeout: Option<f64>) -> Option<Duration> {
-    Duration::try_from_secs_f64(timeout?).ok()
 }

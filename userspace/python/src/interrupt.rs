@@ -7,6 +7,7 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+use std::time::Duration;
 use std::{mem, ptr};
 
 use pyo3::prelude::*;
@@ -64,4 +65,8 @@ pub fn released<T: Send>(py: Python<'_>, wait: impl FnOnce() -> PyResult<T> + Se
     SIGINTS_BEFORE_WAIT.set(SIGINTS.load(Ordering::Relaxed));
     let outcome = py.detach(wait);
     RAISED.take().map_or(outcome, Err)
+}
+
+pub fn seconds(timeout: Option<f64>) -> Option<Duration> {
+    Duration::try_from_secs_f64(timeout?).ok()
 }

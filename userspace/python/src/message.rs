@@ -3,7 +3,7 @@
 use braid_collective::Request;
 use pyo3::prelude::*;
 
-use crate::communicator::seconds;
+use crate::interrupt::seconds;
 use crate::unforked::Unforked;
 use crate::{interrupt, raise};
 

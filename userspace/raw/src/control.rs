@@ -9,7 +9,7 @@ use braid_control::{Connection, Error, Protocol, Server};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{PAUSE, Seat};
+use crate::{Member, PAUSE};
 
 /// A message holds the times of the most iterations that the flags allow.
 const PROTOCOL: Protocol = Protocol { magic: *b"braid-rw", version: 1, max_request: 1 << 30, max_reply: 1 << 30 };
@@ -28,19 +28,19 @@ pub struct Control {
 
 impl Control {
     /// Rank 0 turns away a caller that is not of `job`, and waits on.
-    pub(crate) fn connect(seat: &Seat, job: &str) -> Result<Self> {
-        let (master, start, leads) = (seat.master, Instant::now(), seat.rank == 0);
+    pub(crate) fn connect(member: &Member, job: &str) -> Result<Self> {
+        let (master, start, leads) = (member.master, Instant::now(), member.rank == 0);
         let server = leads.then(|| Server::bind(master, &PROTOCOL, &[])).transpose();
         let mut server = server.with_context(|| format!("cannot listen on --master {master}"))?;
         loop {
-            let left = seat.join_timeout.saturating_sub(start.elapsed());
-            ensure!(!left.is_zero(), "rank {} was not at --master {master} within --join-timeout", seat.rank ^ 1);
+            let left = member.join_timeout.saturating_sub(start.elapsed());
+            ensure!(!left.is_zero(), "rank {} was not at --master {master} within --join-timeout", member.rank ^ 1);
             let connection = match &mut server {
                 Some(server) => accept(server, job, left)?,
                 None => call(master, job, left)?,
             };
             if let Some(connection) = connection {
-                return Ok(Self { connection, leads, timeout: seat.peer_timeout });
+                return Ok(Self { connection, leads, timeout: member.peer_timeout });
             }
         }
     }

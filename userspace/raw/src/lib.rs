@@ -36,7 +36,7 @@ pub struct Case {
 
 /// One rank's place in a pair.
 #[derive(Clone, Copy)]
-pub struct Seat {
+pub struct Member {
     pub rank: usize,
     pub master: SocketAddr,
     pub join_timeout: Duration,

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use braid_link::{LinkChoice, LinkConfig};
 use serde::{Deserialize, Serialize};
 
-use crate::{Case, Control, Op, Outcome, PAUSE, Seat, Wire, cpu_time};
+use crate::{Case, Control, Member, Op, Outcome, PAUSE, Wire, cpu_time};
 
 /// Pauses after an empty poll, so that the reader leaves the ring's cache line to the writer. A ping waits only a few
 /// tens of nanoseconds; a stream's reader can let several datagrams gather.
@@ -40,7 +40,7 @@ struct Arrivals {
 }
 
 pub struct Pair<W> {
-    seat: Seat,
+    member: Member,
     control: Control,
     wire: W,
     by_xdp: bool,
@@ -54,18 +54,18 @@ pub struct Pair<W> {
 
 impl<W: Wire> Pair<W> {
     /// Meets the other rank, which must be of the same `job`, with the same link and the same `plan`.
-    pub fn join(seat: Seat, config: &LinkConfig, job: &str, plan: &str) -> Result<Self> {
-        let mut control = Control::connect(&seat, job)?;
-        let (rank, plan) = (seat.rank, format!("{plan}, link {}", config.choice));
+    pub fn join(member: Member, config: &LinkConfig, job: &str, plan: &str) -> Result<Self> {
+        let mut control = Control::connect(&member, job)?;
+        let (rank, plan) = (member.rank, format!("{plan}, link {}", config.choice));
         let theirs: String = control.swap(&plan)?;
         ensure!(theirs == plan, "rank {rank} runs ({plan}) but the other runs ({theirs:?}); give both the same flags");
 
-        let wire = W::join(config, &mut control, seat.peer_timeout)?;
+        let wire = W::join(config, &mut control, member.peer_timeout)?;
         let (ours, theirs) = (wire.limits(), control.swap(&wire.limits())?);
         let (datagram, receive_buffer) = (ours.0.min(theirs.0), ours.1.min(theirs.1));
         ensure!(datagram >= STAMP_LEN, "the other rank takes datagrams of only {datagram} bytes");
         let (by_xdp, arrivals) = (config.choice == LinkChoice::Xdp, Arrivals::default());
-        let mut pair = Pair { seat, control, wire, by_xdp, path: 0, datagram, receive_buffer, arrivals };
+        let mut pair = Pair { member, control, wire, by_xdp, path: 0, datagram, receive_buffer, arrivals };
         pair.settle()?;
         pair.path = pair.find_path()?;
         Ok(pair)
@@ -77,7 +77,7 @@ impl<W: Wire> Pair<W> {
         self.settle()?;
         self.arrivals = Arrivals::default();
         let (start, cpu) = (Instant::now(), cpu_time());
-        let ours = match (op, self.seat.rank) {
+        let ours = match (op, self.member.rank) {
             (Op::Pingpong, _) => self.pingpong(case)?,
             (Op::Stream, 0) => self.flood(case)?,
             (Op::Stream, _) => self.time_flood(case)?,
@@ -101,7 +101,7 @@ impl<W: Wire> Pair<W> {
     fn find_path(&mut self) -> Result<u8> {
         let start = Instant::now();
         let (mut seen, by_xdp) = (None::<u8>, self.by_xdp);
-        while start.elapsed() < self.seat.peer_timeout {
+        while start.elapsed() < self.member.peer_timeout {
             for path in 0..=u8::MAX {
                 self.queue(1, path, |slot| slot[0] = path)?;
             }
@@ -113,7 +113,7 @@ impl<W: Wire> Pair<W> {
             }
         }
         let how = if by_xdp { "by AF_XDP" } else { "the network" };
-        bail!("no datagram crossed {how} in {:?} (--peer-timeout); is UDP blocked?", self.seat.peer_timeout)
+        bail!("no datagram crossed {how} in {:?} (--peer-timeout); is UDP blocked?", self.member.peer_timeout)
     }
 
     /// Leaves nothing under way, and starts both ranks together.
@@ -125,7 +125,7 @@ impl<W: Wire> Pair<W> {
     }
 
     fn pingpong(&mut self, Case { bytes, iters, warmup }: Case) -> Result<Timed> {
-        let (limit, datagram, leads) = (self.receive_buffer, self.datagram, self.seat.rank == 0);
+        let (limit, datagram, leads) = (self.receive_buffer, self.datagram, self.member.rank == 0);
         ensure!(bytes <= limit, "with no flow control a ping must fit the receive ring; keep --sizes within {limit}");
         let rounds = warmup + iters;
         let (mut ping, mut arrived) = (vec![0; bytes], vec![0; bytes]);
@@ -171,7 +171,7 @@ impl<W: Wire> Pair<W> {
     /// Sends full datagrams, writing only a stamp in each, until the other rank has timed enough of them.
     fn flood(&mut self, Case { iters, warmup, .. }: Case) -> Result<Timed> {
         let windows = (warmup + iters + 1) as u32;
-        let (mut sequence, deadline) = (0, Instant::now() + self.seat.peer_timeout * windows);
+        let (mut sequence, deadline) = (0, Instant::now() + self.member.peer_timeout * windows);
         let batch =
             if self.by_xdp { XDP_BATCH } else { GSO_SENDS * (GSO_BYTES / self.datagram).clamp(1, GSO_SEGMENTS) };
         while !self.control.has_word() {
@@ -235,7 +235,7 @@ impl<W: Wire> Pair<W> {
 
     fn flush_again(&mut self, full_since: &mut Option<Instant>) -> Result<()> {
         let waited = full_since.get_or_insert_with(Instant::now).elapsed();
-        ensure!(waited < self.seat.peer_timeout, "the interface sent nothing for {waited:.0?} (--peer-timeout)");
+        ensure!(waited < self.member.peer_timeout, "the interface sent nothing for {waited:.0?} (--peer-timeout)");
         self.wire.flush()
     }
 
@@ -255,7 +255,7 @@ impl<W: Wire> Pair<W> {
             }
             (0..back_off).for_each(|_| spin_loop());
             now = Instant::now();
-            let timeout = self.seat.peer_timeout;
+            let timeout = self.member.peer_timeout;
             ensure!(
                 now - start < timeout,
                 "nothing came for {timeout:?}: the other rank stopped, or a datagram was lost"

@@ -16,8 +16,9 @@ mod verbs;
 use std::fmt;
 use std::str::FromStr;
 
+pub use crate::session::Notice;
 pub use error::RdmaError;
-pub use link::{Notice, Outgoing, Rdma};
+pub use link::{Outgoing, Rdma};
 pub use note::refusal;
 pub use registry::Registration;
 pub use survey::{Port, Wanted, find_port};

@@ -14,7 +14,8 @@ use rustc_hash::FxHashMap;
 use crate::device::{Attached, Device, Found};
 use crate::note::Note;
 use crate::registry::Registry;
-use crate::session::{Probe, Session, Surroundings};
+use crate::session::Notice;
+use crate::session::{Probe, Session, SessionContext};
 use crate::verbs::MemoryRegion;
 use crate::verbs::abi::*;
 use crate::{Modes, PATHS_MAX, Port, RdmaError, RdmaMode, Registration};
@@ -24,23 +25,6 @@ const STALL: Duration = Duration::from_millis(50);
 
 /// Tidying costs a system call.
 const TIDY_INTERVAL: Duration = Duration::from_millis(500);
-
-/// What the caller must do or know about a peer, in order.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Notice {
-    /// Get this note to the peer. It replaces any earlier one.
-    Say(Vec<u8>),
-    /// Paths from 0 on now carry datagrams of this size.
-    Up { generation: u16, mode: RdmaMode, paths: usize, datagram: usize },
-    /// They no longer do, and the NIC has let go of what was being written.
-    Down,
-    /// The peer has destroyed the pairs of every generation before this, so no write to them can land.
-    Void(u16),
-    /// This end gave up, for now.
-    Failed(String),
-    /// The peer did, or has no RDMA.
-    Declined(String),
-}
 
 /// A caller's memory to send after, or for, a datagram's head.
 pub struct Outgoing<'a> {
@@ -133,15 +117,15 @@ impl Rdma {
         self.notices.pop_front()
     }
 
-    fn split(&mut self, now: Instant) -> (&mut FxHashMap<usize, Session>, Surroundings<'_>) {
+    fn split(&mut self, now: Instant) -> (&mut FxHashMap<usize, Session>, SessionContext<'_>) {
         let device = self.device.as_mut().map_err(|why| why.as_str());
         (
             &mut self.sessions,
-            Surroundings { device, notices: &mut self.notices, paths: self.paths, dscp: self.dscp, now },
+            SessionContext { device, notices: &mut self.notices, paths: self.paths, dscp: self.dscp, now },
         )
     }
 
-    fn with(&mut self, peer: usize, now: Instant, act: impl FnOnce(&mut Session, &mut Surroundings)) {
+    fn with(&mut self, peer: usize, now: Instant, act: impl FnOnce(&mut Session, &mut SessionContext)) {
         let (sessions, mut around) = self.split(now);
         let Some(session) = sessions.get_mut(&peer) else { return };
         act(session, &mut around);

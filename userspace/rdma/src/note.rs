@@ -16,11 +16,11 @@ const REASON_MAX: usize = 380;
 pub(crate) struct Note {
     pub generation: u16,
     /// The sender's queue pairs, or why it has none.
-    pub card: Result<Card, String>,
+    pub port_info: Result<PortInfo, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Card {
+pub(crate) struct PortInfo {
     /// They are connected to the receiver's, and may be probed.
     pub connected: bool,
     pub mode: RdmaMode,
@@ -41,18 +41,22 @@ fn take<const N: usize>(input: &mut &[u8]) -> Option<[u8; N]> {
 impl Note {
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = self.generation.to_le_bytes().to_vec();
-        match &self.card {
+        match &self.port_info {
             Err(reason) => {
                 bytes.push(DECLINE);
                 bytes.extend(reason[..reason.floor_char_boundary(REASON_MAX)].bytes());
             }
-            Ok(card) => {
-                bytes.extend([if card.connected { CONNECTED } else { OFFER }, card.mode as u8, card.modes.0]);
-                bytes.extend([card.mtu, card.lid].into_iter().flat_map(u16::to_le_bytes));
-                bytes.extend(card.gid.octets());
-                bytes.extend(card.cookie.to_le_bytes());
-                bytes.push(card.queue_pairs.len() as u8);
-                bytes.extend(card.queue_pairs.iter().flat_map(|number| number.to_le_bytes()));
+            Ok(port_info) => {
+                bytes.extend([
+                    if port_info.connected { CONNECTED } else { OFFER },
+                    port_info.mode as u8,
+                    port_info.modes.0,
+                ]);
+                bytes.extend([port_info.mtu, port_info.lid].into_iter().flat_map(u16::to_le_bytes));
+                bytes.extend(port_info.gid.octets());
+                bytes.extend(port_info.cookie.to_le_bytes());
+                bytes.push(port_info.queue_pairs.len() as u8);
+                bytes.extend(port_info.queue_pairs.iter().flat_map(|number| number.to_le_bytes()));
             }
         }
         bytes
@@ -62,10 +66,13 @@ impl Note {
         let input = &mut input;
         let (generation, [kind]) = (u16::from_le_bytes(take(input)?), take(input)?);
         if kind == DECLINE {
-            return Some(Self { generation, card: Err(String::from_utf8_lossy(input).replace(char::is_control, " ")) });
+            return Some(Self {
+                generation,
+                port_info: Err(String::from_utf8_lossy(input).replace(char::is_control, " ")),
+            });
         }
         let [mode, modes] = take(input)?;
-        let mut card = Card {
+        let mut port_info = PortInfo {
             connected: [OFFER, CONNECTED].contains(&kind).then_some(kind == CONNECTED)?,
             mode: RdmaMode::ALL.into_iter().find(|&known| known as u8 == mode)?,
             modes: Modes(modes),
@@ -76,15 +83,15 @@ impl Note {
             queue_pairs: Vec::new(),
         };
         let [count] = take(input).filter(|&[count]| (1..=PATHS_MAX).contains(&count.into()))?;
-        card.queue_pairs = (0..count).map(|_| take(input).map(u32::from_le_bytes)).collect::<Option<_>>()?;
-        Some(Self { generation, card: Ok(card) })
+        port_info.queue_pairs = (0..count).map(|_| take(input).map(u32::from_le_bytes)).collect::<Option<_>>()?;
+        Some(Self { generation, port_info: Ok(port_info) })
     }
 }
 
 /// What an end without RDMA answers to a note, if anything.
 pub fn refusal(note: &[u8], reason: &str) -> Option<Vec<u8>> {
-    let Note { generation, .. } = Note::parse(note).filter(|note| note.card.is_ok())?;
-    Some(Note { generation, card: Err(reason.into()) }.to_bytes())
+    let Note { generation, .. } = Note::parse(note).filter(|note| note.port_info.is_ok())?;
+    Some(Note { generation, port_info: Err(reason.into()) }.to_bytes())
 }
 
 #[cfg(test)]
@@ -93,7 +100,7 @@ mod tests {
 
     fn offer() -> Note {
         let (gid, modes) = ("::ffff:10.0.0.1".parse().unwrap(), RdmaMode::ALL.into_iter().collect());
-        let card = Card {
+        let port_info = PortInfo {
             connected: true,
             mode: RdmaMode::Rc,
             modes,
@@ -103,7 +110,7 @@ mod tests {
             cookie: 5,
             queue_pairs: vec![17, 18],
         };
-        Note { generation: 3, card: Ok(card) }
+        Note { generation: 3, port_info: Ok(port_info) }
     }
 
     #[test]
@@ -117,7 +124,7 @@ mod tests {
     #[test]
     fn only_an_offer_is_refused_so_two_refusals_cannot_answer_each_other() {
         let refused = refusal(&offer().to_bytes(), "no\ndevice").unwrap();
-        assert_eq!(Note::parse(&refused), Some(Note { generation: 3, card: Err("no device".into()) }));
+        assert_eq!(Note::parse(&refused), Some(Note { generation: 3, port_info: Err("no device".into()) }));
         assert_eq!(refusal(&refused, "no device"), None);
     }
 
@@ -129,8 +136,10 @@ mod tests {
             let at = rng.usize(..bytes.len());
             bytes[at] = rng.u8(..);
             bytes.resize(rng.usize(..3 * bytes.len()), 7);
-            if let Some(Note { card: Ok(card), .. }) = Note::parse(&bytes) {
-                assert!((1..=PATHS_MAX).contains(&card.queue_pairs.len()) && (1024..=4096).contains(&card.mtu));
+            if let Some(Note { port_info: Ok(port_info), .. }) = Note::parse(&bytes) {
+                assert!(
+                    (1..=PATHS_MAX).contains(&port_info.queue_pairs.len()) && (1024..=4096).contains(&port_info.mtu)
+                );
             }
         }
     }

@@ -7,9 +7,9 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use crate::device::{Attached, Destination, Device};
-use crate::note::{Card, Note};
+use crate::note::{Note, PortInfo};
 use crate::verbs::{AddressHandle, Route};
-use crate::{Notice, RdmaError, RdmaMode};
+use crate::{RdmaError, RdmaMode};
 
 /// Probes are repeated at intervals that double between these, for at most this long.
 const PROBE_INTERVAL_MIN: Duration = Duration::from_millis(2);
@@ -77,7 +77,7 @@ enum Stage {
 }
 
 /// What a session works with.
-pub(crate) struct Surroundings<'a> {
+pub(crate) struct SessionContext<'a> {
     /// Or why there is none any more.
     pub device: Result<&'a mut Device, &'a str>,
     pub notices: &'a mut VecDeque<(usize, Notice)>,
@@ -92,8 +92,8 @@ pub(crate) struct Session {
     pub mode: RdmaMode,
     stage: Stage,
     rest: Duration,
-    own: Option<Card>,
-    theirs: Option<Card>,
+    own: Option<PortInfo>,
+    theirs: Option<PortInfo>,
     /// By path, once connected.
     destinations: Vec<Destination>,
 }
@@ -103,7 +103,7 @@ fn follows(generation: u16, other: u16) -> bool {
 }
 
 impl Session {
-    pub fn begin(peer: usize, mode: RdmaMode, around: &mut Surroundings) -> Self {
+    pub fn begin(peer: usize, mode: RdmaMode, around: &mut SessionContext) -> Self {
         let (stage, destinations) = (Stage::Resting(None), Vec::new());
         let mut session =
             Self { peer, generation: 0, mode, stage, rest: REST_MIN, own: None, theirs: None, destinations };
@@ -137,23 +137,23 @@ impl Session {
         }
     }
 
-    fn notify(&self, notice: Notice, around: &mut Surroundings) {
+    fn notify(&self, notice: Notice, around: &mut SessionContext) {
         around.notices.push_back((self.peer, notice));
     }
 
-    fn say(&self, card: Result<Card, String>, around: &mut Surroundings) {
-        self.notify(Notice::Say(Note { generation: self.generation, card }.to_bytes()), around);
+    fn say(&self, port_info: Result<PortInfo, String>, around: &mut SessionContext) {
+        self.notify(Notice::Say(Note { generation: self.generation, port_info }.to_bytes()), around);
     }
 
     /// Destroys the pairs.
     pub fn tear_down(&mut self, device: Option<&mut Device>) {
-        if let (Some(card), Some(device), true) = (self.own.take(), device, self.mode.places()) {
-            device.remove_queues(&card.queue_pairs);
+        if let (Some(port_info), Some(device), true) = (self.own.take(), device, self.mode.places()) {
+            device.remove_queues(&port_info.queue_pairs);
         }
         (self.stage, self.theirs, self.destinations) = (Stage::Resting(None), None, Vec::new());
     }
 
-    fn move_to(&mut self, generation: u16, around: &mut Surroundings) {
+    fn move_to(&mut self, generation: u16, around: &mut SessionContext) {
         if let Stage::Up { since, .. } = self.stage {
             self.notify(Notice::Down, around);
             if around.now - since >= LASTING {
@@ -165,7 +165,7 @@ impl Session {
     }
 
     /// Ends this generation, tells the peer why, and tries again after a rest.
-    pub fn give_up(&mut self, reason: String, around: &mut Surroundings) {
+    pub fn give_up(&mut self, reason: String, around: &mut SessionContext) {
         self.move_to(self.generation.wrapping_add(1), around);
         self.stage = Stage::Resting(around.device.is_ok().then(|| around.now + self.rest));
         self.rest = (2 * self.rest).min(REST_MAX);
@@ -173,17 +173,17 @@ impl Session {
         self.notify(Notice::Failed(reason), around);
     }
 
-    fn offer(&mut self, around: &mut Surroundings) {
+    fn offer(&mut self, around: &mut SessionContext) {
         match self.make_card(around) {
-            Ok(card) => {
-                (self.own, self.stage) = (Some(card.clone()), Stage::Offered);
-                self.say(Ok(card), around);
+            Ok(port_info) => {
+                (self.own, self.stage) = (Some(port_info.clone()), Stage::Offered);
+                self.say(Ok(port_info), around);
             }
             Err(reason) => self.give_up(reason, around),
         }
     }
 
-    fn make_card(&self, around: &mut Surroundings) -> Result<Card, String> {
+    fn make_card(&self, around: &mut SessionContext) -> Result<PortInfo, String> {
         let device = around.device.as_deref_mut().map_err(|why| why.to_string())?;
         if !device.port.is_active() {
             return Err(format!("RDMA port {} is down or gone", device.port.name()));
@@ -197,10 +197,10 @@ impl Session {
         made.inspect_err(|_| device.remove_queues(&queue_pairs)).map_err(|error| error.to_string())?;
         let Device { modes, mtu, lid, .. } = *device;
         let cookie = u64::from(fastrand::u32(..)) << 32 | self.peer as u64;
-        Ok(Card { connected: false, mode: self.mode, modes, mtu, lid, gid: device.port.gid, cookie, queue_pairs })
+        Ok(PortInfo { connected: false, mode: self.mode, modes, mtu, lid, gid: device.port.gid, cookie, queue_pairs })
     }
 
-    pub fn on_note(&mut self, note: Note, around: &mut Surroundings) {
+    pub fn on_note(&mut self, note: Note, around: &mut SessionContext) {
         if follows(self.generation, note.generation) {
             return;
         }
@@ -209,8 +209,8 @@ impl Session {
             self.move_to(note.generation, around);
         }
         self.notify(Notice::Void(self.generation), around);
-        match note.card {
-            Ok(card) => self.on_card(card, is_new, around),
+        match note.port_info {
+            Ok(port_info) => self.on_card(port_info, is_new, around),
             Err(reason) => {
                 // The peer waits to hear that the last generation's pairs are gone here too.
                 if is_new {
@@ -225,13 +225,14 @@ impl Session {
         }
     }
 
-    fn on_card(&mut self, card: Card, is_new: bool, around: &mut Surroundings) {
-        let mode = around.device.as_ref().map_or(Some(self.mode), |device| device.modes.best_shared_with(card.modes));
+    fn on_card(&mut self, port_info: PortInfo, is_new: bool, around: &mut SessionContext) {
+        let mode =
+            around.device.as_ref().map_or(Some(self.mode), |device| device.modes.best_shared_with(port_info.modes));
         let Some(mode) = mode else {
             let reason = "the two ends have no RDMA mode in common; set BRAID_RDMA_MODE alike on both";
             return self.give_up(reason.into(), around);
         };
-        if card.mode != mode || (self.has_pairs() && self.mode != mode) {
+        if port_info.mode != mode || (self.has_pairs() && self.mode != mode) {
             self.move_to(self.generation.wrapping_add(1), around);
             self.mode = mode;
             return self.offer(around);
@@ -242,19 +243,21 @@ impl Session {
         }
         if self.has_pairs()
             && self.theirs.is_none()
-            && let Err(error) = self.connect(&card, around)
+            && let Err(error) = self.connect(&port_info, around)
         {
-            let reason =
-                format!("cannot reach GID {}: {error}; check BRAID_RDMA_GID and the route", card.gid.to_canonical());
+            let reason = format!(
+                "cannot reach GID {}: {error}; check BRAID_RDMA_GID and the route",
+                port_info.gid.to_canonical()
+            );
             return self.give_up(reason, around);
         }
-        if card.connected && matches!(self.stage, Stage::Offered) {
+        if port_info.connected && matches!(self.stage, Stage::Offered) {
             let (since, interval) = (around.now, PROBE_INTERVAL_MIN);
             self.stage = Stage::Probing { since, next: since, interval, answered: 0, rounds_left: None };
         }
     }
 
-    fn connect(&mut self, theirs: &Card, around: &mut Surroundings) -> Result<(), RdmaError> {
+    fn connect(&mut self, theirs: &PortInfo, around: &mut SessionContext) -> Result<(), RdmaError> {
         let (Some(own), Ok(device)) = (&mut self.own, &mut around.device) else { return Ok(()) };
         let first_packets = [own.cookie, theirs.cookie].map(|cookie| (cookie >> 40) as u32);
         for (path, (&queue, &other)) in own.queue_pairs.iter().zip(&theirs.queue_pairs).enumerate() {
@@ -279,10 +282,10 @@ impl Session {
 
     /// The largest datagram, which is one packet on the wire.
     fn datagram(&self) -> usize {
-        self.own.iter().chain(&self.theirs).map(|card| card.mtu.into()).min().unwrap_or(0)
+        self.own.iter().chain(&self.theirs).map(|port_info| port_info.mtu.into()).min().unwrap_or(0)
     }
 
-    pub fn on_probe(&mut self, probe: Probe, around: &mut Surroundings) {
+    pub fn on_probe(&mut self, probe: Probe, around: &mut SessionContext) {
         let (Some(own), Some(theirs), Ok(device)) = (&self.own, &self.theirs, &mut around.device) else { return };
         let Some(to) = self.destinations.get(usize::from(probe.path)).filter(|_| probe.cookie == own.cookie) else {
             return;
@@ -300,14 +303,14 @@ impl Session {
         }
     }
 
-    fn come_up(&mut self, answered: u32, around: &mut Surroundings) {
+    fn come_up(&mut self, answered: u32, around: &mut SessionContext) {
         let paths: Vec<u8> = (0..self.destinations.len() as u8).filter(|path| answered >> path & 1 == 1).collect();
         let (generation, mode, datagram) = (self.generation, self.mode, self.datagram());
         self.notify(Notice::Up { generation, mode, paths: paths.len(), datagram }, around);
         self.stage = Stage::Up { since: around.now, paths };
     }
 
-    pub fn on_timeout(&mut self, around: &mut Surroundings) {
+    pub fn on_timeout(&mut self, around: &mut SessionContext) {
         let datagram = self.datagram();
         match (&mut self.stage, &self.theirs, &mut around.device) {
             (Stage::Resting(_), ..) => {
@@ -335,4 +338,21 @@ impl Session {
             _ => {}
         }
     }
+}
+
+/// What the caller must do or know about a peer, in order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// Get this note to the peer. It replaces any earlier one.
+    Say(Vec<u8>),
+    /// Paths from 0 on now carry datagrams of this size.
+    Up { generation: u16, mode: RdmaMode, paths: usize, datagram: usize },
+    /// They no longer do, and the NIC has let go of what was being written.
+    Down,
+    /// The peer has destroyed the pairs of every generation before this, so no write to them can land.
+    Void(u16),
+    /// This end gave up, for now.
+    Failed(String),
+    /// The peer did, or has no RDMA.
+    Declined(String),
 }

@@ -53,7 +53,7 @@ struct Attempt {
 
 enum Progress {
     Nothing,
-    Seated,
+    Admitted,
     Closed,
     Finished(Vec<String>),
 }
@@ -113,7 +113,7 @@ impl<'a> Joiner<'a> {
                 let Some(mut attempt) = position.and_then(|at| self.attempts.remove(at)) else { continue };
                 match self.converse(&mut attempt)? {
                     Progress::Finished(table) => return Ok(table),
-                    Progress::Seated => self.attempts = VecDeque::from([attempt]),
+                    Progress::Admitted => self.attempts = VecDeque::from([attempt]),
                     Progress::Nothing => self.attempts.push_back(attempt),
                     Progress::Closed => {}
                 }
@@ -188,7 +188,7 @@ impl<'a> Joiner<'a> {
                 }
                 Reply::Table(_) => return Err(RendezvousError::NotBraid { master }.into()),
             }
-            progress = Progress::Seated;
+            progress = Progress::Admitted;
             self.last_answer = Some(Instant::now());
             self.last_failure = None;
         }

@@ -4,44 +4,44 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use super::message::{Join, Verdict};
 
-struct Seat {
+struct Slot {
     process: u64,
     from: SocketAddr,
     address: Option<String>,
 }
 
 pub(super) struct Roster {
-    seats: Vec<Option<Seat>>,
+    slots: Vec<Option<Slot>>,
     /// This host's address on the first connection from another host.
     reached_at: Option<IpAddr>,
 }
 
 impl Roster {
     pub fn new(world: usize, master: SocketAddr) -> Self {
-        let mut seats: Vec<_> = (0..world).map(|_| None).collect();
-        seats[0] = Some(Seat { process: 0, from: master, address: None });
-        Self { seats, reached_at: None }
+        let mut slots: Vec<_> = (0..world).map(|_| None).collect();
+        slots[0] = Some(Slot { process: 0, from: master, address: None });
+        Self { slots, reached_at: None }
     }
 
     pub fn set_own_address(&mut self, address: Option<String>) {
-        if let Some(seat) = &mut self.seats[0] {
-            seat.address = address;
+        if let Some(slot) = &mut self.slots[0] {
+            slot.address = address;
         }
     }
 
-    /// Seats a rank whose connection runs from `from` to this host's address `to`.
+    /// Admits a rank whose connection runs from `from` to this host's address `to`.
     pub fn admit(&mut self, join: &Join, from: SocketAddr, to: IpAddr) -> Result<(), Verdict> {
-        let (rank, masters) = (join.rank, self.seats.len());
+        let (rank, masters) = (join.rank, self.slots.len());
         if join.world != masters {
             return Err(Verdict::World { rank, from, theirs: join.world, masters });
         }
-        let seat = self.seats[rank].get_or_insert(Seat { process: join.process, from, address: None });
-        if rank == 0 || seat.process != join.process {
-            return Err(Verdict::Duplicate { rank, first: seat.from, second: from });
+        let slot = self.slots[rank].get_or_insert(Slot { process: join.process, from, address: None });
+        if rank == 0 || slot.process != join.process {
+            return Err(Verdict::Duplicate { rank, first: slot.from, second: from });
         }
         // A slow first attempt may arrive after the one that brought the address.
         if join.address.is_some() {
-            seat.address.clone_from(&join.address);
+            slot.address.clone_from(&join.address);
         }
         if !to.is_loopback() {
             self.reached_at.get_or_insert(to);
@@ -49,30 +49,30 @@ impl Roster {
         Ok(())
     }
 
-    /// Frees the seat of a process that has gone, so that it can be started again.
+    /// Frees the slot of a process that has gone, so that it can be started again.
     pub fn vacate(&mut self, rank: usize) {
-        self.seats[rank] = None;
+        self.slots[rank] = None;
     }
 
     pub fn holds(&self, join: &Join) -> bool {
-        matches!(self.seats.get(join.rank), Some(Some(seat)) if seat.process == join.process)
+        matches!(self.slots.get(join.rank), Some(Some(slot)) if slot.process == join.process)
     }
 
     /// The address toward which ranks on this host should open their endpoints, once that is known.
     pub fn route(&self) -> Option<IpAddr> {
-        self.reached_at.or_else(|| self.seats.iter().all(Option::is_some).then_some(Ipv4Addr::LOCALHOST.into()))
+        self.reached_at.or_else(|| self.slots.iter().all(Option::is_some).then_some(Ipv4Addr::LOCALHOST.into()))
     }
 
     pub fn table(&self) -> Option<Vec<String>> {
-        let addresses = self.seats.iter().map(|seat| seat.as_ref()?.address.as_ref()).collect::<Option<Vec<_>>>()?;
+        let addresses = self.slots.iter().map(|slot| slot.as_ref()?.address.as_ref()).collect::<Option<Vec<_>>>()?;
         Some(addresses.into_iter().cloned().collect())
     }
 
     /// The ranks that hold the rest up.
     pub fn missing(&self) -> Vec<usize> {
-        let all_seated = self.seats.iter().all(Option::is_some);
-        let late = |rank: &usize| self.seats[*rank].as_ref().is_none_or(|seat| all_seated && seat.address.is_none());
-        (0..self.seats.len()).filter(late).collect()
+        let all_joined = self.slots.iter().all(Option::is_some);
+        let late = |rank: &usize| self.slots[*rank].as_ref().is_none_or(|slot| all_joined && slot.address.is_none());
+        (0..self.slots.len()).filter(late).collect()
     }
 }
 

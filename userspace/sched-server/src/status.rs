@@ -89,10 +89,13 @@ fn ask_in_turn(addresses: &[SocketAddr], keys: &[String], limit: Duration) -> Re
         connection.send(&Request::Ask);
         if let Reply::Plan(plan) = connection.receive(limit)? { Ok(plan) } else { Err(Error::Foreign) }
     };
-    addresses.iter().take(2).fold(Err(Error::no_answer()), |outcome, &address| match outcome {
-        Err(Error::Closed(_)) => ask(address),
-        settled => settled,
-    })
+    match addresses {
+        [first, second, ..] => {
+            ask(*first).or_else(|error| if let Error::Closed(_) = error { ask(*second) } else { Err(error) })
+        }
+        [only] => ask(*only),
+        [] => Err(Error::no_answer()),
+    }
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use crate::crux::{self, Options, Plan, Routing};
 use crate::demand::{self, Demand};
 use crate::fluid::{GROUP_MAX, Simulator};
 use crate::model::PlanError;
-use crate::predict::Outcome;
+use crate::outcome::Outcome;
 use crate::replay;
 use crate::sharing::{self, Rivals, SharedLink};
 use crate::trace::{Moment, Origin, Trace};

@@ -16,19 +16,23 @@
 
 mod crux;
 mod demand;
+mod error;
 mod explain;
 mod fluid;
 mod input;
 mod model;
+mod outcome;
 mod predict;
 mod replay;
 mod sharing;
 mod trace;
 
+pub use crate::error::InputError;
+pub use crate::outcome::Outcome;
 pub use crux::{Decision, Options, Plan, Routing, plan};
 pub use explain::{FlowPlan, JobPlan, PlanReport, Utilisations};
-pub use input::{InputError, parse_seconds};
+pub use input::parse_seconds;
 pub use model::{Fabric, Flow, JOBS_MAX, Job, LEVELS_MAX, LinkId, PlanError};
-pub use predict::{Outcome, Prediction, predict};
+pub use predict::{Prediction, predict};
 pub use replay::{Replay, ReplayOptions, Scheduler, Score};
 pub use trace::{Generator, Origin, Trace};

@@ -20,14 +20,16 @@ mod cluster;
 mod faults;
 mod network;
 mod report;
+mod run;
 mod scenario;
 mod table;
 mod units;
 mod workload;
 
+pub use crate::workload::RunError;
 pub use braid_proto::policy;
 pub use faults::{BrokenSeed, FaultSummary, check_faults};
 pub use report::{FlowReport, Report, WorkloadReport};
+pub use run::{run, run_with};
 pub use scenario::{Scenario, ScenarioError};
 pub use table::table;
-pub use workload::{RunError, run, run_with};

@@ -4,7 +4,6 @@
 //! a [`Server`] as they are needed. This crate owns the files, their names and the messages about them. It uses only
 //! the public APIs of `braid` and `braid-collective`.
 
-mod bell;
 mod broadcast;
 mod dataset;
 mod digest;
@@ -13,6 +12,7 @@ mod name;
 mod source;
 #[cfg(test)]
 mod testing;
+mod waker;
 mod walk;
 mod wire;
 

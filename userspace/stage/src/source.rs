@@ -106,14 +106,13 @@ mod tests {
 
     #[test]
     #[allow(unsafe_code)]
+    #[ignore = "needs TMPDIR on ext4 or XFS"]
     fn a_write_to_a_mapped_page_that_was_dirty_is_noticed() {
         use nix::sys::mman::{MapFlags, ProtFlags, mmap};
         use nix::sys::statfs::{EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, fstatfs};
 
         let file = tempfile::NamedTempFile::new().unwrap();
-        if ![EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC].contains(&fstatfs(&file).unwrap().filesystem_type()) {
-            return eprintln!("skipped: the temporary directory is not on a disk");
-        }
+        assert!([EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC].contains(&fstatfs(&file).unwrap().filesystem_type()));
         file.as_file().set_len(1).unwrap();
         // SAFETY: the kernel picks the address, so nothing is mapped over.
         let page = unsafe { mmap(None, 1.try_into().unwrap(), ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED, &file, 0) };

@@ -32,7 +32,7 @@ use tempfile::TempDir;
 
 use self::kernel::Kernel;
 pub use self::kernel::Linux;
-use crate::lab::{Lab, runs_or_is_skipped};
+use crate::lab::Lab;
 use crate::process::{Finished, POLL_INTERVAL, admin_command, find_program};
 
 const QEMU: &str = "qemu-system-x86_64";
@@ -86,11 +86,6 @@ impl Guest {
             ensure!(find_program(tool).is_some(), "{tool} is missing; run: {advice}");
         }
         Kernel::check_available(linux)
-    }
-
-    /// Like [`Lab::is_available_to_test`].
-    pub fn is_available_to_test(linux: Linux) -> bool {
-        runs_or_is_skipped(Guest::check_available(linux))
     }
 
     /// Returns once the guest can run scripts. The first call on a machine downloads the kernel.

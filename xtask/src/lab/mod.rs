@@ -14,7 +14,7 @@ use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{env, fs, io, thread};
+use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -93,14 +93,6 @@ impl Lab {
         }
         let probe = temporary_name();
         ip_batch(&format!("netns add {probe}\nnetns delete {probe}\n")).context("cannot make a network namespace")
-    }
-
-    /// Whether the calling test can build a lab. If not, it says why, in the form that `cargo xtask test` collects.
-    ///
-    /// # Panics
-    /// With `CI=true`, where no test may be skipped.
-    pub fn is_available_to_test() -> bool {
-        runs_or_is_skipped(Lab::check_available())
     }
 
     pub fn name(&self) -> &str {
@@ -244,13 +236,6 @@ impl Drop for TemporaryLab {
             eprintln!("warning: {error:#}; run: cargo xtask lab --name {} down", self.name);
         }
     }
-}
-
-pub(crate) fn runs_or_is_skipped(availability: Result<()>) -> bool {
-    let Err(reason) = availability else { return true };
-    assert!(env::var_os("CI").is_none_or(|ci| ci != "true"), "this test must run in CI, but {reason:#}");
-    eprintln!("skipped {}: {reason:#}", thread::current().name().unwrap_or("a test"));
-    false
 }
 
 fn temporary_name() -> String {

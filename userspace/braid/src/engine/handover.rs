@@ -48,7 +48,7 @@ pub(super) struct Handover<W> {
     wakers: [(W, AtomicBool); 2],
     pub background: OnceLock<Thread>,
     /// The background thread has stopped ticking, and the lead must wake it on leaving.
-    background_dozes: AtomicBool,
+    background_is_parked: AtomicBool,
 }
 
 impl<W: Waker> Handover<W> {
@@ -60,7 +60,7 @@ impl<W: Waker> Handover<W> {
             followers: Followers { count: AtomicUsize::new(0), news: Mutex::new(0), news_arrived: Condvar::new() },
             wakers: wakers.map(|waker| (waker, AtomicBool::new(false))),
             background: OnceLock::new(),
-            background_dozes: AtomicBool::new(false),
+            background_is_parked: AtomicBool::new(false),
         }
     }
 
@@ -94,7 +94,7 @@ impl<W: Waker> Handover<W> {
         self.has_lead.swap(false, Release);
         fence(SeqCst);
         self.tell_followers();
-        if self.background_dozes.load(Relaxed) && self.background_dozes.swap(false, AcqRel) {
+        if self.background_is_parked.load(Relaxed) && self.background_is_parked.swap(false, AcqRel) {
             self.unpark_background();
         }
         true
@@ -149,7 +149,7 @@ impl<W: Waker> Handover<W> {
         } else if last_seen.replace(left) != Some(left) {
             return Some(Duty::Rest);
         }
-        self.background_dozes.swap(true, AcqRel);
+        self.background_is_parked.swap(true, AcqRel);
         fence(SeqCst);
         if self.has_lead.load(Relaxed) {
             park();

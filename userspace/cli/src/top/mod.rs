@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use braid_observe::Survey;
 use braid_observe::rates::Frames;
 use clap::builder::BoolishValueParser;

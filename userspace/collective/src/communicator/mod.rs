@@ -18,7 +18,7 @@ use crate::error::Error;
 use crate::members::{AbortHandle, Members, Scope, lock};
 use crate::messenger::Messenger;
 use crate::model::{self, Costs, Model};
-use crate::run::{Buffers, Cargo, Runner};
+use crate::run::{Buffers, Payload, Runner};
 use crate::schedule::{self, Layout, Plan, Task};
 use crate::signature::{Collective, Origin, Signature, digest};
 use crate::survey::{self, Survey};
@@ -177,7 +177,7 @@ impl Communicator {
         self.call(Collective::Survey.name(), 0, |this| {
             let signature = Signature::new(Collective::Survey);
             this.ensure_measured(signature)?;
-            this.runner.agree(signature.scheduled(Algorithm::RecursiveDoubling, 0), Cargo::None)
+            this.runner.agree(signature.scheduled(Algorithm::RecursiveDoubling, 0), Payload::None)
         })
     }
 
@@ -246,7 +246,7 @@ impl Communicator {
         let held = self.measured.as_ref().map(|(_, survey)| survey);
         if held.is_none_or(|held| held.is_due_again(self.uses)) {
             // A rank that makes another call would not join in, and must be told so in that call's terms.
-            self.runner.agree(signature, Cargo::None)?;
+            self.runner.agree(signature, Payload::None)?;
             let survey = survey::obtain(&mut self.runner, held.is_none())?;
             if held.is_none_or(|held| survey.betters(held)) {
                 self.measured = Some((survey.model_of(self.group()), survey));
@@ -268,12 +268,12 @@ impl Communicator {
         &mut self,
         signature: Signature,
         (task, algorithm): (Task, Algorithm),
-        cargo: Cargo,
+        payload: Payload,
         buffers: Buffers,
     ) -> Result<(), Error> {
         let (rank, world, order) = (self.group().rank(), self.group().world(), self.model().layout.digest);
-        let layout = match cargo {
-            Cargo::BlockLens(lens) => order ^ digest(lens.iter().copied()),
+        let layout = match payload {
+            Payload::BlockLens(lens) => order ^ digest(lens.iter().copied()),
             _ if algorithm == Algorithm::Direct => 0,
             _ => order,
         };
@@ -287,7 +287,7 @@ impl Communicator {
             self.cached_steps += plan.steps.len() + world;
             self.plans.insert(key.clone(), plan);
         }
-        self.runner.run(signature.scheduled(algorithm, layout), cargo, &self.plans[&key], buffers)
+        self.runner.run(signature.scheduled(algorithm, layout), payload, &self.plans[&key], buffers)
     }
 
     /// Each block's length, if there is one for each rank and each holds whole elements.

@@ -9,7 +9,7 @@ use crate::algorithm::Algorithm;
 use crate::element::{DataType, ReduceOp};
 use crate::error::Error;
 use crate::reduce::Reduction;
-use crate::run::{Buffers, Cargo};
+use crate::run::{Buffers, Payload};
 use crate::schedule::Task;
 use crate::signature::{Collective, Signature, digest};
 
@@ -24,7 +24,7 @@ impl Communicator {
             let signature = this.rooted(this.signature(Collective::Broadcast, data_type).sized(len), root)?;
             let algorithm = this.choose(Collective::Broadcast, signature, len)?;
             let buffers = Buffers { inputs: &[], outputs: &mut [buffer], kernel: None };
-            this.run(signature, (Task::Broadcast { len, root }, algorithm), Cargo::None, buffers)
+            this.run(signature, (Task::Broadcast { len, root }, algorithm), Payload::None, buffers)
         })
     }
 
@@ -36,7 +36,7 @@ impl Communicator {
             let signature = this.signature(Collective::AllGather, data_type).sized(len);
             let algorithm = this.choose(Collective::AllGather, signature, len)?;
             let buffers = Buffers { inputs: &[], outputs: blocks, kernel: None };
-            this.run(signature, (Task::AllGather { lens: lens.clone() }, algorithm), Cargo::BlockLens(&lens), buffers)
+            this.run(signature, (Task::AllGather { lens: lens.clone() }, algorithm), Payload::BlockLens(&lens), buffers)
         })
     }
 
@@ -54,15 +54,15 @@ impl Communicator {
             // Both ends of each message enter it, so over all ranks the entries cancel if the lengths agree.
             let entries = |peer: usize| digest([rank, peer, sends[peer]]) ^ digest([peer, rank, receives[peer]]);
             let mut ledger = (0..sends.len()).fold(0, |ledger, peer| ledger ^ entries(peer)).to_ne_bytes();
-            let cargo = Cargo::Reduced(&mut ledger, Reduction::of(DataType::U64, ReduceOp::BitXor)?.kernel);
+            let payload = Payload::Reduced(&mut ledger, Reduction::of(DataType::U64, ReduceOp::BitXor)?.kernel);
             let [sends, receives] = [sends, receives].map(|lens| lens.into_iter().map(Some).collect());
             let buffers = Buffers { inputs, outputs, kernel: None };
-            this.exchange(signature, Task::Exchange { sends, receives }, cargo, buffers)?;
+            this.exchange(signature, Task::Exchange { sends, receives }, payload, buffers)?;
             if ledger == [0; 8] {
                 return Ok(());
             }
             // The rank that got the wrong length knows both sides. It will not come to this, and will say why.
-            this.runner.agree(signature, Cargo::None)?;
+            this.runner.agree(signature, Payload::None)?;
             Err(Error::Invalid("the ranks' all-to-all lengths do not match; each pair must give the same".into()))
         })
     }
@@ -82,7 +82,7 @@ impl Communicator {
             let signature = this.rooted(this.signature(Collective::Gather, data_type).sized(len), root)?;
             let (sends, receives) = this.star(len, outputs, root, |block| ensure_equal(len, block))?;
             let buffers = Buffers { inputs: &vec![input; root.0 + 1], outputs, kernel: None };
-            this.exchange(signature, Task::Exchange { sends, receives }, Cargo::None, buffers)
+            this.exchange(signature, Task::Exchange { sends, receives }, Payload::None, buffers)
         })
     }
 
@@ -102,14 +102,14 @@ impl Communicator {
             let (receives, sends) = this.star(len, inputs, root, |block| ensure_equal(block, len))?;
             let mut outputs: Vec<_> = (0..root.0).map(|_| Default::default()).chain([output]).collect();
             let buffers = Buffers { inputs, outputs: &mut outputs, kernel: None };
-            this.exchange(signature, Task::Exchange { sends, receives }, Cargo::None, buffers)
+            this.exchange(signature, Task::Exchange { sends, receives }, Payload::None, buffers)
         })
     }
 
     /// Returns once every rank has called it.
     pub fn barrier(&mut self) -> Result<(), Error> {
         self.call(Collective::Barrier.name(), 0, |this| {
-            this.runner.agree(Signature::new(Collective::Barrier), Cargo::None)
+            this.runner.agree(Signature::new(Collective::Barrier), Payload::None)
         })
     }
 
@@ -121,9 +121,9 @@ impl Communicator {
         outcome
     }
 
-    fn exchange(&mut self, signature: Signature, task: Task, cargo: Cargo, buffers: Buffers) -> Result<(), Error> {
+    fn exchange(&mut self, signature: Signature, task: Task, payload: Payload, buffers: Buffers) -> Result<(), Error> {
         self.last_algorithm = Some(Algorithm::Direct);
-        self.run(signature, (task, Algorithm::Direct), cargo, buffers)
+        self.run(signature, (task, Algorithm::Direct), payload, buffers)
     }
 
     /// This rank's messages of `len` bytes: that of its single buffer, and those of the root's `blocks`.

@@ -7,7 +7,7 @@ use crate::algorithm::Algorithm;
 use crate::element::{DataType, ReduceOp};
 use crate::error::Error;
 use crate::reduce::Reduction;
-use crate::run::{Buffers, CARGO_LIMIT, Cargo};
+use crate::run::{Buffers, CARGO_LIMIT, Payload};
 use crate::schedule::Task;
 use crate::signature::Collective;
 
@@ -21,10 +21,10 @@ impl Communicator {
                 let len = buffer.len();
                 let algorithm = this.choose(Collective::AllReduce, signature, len)?;
                 if algorithm == Algorithm::RecursiveDoubling && len <= CARGO_LIMIT {
-                    this.runner.agree(signature.scheduled(algorithm, 0), Cargo::Reduced(buffer, reduction.kernel))
+                    this.runner.agree(signature.scheduled(algorithm, 0), Payload::Reduced(buffer, reduction.kernel))
                 } else {
                     let buffers = Buffers { inputs: &[], outputs: &mut [buffer], kernel: Some(reduction.kernel) };
-                    this.run(signature, (Task::AllReduce { len }, algorithm), Cargo::None, buffers)
+                    this.run(signature, (Task::AllReduce { len }, algorithm), Payload::None, buffers)
                 }
             })
         })
@@ -40,7 +40,7 @@ impl Communicator {
             let mut reduce = |buffer: &mut [u8]| {
                 let task = Task::Reduce { len: buffer.len(), root };
                 let buffers = Buffers { inputs: &[], outputs: &mut [buffer], kernel: Some(reduction.kernel) };
-                this.run(signature, (task, algorithm), Cargo::None, buffers)
+                this.run(signature, (task, algorithm), Payload::None, buffers)
             };
             if is_root {
                 reduction.in_buffer(buffer, world, reduce)
@@ -80,7 +80,7 @@ impl Communicator {
                 prepared_lens[rank] = output.len();
                 let task = Task::ReduceScatter { lens: prepared_lens, in_place };
                 let buffers = Buffers { inputs: &inputs, outputs: &mut [output], kernel: Some(reduction.kernel) };
-                this.run(signature, (task, algorithm), Cargo::BlockLens(&lens), buffers)
+                this.run(signature, (task, algorithm), Payload::BlockLens(&lens), buffers)
             })
         })
     }

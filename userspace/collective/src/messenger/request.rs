@@ -10,7 +10,7 @@ use braid::{Rank, Region, Transfer};
 use super::Shared;
 use crate::error::{Error, filled};
 use crate::members::lock;
-use crate::run::Patience;
+use crate::run::WaitTimer;
 
 /// A finished send or receive.
 #[derive(Debug)]
@@ -97,7 +97,7 @@ impl Request {
     pub fn wait_all(requests: Vec<Self>, timeout: Option<Duration>) -> Result<Vec<Delivery>, Error> {
         let mut deliveries: Vec<_> = requests.iter().map(|_| None).collect();
         let mut pending: Vec<_> = requests.into_iter().enumerate().rev().collect();
-        if let Err(error) = Self::deliver(&mut pending, &mut deliveries, Patience::new(timeout)) {
+        if let Err(error) = Self::deliver(&mut pending, &mut deliveries, WaitTimer::new(timeout)) {
             let first = pending.last().map(|(_, request)| request.shared.members.fail(error.clone()));
             for (_, mut request) in pending {
                 request.shared.members.fail(error.clone());
@@ -112,7 +112,7 @@ impl Request {
     fn deliver(
         pending: &mut Vec<(usize, Self)>,
         deliveries: &mut [Option<Delivery>],
-        mut patience: Patience,
+        mut patience: WaitTimer,
     ) -> Result<(), Error> {
         while let Some((_, watched)) = pending.last() {
             let ticks = patience.wait(&watched.shared.members, || watched.slot.is_done());

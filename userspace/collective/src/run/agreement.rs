@@ -21,7 +21,7 @@ const HEAD_LEN: usize = SIGNATURE_LEN + size_of::<u64>();
 const SEVERAL_THREADS: u64 = u64::MAX;
 
 /// What follows the signature.
-pub(crate) enum Cargo<'a> {
+pub(crate) enum Payload<'a> {
     None,
     /// All-reduced on the way.
     Reduced(&'a mut [u8], Kernel),
@@ -56,13 +56,13 @@ pub(super) fn hops(Rank(rank): Rank, world: usize) -> Vec<Hop> {
 pub(super) struct Agreement<'a> {
     signature: Signature,
     thread: u64,
-    cargo: Cargo<'a>,
+    payload: Payload<'a>,
     call: u64,
     hops_done: usize,
     awaited: Option<Transfer>,
 }
 
-impl Cargo<'_> {
+impl Payload<'_> {
     fn bytes(&self) -> &[u8] {
         match self {
             Self::None => &[],
@@ -74,9 +74,9 @@ impl Cargo<'_> {
 }
 
 impl<'a> Agreement<'a> {
-    pub fn new(signature: Signature, origin: Origin, cargo: Cargo<'a>, call: u64) -> Self {
+    pub fn new(signature: Signature, origin: Origin, payload: Payload<'a>, call: u64) -> Self {
         let signature = signature.made_by(origin.callback);
-        Self { signature, thread: origin.thread, cargo, call, hops_done: 0, awaited: None }
+        Self { signature, thread: origin.thread, payload, call, hops_done: 0, awaited: None }
     }
 
     /// The same on every rank, at the end.
@@ -93,7 +93,7 @@ impl<'a> Agreement<'a> {
         while let Some(&hop) = hops.get(self.hops_done) {
             match hop {
                 Hop::Send(peer) => {
-                    let parts = [bytemuck::bytes_of(&self.signature), &self.thread.to_ne_bytes(), self.cargo.bytes()];
+                    let parts = [bytemuck::bytes_of(&self.signature), &self.thread.to_ne_bytes(), self.payload.bytes()];
                     pool.send(members, peer, tag::AGREEMENT, &parts)?;
                 }
                 Hop::Combine(peer, _) | Hop::Adopt(peer) => {
@@ -106,10 +106,10 @@ impl<'a> Agreement<'a> {
                     if thread != self.thread {
                         self.thread = SEVERAL_THREADS;
                     }
-                    match (&mut self.cargo, hop) {
-                        (Cargo::Reduced(own, kernel), Hop::Combine(_, counts)) => kernel.apply(own, theirs, counts),
-                        (Cargo::Reduced(own, _), _) => own.copy_from_slice(theirs),
-                        (Cargo::None | Cargo::BlockLens(_), _) => {}
+                    match (&mut self.payload, hop) {
+                        (Payload::Reduced(own, kernel), Hop::Combine(_, counts)) => kernel.apply(own, theirs, counts),
+                        (Payload::Reduced(own, _), _) => own.copy_from_slice(theirs),
+                        (Payload::None | Payload::BlockLens(_), _) => {}
                     }
                     pool.give_back(message.region);
                 }
@@ -119,23 +119,24 @@ impl<'a> Agreement<'a> {
         Ok(true)
     }
 
-    /// Returns the message's thread and cargo, if `peer` is making the same call.
+    /// Returns the message's thread and payload, if `peer` is making the same call.
     fn check<'m>(&self, message: &'m [u8], members: &Members, peer: Rank) -> Result<(u64, &'m [u8]), Error> {
-        let (own, own_cargo) = (&self.signature, self.cargo.bytes());
+        let (own, own_cargo) = (&self.signature, self.payload.bytes());
         let parsed = Signature::parse(message).and_then(|(theirs, rest)| Some((theirs, rest.split_first_chunk()?)));
         let (here, there, advice) = match parsed {
-            Some((theirs, (&thread, cargo))) => match self.differing_block(cargo).filter(|_| own.is_same_call(&theirs))
-            {
-                Some((block, own_len, their_len)) => {
-                    let owner = members.job_rank(block);
-                    let describe = |len| format!("{} with {len} bytes in rank {owner}'s block", own.call());
-                    (describe(own_len), describe(their_len), SAME_CALLS)
+            Some((theirs, (&thread, payload))) => {
+                match self.differing_block(payload).filter(|_| own.is_same_call(&theirs)) {
+                    Some((block, own_len, their_len)) => {
+                        let owner = members.job_rank(block);
+                        let describe = |len| format!("{} with {len} bytes in rank {owner}'s block", own.call());
+                        (describe(own_len), describe(their_len), SAME_CALLS)
+                    }
+                    None if theirs == *own && payload.len() == own_cargo.len() => {
+                        return Ok((u64::from_ne_bytes(thread), payload));
+                    }
+                    None => own.contrast(&theirs),
                 }
-                None if theirs == *own && cargo.len() == own_cargo.len() => {
-                    return Ok((u64::from_ne_bytes(thread), cargo));
-                }
-                None => own.contrast(&theirs),
-            },
+            }
             None => (own.call(), "something unreadable".into(), "run the same release of braid on every rank"),
         };
         let mut sides = [(members.job_rank(members.group.rank()), here), (members.job_rank(peer), there)];
@@ -147,7 +148,7 @@ impl<'a> Agreement<'a> {
     }
 
     fn differing_block(&self, theirs: &[u8]) -> Option<(Rank, usize, usize)> {
-        let Cargo::BlockLens(own) = self.cargo else { return None };
+        let Payload::BlockLens(own) = self.payload else { return None };
         let theirs = theirs.as_chunks().0.iter().map(|len| usize::from_ne_bytes(*len));
         own.iter()
             .zip(theirs)

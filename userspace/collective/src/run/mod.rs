@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use braid::{Region, Transfer};
 
 use self::agreement::{Agreement, Hop};
-pub(crate) use self::agreement::{CARGO_LIMIT, Cargo};
+pub(crate) use self::agreement::{CARGO_LIMIT, Payload};
 use self::executor::Execution;
 use self::memory::Memory;
 use self::pool::Pool;
@@ -49,13 +49,13 @@ pub(crate) struct Runner {
 }
 
 /// The clock of one wait.
-pub(crate) struct Patience {
+pub(crate) struct WaitTimer {
     started: Instant,
     timeout: Option<Duration>,
     next_tick: Instant,
 }
 
-impl Patience {
+impl WaitTimer {
     pub fn new(timeout: Option<Duration>) -> Self {
         let started = Instant::now();
         Self { started, timeout, next_tick: started + TICK.min(timeout.unwrap_or(TICK)) }
@@ -86,12 +86,12 @@ impl Runner {
     }
 
     /// Returns once every rank has shown the same signature.
-    pub fn agree(&mut self, signature: Signature, cargo: Cargo) -> Result<(), Error> {
-        self.drive(signature, cargo, None)
+    pub fn agree(&mut self, signature: Signature, payload: Payload) -> Result<(), Error> {
+        self.drive(signature, payload, None)
     }
 
     /// Runs `plan` while the ranks agree. The transport has let go of the buffers when this returns.
-    pub fn run(&mut self, signature: Signature, cargo: Cargo, plan: &Plan, buffers: Buffers) -> Result<(), Error> {
+    pub fn run(&mut self, signature: Signature, payload: Payload, plan: &Plan, buffers: Buffers) -> Result<(), Error> {
         let mut scratch = std::mem::take(&mut self.scratch);
         if scratch.len() < plan.scratch_len {
             scratch = Region::zeroed(plan.scratch_len)?;
@@ -99,7 +99,7 @@ impl Runner {
         let members = self.members.clone();
         let memory = Memory::new(buffers.inputs, buffers.outputs, &mut scratch);
         let mut execution = Execution::new(&members, plan, memory, buffers.kernel);
-        let outcome = self.drive(signature, cargo, Some(&mut execution)).map_err(|error| members.fail(error));
+        let outcome = self.drive(signature, payload, Some(&mut execution)).map_err(|error| members.fail(error));
         drop(execution);
         if scratch.len() <= SCRATCH_KEPT {
             self.scratch = scratch;
@@ -110,11 +110,11 @@ impl Runner {
     fn drive(
         &mut self,
         signature: Signature,
-        cargo: Cargo,
+        payload: Payload,
         mut execution: Option<&mut Execution>,
     ) -> Result<(), Error> {
-        let mut agreement = Agreement::new(signature, self.origin, cargo, self.call);
-        let (mut patience, mut ticks) = (Patience::new(self.timeout), false);
+        let mut agreement = Agreement::new(signature, self.origin, payload, self.call);
+        let (mut patience, mut ticks) = (WaitTimer::new(self.timeout), false);
         let mut wrong_length = None;
         loop {
             let (members, pool) = (&*self.members, &mut self.pool);
@@ -145,7 +145,7 @@ impl Runner {
 
     /// Waits for a transfer that is no part of a plan, once every rank is known to have arrived.
     pub fn finish(&mut self, signature: &Signature, transfer: &Transfer) -> Result<(), Error> {
-        let mut patience = Patience::new(self.timeout);
+        let mut patience = WaitTimer::new(self.timeout);
         while !transfer.is_done() {
             if patience.wait(&self.members, || transfer.is_done()) {
                 self.tick(signature, &patience, true)?;
@@ -154,7 +154,7 @@ impl Runner {
         Ok(())
     }
 
-    fn tick(&mut self, signature: &Signature, patience: &Patience, agreed: bool) -> Result<(), Error> {
+    fn tick(&mut self, signature: &Signature, patience: &WaitTimer, agreed: bool) -> Result<(), Error> {
         let members = &*self.members;
         members.ensure_uninterrupted()?;
         let heard = self.roll_call.answer(members, self.call, patience.started);
@@ -174,7 +174,7 @@ impl Runner {
 
     /// Waits until every small send is acknowledged or has failed.
     fn flush(&self) -> Result<(), Error> {
-        let (members, mut patience) = (&*self.members, Patience::new(self.timeout));
+        let (members, mut patience) = (&*self.members, WaitTimer::new(self.timeout));
         let is_flushed = || self.pool.awaited().next().is_none();
         while !is_flushed() {
             if patience.wait(members, is_flushed) {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use braid::{Rank, Region, Transfer};
 
-use super::Patience;
+use super::WaitTimer;
 use crate::error::{Error, filled, is_orderly_close};
 use crate::members::{Members, tag};
 
@@ -20,7 +20,7 @@ const LISTEN_INTERVAL: Duration = Duration::from_millis(200);
 const ANSWER_LIMIT: Duration = Duration::from_secs(2);
 
 /// A rank's call number, and the microseconds that it has been waiting in that call.
-type Whereabouts = [u64; 2];
+type CallPosition = [u64; 2];
 
 struct Peer {
     /// Always posted, until the peer is gone: after its one message, this is what fails when it gives up.
@@ -49,7 +49,7 @@ impl RollCall {
 
     /// The job ranks that are not waiting in `call`, in order.
     pub fn take(&mut self, members: &Members, call: u64, since: Instant) -> Result<Vec<Rank>, Error> {
-        let (began, mut patience) = (Instant::now(), Patience::new(Some(ANSWER_LIMIT)));
+        let (began, mut patience) = (Instant::now(), WaitTimer::new(Some(ANSWER_LIMIT)));
         for rank in members.others() {
             self.listen(members, rank)?;
             self.tell(members, rank, call, since)?;
@@ -73,7 +73,7 @@ impl RollCall {
 
     /// The job ranks that do not even acknowledge a message, in order. One that has finished the call still does.
     pub fn silent(&mut self, members: &Members, call: u64, since: Instant) -> Result<Vec<Rank>, Error> {
-        let mut patience = Patience::new(Some(ANSWER_LIMIT));
+        let mut patience = WaitTimer::new(Some(ANSWER_LIMIT));
         members.others().try_for_each(|rank| self.tell(members, rank, call, since))?;
         let silent = || self.told.iter().filter(|(_, message)| !message.is_done()).map(|(&rank, _)| rank);
         while patience.expired().is_none() && silent().next().is_some() {
@@ -93,7 +93,7 @@ impl RollCall {
     /// Once is enough: a roll call always ends in the communicator's failure.
     fn tell(&mut self, members: &Members, rank: Rank, call: u64, since: Instant) -> Result<(), Error> {
         if let Entry::Vacant(entry) = self.told.entry(rank) {
-            let own: Whereabouts = [call, since.elapsed().as_micros() as u64];
+            let own: CallPosition = [call, since.elapsed().as_micros() as u64];
             entry.insert(members.channel(rank)?.send(tag::ROLL_CALL, Region::copy_of(bytemuck::bytes_of(&own))?));
         }
         Ok(())
@@ -107,7 +107,7 @@ impl RollCall {
             let Some(transfer) = peer.listening.take_if(|transfer| transfer.is_done()) else { continue };
             match filled(transfer, rank) {
                 Ok(message) => {
-                    let [call, waited]: Whereabouts = bytemuck::pod_read_unaligned(&message);
+                    let [call, waited]: CallPosition = bytemuck::pod_read_unaligned(&message);
                     let since = Instant::now().checked_sub(Duration::from_micros(waited));
                     *peer = Peer { listening: Some(receive(members, rank)?), heard: Some((call, since)) };
                     heard.push(rank);
@@ -122,5 +122,5 @@ impl RollCall {
 }
 
 fn receive(members: &Members, from: Rank) -> braid::Result<Transfer> {
-    Ok(members.channel(from)?.recv(tag::ROLL_CALL, Region::zeroed(size_of::<Whereabouts>())?))
+    Ok(members.channel(from)?.recv(tag::ROLL_CALL, Region::zeroed(size_of::<CallPosition>())?))
 }

@@ -23,7 +23,7 @@ use crate::error::Error;
 use crate::members::lock;
 use crate::model::{Costs, Model};
 use crate::reduce::Reduction;
-use crate::run::{Cargo, Runner};
+use crate::run::{Payload, Runner};
 use crate::schedule::Layout;
 use crate::signature::{Collective, Signature, digest};
 
@@ -78,7 +78,7 @@ pub(crate) fn obtain(runner: &mut Runner, accepts_doubt: bool) -> Result<Arc<Sur
 /// Replaces each of a few words with the greatest that any rank has.
 fn maximise(runner: &mut Runner, words: &mut [u64]) -> Result<(), Error> {
     let kernel = Reduction::of(DataType::U64, ReduceOp::Max)?.kernel;
-    runner.agree(Signature::new(Collective::Survey), Cargo::Reduced(bytemuck::cast_slice_mut(words), kernel))
+    runner.agree(Signature::new(Collective::Survey), Payload::Reduced(bytemuck::cast_slice_mut(words), kernel))
 }
 
 /// Uses only arithmetic that IEEE 754 fixes to the bit, so that every rank comes to the same answer.

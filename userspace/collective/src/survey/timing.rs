@@ -15,7 +15,7 @@ use crate::error::{Error, filled};
 use crate::members::tag;
 use crate::model::doubling_rounds;
 use crate::reduce::Reduction;
-use crate::run::{Buffers, Cargo, Runner};
+use crate::run::{Buffers, Payload, Runner};
 use crate::schedule::{self, Layout, Plan, Task};
 use crate::signature::{Collective, Signature};
 
@@ -183,7 +183,7 @@ fn share(
     let plan = Plan::new(schedule::build(&task, Algorithm::HalvingDoubling, &layout, group.rank()));
     let kernel = Some(Reduction::of(DataType::U64, ReduceOp::Max)?.kernel);
     let buffers = Buffers { inputs: &[], outputs: &mut [bytes], kernel };
-    runner.run(Signature::new(Collective::Survey), Cargo::None, &plan, buffers)?;
+    runner.run(Signature::new(Collective::Survey), Payload::None, &plan, buffers)?;
     Ok(samples)
 }
 

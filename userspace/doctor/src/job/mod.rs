@@ -1,7 +1,7 @@
 //! The doctor across ranks. Rank 0 directs the others over TCP, so that it hears from a host that UDP does not reach.
 
 mod control;
-mod director;
+mod coordinator;
 mod probe;
 mod verdict;
 
@@ -13,7 +13,7 @@ use braid::{Config, Group, Membership, Rank};
 use braid_config::ConfigExt;
 
 use self::control::Order;
-use self::director::Director;
+use self::coordinator::Coordinator;
 use super::finding::Status;
 use super::report::Report;
 use super::{Doctor, gather};
@@ -60,12 +60,12 @@ pub fn run(doctor: &Doctor, membership: &Membership, config: &Config) -> Result<
 
     let (timeout, step) = (config.peer_timeout, 2 * config.peer_timeout + SLACK);
     if membership.rank == Rank(0) {
-        let mut director = Director::gather(&group, membership.master, host, timeout, step)?;
-        let survey = director.survey();
+        let mut coordinator = Coordinator::gather(&group, membership.master, host, timeout, step)?;
+        let survey = coordinator.survey();
         let findings = doctor.chosen(verdict::judge(&survey));
         // The report is out before any rank exits, since a launcher stops them all at the first failure.
         let status = doctor.publish(Report::new(survey.hosts, survey.pairs, findings))?;
-        director.dismiss(status);
+        coordinator.dismiss(status);
         return Ok(status);
     }
     let mut connection = control::call(&group, membership.master, host, step)?;

@@ -2,7 +2,7 @@
 
 use braid_text::show;
 
-use super::director::Survey;
+use super::coordinator::Survey;
 use crate::finding::{Check, Finding, Status, command_line};
 use crate::report::Pair;
 

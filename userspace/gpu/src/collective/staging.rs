@@ -5,7 +5,7 @@ use std::ops::Range;
 use braid::Region;
 use braid_collective::{AbortHandle, Communicator};
 
-use crate::copy::{self, Copies};
+use crate::copy::Copies;
 use crate::device::Direction;
 use crate::limits::{CHUNK, COLUMN_MIN};
 use crate::{DeviceRegion, Error, Result};
@@ -158,7 +158,7 @@ impl Staging<'_> {
 
     /// The caller's stream may take any time, so an abort ends the wait too.
     fn wait(&self, copies: &mut Copies) -> Result<()> {
-        copy::wait_until(|| match copies.advance()? {
+        crate::device::wait_until(|| match copies.advance()? {
             true => Ok(true),
             false => self.abort.failure().map_or(Ok(false), |failure| Err(failure.into())),
         })

@@ -21,8 +21,8 @@ use cudarc::driver::sys::{
 use self::direct::Support;
 use self::driver::{Driver, NOT_READY};
 use crate::device::{Device, Direction, DmaBuf, Event, FLAG, LINE};
-use crate::gpu::lock;
 use crate::limits::COPY_LIMIT;
+use crate::lock::lock;
 use crate::{Error, Result};
 
 pub(crate) fn count() -> Result<usize> {

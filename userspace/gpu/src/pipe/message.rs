@@ -12,8 +12,8 @@ use braid::{Channel, Region};
 
 use super::{Buffer, Done};
 use crate::direct::Keys;
-use crate::gpu::lock;
 use crate::limits::LOAD_MIN;
+use crate::lock::lock;
 use crate::{DeviceRegion, Error, Result};
 
 pub(super) const TAGS: u32 = 1 << 30;

@@ -16,8 +16,8 @@ use self::message::{Message, Outcome, TAGS};
 use self::outbox::Outbox;
 pub use self::pump::Pump;
 use self::pump::Pumped;
-use crate::gpu::lock;
-use crate::{DeviceRegion, Error, Result, copy};
+use crate::lock::lock;
+use crate::{DeviceRegion, Error, Result};
 
 type Place = fn(&mut [u8], &[u8]);
 
@@ -189,7 +189,7 @@ impl Pipe {
 
     fn advance_until(&self, is_done: impl Fn(Activity) -> bool) {
         // The condition has no error to give.
-        let _ = copy::wait_until(|| Ok(is_done(self.advance())));
+        let _ = crate::device::wait_until(|| Ok(is_done(self.advance())));
     }
 
     fn change(&self, change: impl FnOnce(&mut State)) -> Activity {

@@ -12,8 +12,8 @@ use braid_fork::Owner;
 
 use super::Pipe;
 use crate::Result;
-use crate::gpu::lock;
 use crate::limits::COPY_POLL;
+use crate::lock::lock;
 
 /// How long the thread stays out of the way of a caller that posts or waits. A window of segments lasts about as long.
 const STANDBY: Duration = Duration::from_micros(300);
@@ -34,15 +34,15 @@ pub(super) struct Pumped {
     busy: Mutex<Vec<Pipe>>,
     waiters: AtomicUsize,
     thread: OnceLock<Thread>,
-    dozes: AtomicBool,
+    is_parked: AtomicBool,
     stopped: AtomicBool,
 }
 
 impl Pump {
     /// A pump for channels of `group`'s endpoint, whichever of its groups they belong to.
     pub fn start(group: Group) -> Result<Self> {
-        let (busy, waiters, thread, dozes, stopped) = Default::default();
-        let pumped = Arc::new(Pumped { group, busy, waiters, thread, dozes, stopped });
+        let (busy, waiters, thread, is_parked, stopped) = Default::default();
+        let pumped = Arc::new(Pumped { group, busy, waiters, thread, is_parked, stopped });
         let shared = pumped.clone();
         let thread = thread::Builder::new().name("braid-pump".into()).spawn(move || shared.run()).map_err(|cause| {
             braid::Error::Engine(format!("cannot start the thread for device memory: {cause}; check `ulimit -u`"))
@@ -106,7 +106,7 @@ impl Pumped {
     }
 
     fn rouse(&self) {
-        if self.is_needed() && self.dozes.swap(false, SeqCst) {
+        if self.is_needed() && self.is_parked.swap(false, SeqCst) {
             self.thread.get().into_iter().for_each(Thread::unpark);
         }
     }
@@ -126,11 +126,11 @@ impl Pumped {
 
     fn run(&self) {
         while !self.stopped.load(SeqCst) {
-            self.dozes.store(true, SeqCst);
+            self.is_parked.store(true, SeqCst);
             if !self.is_needed() {
                 thread::park();
             }
-            self.dozes.store(false, SeqCst);
+            self.is_parked.store(false, SeqCst);
             thread::sleep(STANDBY);
             self.advance_until(&|| !self.is_needed());
         }

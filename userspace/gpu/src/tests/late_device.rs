@@ -9,8 +9,9 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use crate::device::{Device, Direction, DmaBuf, Event};
-use crate::gpu::{Shared, lock};
+use crate::gpu::Shared;
 use crate::limits::COPY_LIMIT;
+use crate::lock::lock;
 use crate::{DeviceRegion, Error, Gpu, Result};
 
 /// What a download's buffer holds until it ends.

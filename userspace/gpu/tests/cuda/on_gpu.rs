@@ -3,7 +3,7 @@ use std::thread;
 
 use braid::Region;
 use braid_collective::{Communicator, DataType, ReduceOp};
-use braid_gpu::{DeviceRegion, Error, Gpu, Pipe, Pump, Request};
+use braid_gpu::{DeviceRegion, Gpu, Pipe, Pump, Request};
 
 use crate::application::{Application, current_context};
 use crate::loopback::{channel, groups, noise, until};
@@ -11,16 +11,10 @@ use crate::loopback::{channel, groups, noise, until};
 const LENGTHS: [usize; 6] = [1, 127, 4096, 256 << 10, (1 << 20) + 13, 20 << 20];
 
 /// One test at a time, since freeing device memory waits for another test's spinning stream.
-fn gpu() -> Option<(Gpu, Application, MutexGuard<'static, ()>)> {
+fn gpu() -> (Gpu, Application, MutexGuard<'static, ()>) {
     static TURN: Mutex<()> = Mutex::new(());
     let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    match Gpu::open(0) {
-        Err(why @ Error::Unavailable(_)) => {
-            println!("skipped: no GPU: {why}");
-            None
-        }
-        opened => Some((opened.unwrap(), Application::on(0), turn)),
-    }
+    (Gpu::open(0).unwrap(), Application::on(0), turn)
 }
 
 pub fn holding(gpu: &Gpu, bytes: &[u8]) -> DeviceRegion {
@@ -35,8 +29,9 @@ fn finish<const N: usize>(requests: [Request; N]) -> [usize; N] {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn what_is_written_is_in_device_memory_and_reads_back() {
-    let Some((gpu, application, _turn)) = gpu() else { return };
+    let (gpu, application, _turn) = gpu();
     println!("device: {}", Gpu::names().unwrap()[0]);
     for len in LENGTHS {
         let bytes = noise(len as u64, len);
@@ -48,8 +43,9 @@ fn what_is_written_is_in_device_memory_and_reads_back() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn messages_pass_between_device_buffers_in_the_background() {
-    let Some((gpu, application, _turn)) = gpu() else { return };
+    let (gpu, application, _turn) = gpu();
     let groups = groups(2);
     let pumps = [0, 1].map(|rank| Pump::start(groups[rank].clone()).unwrap());
     let [left, right] = [0, 1].map(|rank| pumps[rank].pipe(channel(&groups[rank], 0)));
@@ -63,8 +59,9 @@ fn messages_pass_between_device_buffers_in_the_background() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn a_busy_stream_holds_back_its_own_buffers_and_no_others() {
-    let Some((gpu, application, _turn)) = gpu() else { return };
+    let (gpu, application, _turn) = gpu();
     let groups = groups(2);
     let [left, right] = [0, 1].map(|rank| Pipe::new(channel(&groups[rank], 0)));
     let (early, late) = (noise(1, 3 << 20), noise(2, 3 << 20));
@@ -83,8 +80,9 @@ fn a_busy_stream_holds_back_its_own_buffers_and_no_others() {
 
 /// A line whose flag was in one reading must be whole in the next.
 #[test]
+#[ignore = "needs a GPU"]
 fn a_watched_buffer_never_shows_a_flag_before_its_line() {
-    let Some((gpu, application, _turn)) = gpu() else { return };
+    let (gpu, application, _turn) = gpu();
     let groups = groups(2);
     let [left, right] = [0, 1].map(|rank| Pipe::new(channel(&groups[rank], 0)));
     let buffer = gpu.allocate((600 << 10) + 64).unwrap();
@@ -107,8 +105,9 @@ fn a_watched_buffer_never_shows_a_flag_before_its_line() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn an_all_reduce_of_several_chunks_gives_the_sums() {
-    let Some((gpu, application, _turn)) = gpu() else { return };
+    let (gpu, application, _turn) = gpu();
     let floats =
         |factor: usize| (0..5 << 20).flat_map(|at| ((at % 1001 * factor) as f32).to_ne_bytes()).collect::<Vec<_>>();
     let (groups, buffers) = (groups(2), [1, 2].map(|factor| holding(&gpu, &floats(factor))));
@@ -125,8 +124,9 @@ fn an_all_reduce_of_several_chunks_gives_the_sums() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn a_capturing_stream_is_refused_and_other_copies_leave_the_capture_alone() {
-    let Some((gpu, application, _turn)) = gpu() else { return };
+    let (gpu, application, _turn) = gpu();
     let region = holding(&gpu, b"data");
     application.capture(|| {
         assert!(application.hand_over(&region).unwrap_err().to_string().contains("CUDA graph"));
@@ -135,8 +135,9 @@ fn a_capturing_stream_is_refused_and_other_copies_leave_the_capture_alone() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn memory_names_its_gpu_and_threads_keep_their_own_contexts() {
-    let Some((_, application, _turn)) = gpu() else { return };
+    let (_, application, _turn) = gpu();
     let last = Gpu::count().unwrap() - 1;
     let region = holding(&Gpu::open(last).unwrap(), b"data");
     assert_eq!(current_context(), application.context);
@@ -149,8 +150,9 @@ fn memory_names_its_gpu_and_threads_keep_their_own_contexts() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn impossible_requests_are_errors_and_the_gpu_goes_on() {
-    let Some((gpu, _application, _turn)) = gpu() else { return };
+    let (gpu, _application, _turn) = gpu();
     let on_the_host = Box::new(0u8);
     for (error, fix) in [
         (Gpu::open(1000).unwrap_err(), "there is no GPU 1000"),

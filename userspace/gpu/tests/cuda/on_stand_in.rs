@@ -19,14 +19,17 @@ fn run(filter: &str, flags: &[&str], variables: &[(&str, &str)]) -> Output {
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/gpu/stand-in");
     assert!(Command::new(script).arg(directory.path()).args(flags).status().unwrap().success());
     let mut child = Command::new(env::current_exe().unwrap());
-    child.args([filter, "--nocapture"]).env("LD_LIBRARY_PATH", directory.path()).env(IS_CHILD, "1");
+    child
+        .args([filter, "--nocapture", "--include-ignored"])
+        .env("LD_LIBRARY_PATH", directory.path())
+        .env(IS_CHILD, "1");
     child.envs(variables.iter().copied()).output().unwrap()
 }
 
 /// Returns what the tests printed.
 fn assert_passed(output: &Output) -> String {
     let said = String::from_utf8_lossy(&output.stdout).into_owned() + &String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && !said.contains("skipped") && !said.contains("ok. 0 passed"), "{said}");
+    assert!(output.status.success() && !said.contains("ok. 0 passed"), "{said}");
     said
 }
 

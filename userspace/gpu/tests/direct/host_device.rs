@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use crate::device::{Device, Direction, DmaBuf, Event};
-use crate::gpu::lock;
 use crate::limits::{COPY_LIMIT, PACKET, RESERVE, WINDOW};
+use crate::lock::lock;
 use crate::{DeviceRegion, Error, Gpu, Result};
 
 /// Flipping this bit gives an address at which no process has memory, as a GPU's is without nvidia-peermem.

@@ -1,14 +1,14 @@
 //! What the agent and a client say: one line of words in each packet, after the protocol's name and version.
 //!
 //! The agent greets or refuses. The client asks; the agent offers a socket; the client maps it; the agent grants its
-//! queue. The loan lasts until the client hangs up. The agent may refuse in place of any of its lines.
+//! queue. The lease lasts until the client hangs up. The agent may refuse in place of any of its lines.
 
 use std::fmt;
 use std::ops::RangeInclusive;
 
 use braid_ebpf_maps::MAX_QUEUES;
 
-use crate::xdp::Shape;
+use crate::xsk::Shape;
 
 const NAME: &str = "braid-agent";
 /// Raise it when a message or the layout of a socket's memory changes.

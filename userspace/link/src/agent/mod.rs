@@ -4,9 +4,9 @@
 //! agent unharmed.
 
 pub(crate) mod client;
-mod door;
-mod lender;
+mod listener;
 mod message;
+mod pool;
 mod proof;
 mod server;
 mod wire;
@@ -15,8 +15,7 @@ use std::path::PathBuf;
 
 pub use server::Agent;
 
-/// Where links look for the agent, unless they are told otherwise.
-pub const AGENT_SOCKET: &str = "/run/braid/agent.sock";
+use crate::config::AGENT_SOCKET;
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]

@@ -8,8 +8,8 @@ use libc::SOL_SOCKET;
 use nix::sys::socket::{SockaddrStorage, getpeername, getsockopt, sockopt};
 
 use super::AgentConfig;
+use crate::socket;
 use crate::sys;
-use crate::udp::socket;
 use braid_fork::Descriptor;
 
 /// `NGROUPS_MAX`.

@@ -8,15 +8,15 @@ use std::thread;
 use std::time::Duration;
 
 use super::AgentConfig;
-use super::door::Door;
-use super::lender::Lender;
+use super::listener::AgentSocket;
 use super::message::{Message, Request};
+use super::pool::QueuePool;
 use super::proof::{self, Caller};
 use super::wire::{Wire, await_input, out_of_turn};
 use crate::error::During;
 use crate::interface::Interface;
-use crate::xdp::{
-    Attachment, Claim, Handle, Pages, Patience, Privileges, Program, Shape, kernel_has_multi_buffer, refusal,
+use crate::xsk::{
+    Attachment, Claim, Handle, Pages, Privileges, Program, Retries, Shape, kernel_has_multi_buffer, refusal,
 };
 use crate::{LinkConfig, LinkError, sys};
 
@@ -32,8 +32,8 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// It needs no orderly end: running jobs keep their queues, and the next agent finds the program again.
 pub struct Agent {
     config: AgentConfig,
-    door: Door,
-    lender: Lender,
+    listener: AgentSocket,
+    lender: QueuePool,
     namespace: u64,
     /// A bound socket's rings can be mapped from Linux 6.4. Multi-buffer came later, and can be tested for.
     keeps_sockets: bool,
@@ -66,26 +66,26 @@ impl Agent {
             let why = "the agent needs root, or cap_sys_admin, cap_net_admin, cap_net_raw and cap_ipc_lock";
             return Err(LinkError::Agent(why.into()));
         }
-        let door = Door::open(&config.socket)
+        let listener = AgentSocket::open(&config.socket)
             .map_err(|cause| LinkError::Agent(format!("cannot listen at {}: {cause}", config.socket.display())))?;
-        let namespace = sys::namespace(&door.listener).during("identify the network namespace")?;
-        let lender = Lender::default();
+        let namespace = sys::namespace(&listener.listener).during("identify the network namespace")?;
+        let lender = QueuePool::default();
         for name in &config.interfaces {
             let interface = Interface::choose(&LinkConfig { ifname: Some(name.clone()), ..LinkConfig::default() })?;
             refusal::check(&interface, false)?;
-            lender.program(&interface, Patience::new(true))?;
+            lender.program(&interface, Retries::new(true))?;
         }
         let keeps_sockets = kernel_has_multi_buffer();
         if !keeps_sockets {
             tracing::info!("this kernel is older than Linux 6.6, so each job's sockets are bound anew");
         }
-        Ok(Self { config, door, lender, namespace, keeps_sockets, waiting: AtomicUsize::new(0) })
+        Ok(Self { config, listener, lender, namespace, keeps_sockets, waiting: AtomicUsize::new(0) })
     }
 
     pub fn serve(&self) -> ! {
         thread::scope(|scope| {
             loop {
-                match await_input(&self.door.listener, None).and_then(|()| Wire::accept(&self.door.listener)) {
+                match await_input(&self.listener.listener, None).and_then(|()| Wire::accept(&self.listener.listener)) {
                     Ok(wire) => self.admit(wire, scope),
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                     Err(error) => {
@@ -125,8 +125,8 @@ impl Agent {
         if request.only_asking {
             return wire.send(&Message::Willing, &[]);
         }
-        let (shape, patience) = (Shape::of(&interface, request.zero_copy), Patience::new(request.required));
-        let program = self.lender.program(&interface, patience).map_err(plainly)?;
+        let (shape, retries) = (Shape::of(&interface, request.zero_copy), Retries::new(request.required));
+        let program = self.lender.program(&interface, retries).map_err(plainly)?;
         let interface = interface.recounted().map_err(plainly)?;
         let attachment =
             Attachment::for_job(request.required || Attachment::for_agent(&interface.device) != Attachment::Lasting);
@@ -135,10 +135,10 @@ impl Agent {
         if !self.keeps_sockets {
             let handle = Handle::new(shape, Pages::Huge).map_err(unbound)?;
             client.offer(&handle)?;
-            let claim = patience.until(device, || Claim::first_free(&handle, device)).map_err(unbound)?;
+            let claim = retries.until(device, || Claim::first_free(&handle, device)).map_err(unbound)?;
             return client.grant(&handle, &claim, false, place);
         }
-        let (bound, kept) = self.lender.lend(device, shape, caller.user, patience).map_err(unbound)?;
+        let (bound, kept) = self.lender.lend(device, shape, caller.user, retries).map_err(unbound)?;
         let result = client.offer(&bound.handle).and_then(|()| client.grant(&bound.handle, &bound.claim, kept, place));
         drop(held);
         self.lender.take_back(&client.program, bound);

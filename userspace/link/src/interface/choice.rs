@@ -9,7 +9,7 @@ use nix::net::if_::{InterfaceFlags, if_nametoindex};
 use super::patterns::Patterns;
 use crate::error::During;
 use crate::netlink::Netlink;
-use crate::udp::socket;
+use crate::socket;
 use crate::{LinkConfig, LinkError};
 
 /// Reserved for documentation (RFC 5737, RFC 3849), so only a default route covers them. They are never sent to.

@@ -12,7 +12,6 @@ use netlink_packet_route::link::{LinkAttribute, LinkMessage, LinkXdp};
 use netlink_sys::protocols::NETLINK_GENERIC;
 
 use super::{HEADER, Netlink};
-use crate::XdpFeatures;
 use crate::ethtool::text;
 
 // From linux/if_link.h.
@@ -134,4 +133,17 @@ fn find(attributes: &[u8], kind: u16) -> Option<&[u8]> {
 
 fn number<const N: usize>(attributes: &[u8], kind: u16) -> Option<[u8; N]> {
     find(attributes, kind)?.try_into().ok()
+}
+
+/// What the driver says that it can do, as it is set up now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct XdpFeatures {
+    /// It runs a program natively, and can redirect.
+    pub native: bool,
+    pub zero_copy: bool,
+    pub multi_buffer: bool,
+    /// The most buffers that a packet may take in zero-copy mode.
+    pub zero_copy_pieces: usize,
+    /// It finishes the checksums of AF_XDP's packets on request.
+    pub tx_checksum: bool,
 }

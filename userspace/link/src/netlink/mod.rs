@@ -5,6 +5,8 @@ mod changes;
 mod links;
 mod routes;
 
+pub use self::links::XdpFeatures;
+
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 

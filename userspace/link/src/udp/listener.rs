@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use libc::{SOL_SOCKET, SOL_UDP, c_int};
 
-use super::socket;
 use crate::LinkError;
 use crate::error::During;
+use crate::socket;
 use crate::sys::{option, select_by, set_option};
 use braid_fork::Descriptor;
 

@@ -5,13 +5,13 @@ mod listener;
 mod paths;
 mod receiver;
 mod sender;
-pub(crate) mod socket;
+
 mod trace;
 
+pub(crate) use crate::socket::address;
 pub(crate) use listener::Listener;
 pub use listener::Selector;
 pub(crate) use paths::Paths;
 pub(crate) use receiver::Receiver;
 pub(crate) use sender::{Sender, Target};
-pub(crate) use socket::address;
 pub use trace::{Echo, Probe, Tracer, label_flow};

@@ -8,11 +8,12 @@ use std::sync::Arc;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, c_int};
 use nix::sys::resource::{Resource, getrlimit};
 
-use super::{Listener, socket};
+use super::Listener;
 use crate::LinkError;
 use crate::config::MAX_PATHS;
 use crate::egress::tie_udp;
 use crate::error::During;
+use crate::socket;
 use crate::sys::{grow_send_buffer, set_option};
 use braid_fork::Descriptor;
 

@@ -128,7 +128,7 @@ impl Sender {
     }
 
     pub(crate) fn flush(&mut self) -> Result<(), LinkError> {
-        // Once patience has run out, every full socket in this flush loses its datagrams at once.
+        // Once retries has run out, every full socket in this flush loses its datagrams at once.
         let impatient = self.blocked_since.is_some_and(|since| since.elapsed() >= PATIENCE);
         while let Some(&first) = self.bursts.front() {
             match self.send_on(first.envelope.path, first.to.other_local) {

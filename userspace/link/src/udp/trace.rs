@@ -14,8 +14,9 @@ use nix::sys::socket::{
     recvmsg, sendmsg,
 };
 
-use super::{Paths, socket};
+use super::Paths;
 use crate::egress::tie_udp;
+use crate::socket;
 use crate::sys::{option, set_option};
 use crate::{LinkInfo, LinkKind};
 use braid_fork::Descriptor;

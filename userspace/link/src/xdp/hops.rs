@@ -4,17 +4,17 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, RawFd};
 
-use super::frame::Template;
 use crate::Route;
 use crate::interface::Interface;
 use crate::netlink::{Change, Changes, Neighbour, Netlink, Vlan};
 use crate::sys::{self, Mac};
+use crate::xsk::frame::Template;
 
 /// Routes to look up in one go after a change. Each is four system calls, so this keeps the pause near 100 µs.
 const LOOKUPS_AT_ONCE: usize = 16;
 
 /// How a datagram leaves.
-pub(crate) enum Departure {
+pub(crate) enum Egress {
     Xdp,
     /// The kernel checks a stale neighbour only when it uses it, so it must also send an empty datagram, about twice a
     /// minute. Asking by `NTF_USE` instead would strip an operator's flags from the entry.
@@ -91,12 +91,12 @@ impl Hops {
 
     /// The headers for the route's next datagram, unless that must go through the kernel.
     #[inline]
-    pub(super) fn template(&mut self, route: Route) -> (Option<&Template>, Departure) {
+    pub(super) fn template(&mut self, route: Route) -> (Option<&Template>, Egress) {
         let hop = &mut self.hops[route.index()];
         let departure = match (&hop.template, std::mem::take(&mut hop.stale)) {
-            (None, _) => Departure::Kernel,
-            (_, true) => Departure::XdpAndProbe,
-            (_, false) => Departure::Xdp,
+            (None, _) => Egress::Kernel,
+            (_, true) => Egress::XdpAndProbe,
+            (_, false) => Egress::Xdp,
         };
         (hop.template.as_ref(), departure)
     }

@@ -1,15 +1,7 @@
 //! The AF_XDP half of the XDP link: the program, a socket for each queue, the steered port, and the way to each peer.
 
-mod attachment;
-mod bpf;
-mod claim;
-mod frame;
+mod binding;
 mod hops;
-mod program;
-pub(crate) mod refusal;
-mod socket;
-mod table;
-mod tenancy;
 
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
@@ -17,19 +9,13 @@ use std::time::{Duration, Instant};
 
 use braid_counters::Stats;
 
-pub(crate) use self::attachment::Attachment;
-pub use self::attachment::{attach_program, detach_program};
-pub(crate) use self::claim::{Claim, Patience, all_claimed, is_claimed};
-pub(crate) use self::hops::Departure;
+use self::binding::QueueBinding;
+pub(crate) use self::hops::Egress;
 use self::hops::Hops;
-pub(crate) use self::program::{Lineage, Program, Steering, program_name};
-pub(crate) use self::refusal::Privileges;
-pub(crate) use self::socket::{Handle, LEAST_LOCKED_BYTES, Pages, Shape, Socket, kernel_has_multi_buffer};
-use self::table::Counts;
-use self::tenancy::Tenancy;
 use crate::error::During;
 use crate::interface::Interface;
 use crate::udp::{Listener, Receiver, Selector};
+use crate::xsk::{Counts, frame, refusal};
 use crate::{Arrival, Envelope, LinkConfig, LinkError, congestion_experienced, sys};
 
 /// How often an idle link looks at its kernel sockets. A look costs under 1 µs, so it delays few round trips.
@@ -43,9 +29,9 @@ const LOG_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Xdp {
     /// First, so that steering stops before the port is free.
-    tenancy: Tenancy,
+    binding: QueueBinding,
     /// Queues that only receive.
-    further: Vec<Tenancy>,
+    further: Vec<QueueBinding>,
     /// Holds the steered port, and gets what arrives for it on other queues.
     steered: Listener,
     hops: Hops,
@@ -61,7 +47,7 @@ impl Xdp {
     pub(crate) fn open(interface: &Interface, config: &LinkConfig, required: bool) -> Result<Self, LinkError> {
         let mac = refusal::check(interface, config.zero_copy)?;
         let steered = Listener::bind(interface.ip, config.ports.as_ref())?;
-        Self::new(interface, mac, Tenancy::acquire(interface, config, required, &steered)?, steered)
+        Self::new(interface, mac, QueueBinding::acquire(interface, config, required, &steered)?, steered)
     }
 
     pub(crate) fn sibling(
@@ -71,15 +57,15 @@ impl Xdp {
         selector: Selector,
     ) -> Result<Self, LinkError> {
         // The queue comes first: a second listener takes a share of the datagrams, which would be lost with it.
-        let tenancy = self.tenancy.another(interface, config, &self.steered)?;
-        Self::new(interface, self.hops.mac(), tenancy, self.steered.sibling(selector)?)
+        let binding = self.binding.another(interface, config, &self.steered)?;
+        Self::new(interface, self.hops.mac(), binding, self.steered.sibling(selector)?)
     }
 
-    fn new(interface: &Interface, mac: sys::Mac, tenancy: Tenancy, steered: Listener) -> Result<Self, LinkError> {
+    fn new(interface: &Interface, mac: sys::Mac, binding: QueueBinding, steered: Listener) -> Result<Self, LinkError> {
         let now = Instant::now();
-        let hops = Hops::new(interface, mac, tenancy.socket.shape().offloads_checksum);
+        let hops = Hops::new(interface, mac, binding.socket.shape().offloads_checksum);
         Ok(Self {
-            tenancy,
+            binding,
             further: Vec::new(),
             steered,
             hops: hops.during("subscribe to routes and neighbours")?,
@@ -93,12 +79,12 @@ impl Xdp {
     }
 
     pub(crate) fn add_queue(&mut self, interface: &Interface, config: &LinkConfig) -> Result<(), LinkError> {
-        self.further.push(self.tenancy.another(interface, config, &self.steered)?);
+        self.further.push(self.binding.another(interface, config, &self.steered)?);
         Ok(())
     }
 
-    fn tenancies(&self) -> impl Iterator<Item = &Tenancy> {
-        [&self.tenancy].into_iter().chain(&self.further)
+    fn bindings(&self) -> impl Iterator<Item = &QueueBinding> {
+        [&self.binding].into_iter().chain(&self.further)
     }
 
     pub(crate) fn listener(&self) -> &Listener {
@@ -106,16 +92,16 @@ impl Xdp {
     }
 
     pub(crate) fn queue(&self) -> u32 {
-        self.tenancy.queue
+        self.binding.queue
     }
 
     pub(crate) fn describe(&self) -> String {
-        format!("AF_XDP in {} on queue {}{}", self.tenancy.socket.mode(), self.queue(), self.tenancy.provenance())
+        format!("AF_XDP in {} on queue {}{}", self.binding.socket.mode(), self.queue(), self.binding.provenance())
     }
 
     /// How many datagrams can wait unread.
     pub(crate) fn capacity(&self) -> usize {
-        self.tenancy.socket.capacity()
+        self.binding.socket.capacity()
     }
 
     /// Routes are numbered in the order in which they are added.
@@ -125,15 +111,15 @@ impl Xdp {
 
     #[inline]
     pub(crate) fn slot(&mut self) -> Option<&mut [u8]> {
-        self.tenancy.socket.slot()
+        self.binding.socket.slot()
     }
 
     /// Leaves the slot as it is if the datagram must go through the kernel.
     #[inline]
-    pub(crate) fn commit(&mut self, len: usize, envelope: Envelope, source_port: u16) -> Departure {
+    pub(crate) fn commit(&mut self, len: usize, envelope: Envelope, source_port: u16) -> Egress {
         let (template, departure) = self.hops.template(envelope.route);
         if let Some(template) = template {
-            self.tenancy.socket.commit(len, |room, payload| template.write(room, payload, source_port, envelope.tos));
+            self.binding.socket.commit(len, |room, payload| template.write(room, payload, source_port, envelope.tos));
             self.bytes_sent += len as u64;
         }
         departure
@@ -141,7 +127,7 @@ impl Xdp {
 
     #[inline]
     pub(crate) fn flush(&mut self) -> Result<(), LinkError> {
-        let socket = &mut self.tenancy.socket;
+        let socket = &mut self.binding.socket;
         if socket.has_unsent() || socket.is_stalled() {
             socket.flush().during("send on the AF_XDP socket")
         } else {
@@ -152,12 +138,12 @@ impl Xdp {
     /// The interface took nothing at the last flush, so until the next one, only the kernel can send.
     #[inline]
     pub(crate) fn is_stalled(&self) -> bool {
-        self.tenancy.socket.is_stalled()
+        self.binding.socket.is_stalled()
     }
 
     #[inline]
     pub(crate) fn has_unsent(&self) -> bool {
-        self.tenancy.socket.has_unsent() && !self.is_stalled()
+        self.binding.socket.has_unsent() && !self.is_stalled()
     }
 
     #[inline]
@@ -170,8 +156,8 @@ impl Xdp {
         each: &mut impl FnMut(&[u8], Arrival),
     ) -> Result<usize, LinkError> {
         let mut delivered = 0;
-        for tenancy in [&mut self.tenancy].into_iter().chain(&mut self.further) {
-            delivered += tenancy.receive(thorough, |frame| {
+        for binding in [&mut self.binding].into_iter().chain(&mut self.further) {
+            delivered += binding.receive(thorough, |frame| {
                 let Some(datagram) = frame::parse(frame) else { return false };
                 let congestion_experienced = congestion_experienced(datagram.tos);
                 self.bytes_received += datagram.payload.len() as u64;
@@ -217,18 +203,18 @@ impl Xdp {
         }
         if now.saturating_duration_since(self.logged) >= LOG_INTERVAL {
             self.logged = now;
-            self.tenancy.forward_log();
+            self.binding.forward_log();
         }
         Ok(delivered)
     }
 
     pub(crate) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
-        let sockets = self.tenancies().map(|tenancy| tenancy.socket.as_raw_fd());
+        let sockets = self.bindings().map(|binding| binding.socket.as_raw_fd());
         sockets.chain([self.steered.as_raw_fd(), self.hops.as_raw_fd()])
     }
 
     pub(crate) fn counters(&self) -> Stats {
-        let counts = self.tenancies().map(Tenancy::counts).fold(Counts::default(), Counts::plus);
+        let counts = self.bindings().map(QueueBinding::counts).fold(Counts::default(), Counts::plus);
         let mut stats = Stats::default();
         (stats.xdp_bytes_sent, stats.xdp_bytes_received) = (self.bytes_sent, self.bytes_received);
         (stats.xdp_redirected, stats.xdp_passed) = (counts.redirected, counts.passed);

@@ -12,10 +12,8 @@ use crate::{Envelope, Link, LinkChoice, LinkConfig, sys};
 
 /// In copy mode the kernel stands in for a NIC that lacks the offload, and the receiving kernel checks its work.
 #[test]
+#[ignore = "needs root"]
 fn a_checksum_that_is_left_to_the_nic_comes_out_right() {
-    if !Lab::is_available_to_test() {
-        return;
-    }
     let lab = Lab::temporary(Settings::pair()).unwrap();
     let enter = |host: usize| {
         let script = format!(

@@ -35,8 +35,9 @@ fn is_blank(memory: &File) -> bool {
 }
 
 #[test]
+#[ignore = "needs root"]
 pub fn an_ordinary_user_gets_xdp_through_the_agent_job_after_job_and_udp_without_it() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     let (office, mut peer) = (Office::new(), a.open(Xdp));
     assert_no_xdp(|choice| office.open_as(&b, NOBODY, choice), "no agent listens at");
     let _agent = office.agent(&b);
@@ -50,8 +51,9 @@ pub fn an_ordinary_user_gets_xdp_through_the_agent_job_after_job_and_udp_without
 }
 
 #[test]
+#[ignore = "needs root"]
 fn only_permitted_users_and_groups_are_served_and_only_as_the_operator_allows() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     let office = Office::new();
     let _agent = office.agent(&b);
     assert_no_xdp(|choice| office.open_as(&b, 1000, choice), "user 1000 is not permitted");
@@ -66,8 +68,9 @@ fn only_permitted_users_and_groups_are_served_and_only_as_the_operator_allows() 
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_socket_stays_bound_for_the_users_next_job_with_every_frame_and_none_of_the_data() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     let (office, mut peer) = (Office::new(), a.open(Xdp));
     let _agent = office.agent(&b);
     let keeps = b.enter(|| inspect(&config(Auto))).unwrap().multi_buffer;
@@ -91,8 +94,9 @@ fn a_socket_stays_bound_for_the_users_next_job_with_every_frame_and_none_of_the_
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_socket_is_not_lent_again_to_another_user_nor_while_anyone_has_its_memory() {
-    let Some((_a, b)) = pair() else { return };
+    let (_a, b) = pair();
     let office = Office::new();
     let _agent = office.agent(&b);
     let first = socket_of(&office.open_as(&b, NOBODY, Xdp).unwrap());
@@ -104,8 +108,9 @@ fn a_socket_is_not_lent_again_to_another_user_nor_while_anyone_has_its_memory() 
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_agents_death_slows_no_job_and_its_successor_serves_beside_them() {
-    let Some((a, _router, b)) = routed(4) else { return };
+    let (a, _router, b) = routed(4);
     let (office, mut from) = (Office::new(), sprayer(&a));
     let mut agent = office.agent(&b);
     let mut early = office.open_as(&b, NOBODY, Xdp).unwrap();
@@ -131,8 +136,9 @@ fn the_agents_death_slows_no_job_and_its_successor_serves_beside_them() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_agent_follows_an_interface_that_is_made_anew_with_jumbo_frames() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     let office = Office::new();
     let _agent = office.agent(&b);
     office.open_as(&b, NOBODY, Xdp).unwrap();

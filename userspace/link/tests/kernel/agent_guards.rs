@@ -47,8 +47,9 @@ impl Client {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_request_without_proof_of_its_port_or_that_makes_no_sense_is_refused_and_leaves_nothing() {
-    let Some((_a, b)) = pair() else { return };
+    let (_a, b) = pair();
     let office = Office::new();
     let agent = office.agent(&b);
     let descriptors = agent.descriptors();
@@ -95,8 +96,9 @@ fn a_request_without_proof_of_its_port_or_that_makes_no_sense_is_refused_and_lea
 }
 
 #[test]
+#[ignore = "needs root"]
 fn silent_clients_are_bounded_in_number_and_in_time() {
-    let Some((_a, b)) = pair() else { return };
+    let (_a, b) = pair();
     let office = Office::new();
     let _agent = office.agent(&b);
     let silent: Vec<_> = (0..129).map(|_| Client::connect(&office.socket())).collect();
@@ -109,8 +111,9 @@ fn silent_clients_are_bounded_in_number_and_in_time() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn an_agent_that_never_answers_leaves_a_client_with_udp() {
-    let Some((_a, b)) = pair() else { return };
+    let (_a, b) = pair();
     let (office, listener) = (Office::new(), new_socket(AddressFamily::Unix, SockType::SeqPacket));
     let path = office.socket();
     b.sh(&format!("mkdir -m 755 {}", path.parent().unwrap().display()));
@@ -121,8 +124,9 @@ fn an_agent_that_never_answers_leaves_a_client_with_udp() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn an_agent_does_not_start_over_another_over_a_file_or_without_privileges() {
-    let Some(host) = Host::new() else { return };
+    let host = Host::new();
     let office = Office::new();
     let _agent = office.agent(&host);
     let refusal = |socket: &Path, user| {

@@ -7,10 +7,10 @@ use crate::lab::*;
 use crate::processes::{OTHER_USER, Office};
 
 /// Without a reader a tap has no carrier, which binding a queue does not need.
-fn host_with_tap() -> Option<Host> {
-    let host = Host::new()?;
+fn host_with_tap() -> Host {
+    let host = Host::new();
     host.sh(&format!("ip tuntap add name eth0 mode tap; ip addr add {A}/24 dev eth0; ip link set eth0 up"));
-    Some(host)
+    host
 }
 
 fn unasking() -> LinkConfig {
@@ -25,8 +25,9 @@ fn open_on_xdp(host: &Host, config: LinkConfig) -> Link {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn auto_attaches_nothing_unless_it_is_asked_to_and_says_how_to_get_xdp() {
-    let Some(host) = host_with_tap() else { return };
+    let host = host_with_tap();
     let link = host.try_open(unasking()).unwrap();
     host.enter(|| inspect(&config(Xdp))).unwrap();
     assert!(link.info().kind == LinkKind::Udp && !host.has_program());
@@ -36,13 +37,14 @@ fn auto_attaches_nothing_unless_it_is_asked_to_and_says_how_to_get_xdp() {
         drop(open_on_xdp(&host, asking));
         host.await_no_program();
     }
-    let (veth, _) = &pair().unwrap();
+    let (veth, _) = &pair();
     assert!(veth.try_open(unasking()).unwrap().info().kind == LinkKind::Udp && !veth.has_program());
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_program_that_was_attached_once_outlasts_every_job_until_it_is_detached() {
-    let Some(host) = host_with_tap() else { return };
+    let host = host_with_tap();
     let attach = || host.enter(|| attach_program(&config(Auto))).unwrap();
     assert_eq!(attach(), "eth0");
     let program = host.program_id();
@@ -62,12 +64,13 @@ fn a_program_that_was_attached_once_outlasts_every_job_until_it_is_detached() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_lasting_program_steers_and_a_job_that_did_not_ask_is_never_the_one_to_detach() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     b.enter(|| attach_program(&config(Auto))).unwrap();
     assert_eq!(crate::frames::assert_carried(&mut a.open(Xdp), &mut open_on_xdp(&b, unasking()), [100; 5]), 5);
 
-    let host = Host::new().unwrap();
+    let host = Host::new();
     let _queues = tap_with_two_queues(&host);
     let asking = host.open(Xdp);
     let _guest = open_on_xdp(&host, unasking());
@@ -97,8 +100,9 @@ fn tap_with_two_queues(host: &Host) -> [std::fs::File; 2] {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_agents_program_outlasts_it_and_its_last_job_and_serves_its_successor() {
-    let Some(host) = host_with_tap() else { return };
+    let host = host_with_tap();
     let (office, mut programs) = (Office::new(), Vec::new());
     for user in [NOBODY, OTHER_USER] {
         let mut agent = office.agent(&host);

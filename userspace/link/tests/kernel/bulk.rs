@@ -7,9 +7,10 @@ use crate::lab::*;
 use crate::processes::Office;
 
 #[test]
+#[ignore = "needs root"]
 fn under_auto_the_odd_paths_go_through_the_kernel_to_the_plain_port_whatever_they_carry() {
     for choice in [Auto, Xdp] {
-        let Some((a, b)) = pair() else { return };
+        let (a, b) = pair();
         let (mut from, mut to) = (a.open(choice), b.open(choice));
         let route = resolved_route(&mut from, &mut to);
         let payloads: Vec<_> = [64].into_iter().chain([3400; 18]).chain([64]).map(|len| pattern(len, len)).collect();
@@ -30,8 +31,9 @@ fn under_auto_the_odd_paths_go_through_the_kernel_to_the_plain_port_whatever_the
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_stale_neighbour_is_checked_without_a_datagram_leaving_its_way() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     let (mut from, mut to) = (a.open(Xdp), b.open(Xdp));
     resolved_route(&mut from, &mut to);
     a.sh(&format!("ip neighbour change {B} dev eth0 nud stale"));
@@ -40,9 +42,10 @@ fn a_stale_neighbour_is_checked_without_a_datagram_leaving_its_way() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_link_takes_only_the_queues_that_braid_was_given_and_with_all_of_them_every_path_is_steered() {
     for by_agent in [false, true] {
-        let Some((a, _router, b)) = routed(4) else { return };
+        let (a, _router, b) = routed(4);
         let (office, mut from) = (Office::new(), sprayer(&a));
         let _agent = by_agent.then(|| office.agent(&b));
         b.enter(|| {

@@ -17,8 +17,9 @@ fn link_names_parse_in_any_case_and_print_back() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn auto_takes_xdp_where_it_can() {
-    let Some((a, _b)) = pair() else { return };
+    let (a, _b) = pair();
     let info = a.open(Auto).info().clone();
     assert_eq!((info.kind, info.ip.to_string()), (LinkKind::Xdp, A.into()));
     assert_ne!(info.steered_port, info.plain_port);
@@ -26,15 +27,17 @@ fn auto_takes_xdp_where_it_can() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn loopback_gets_udp_with_jumbo_datagrams() {
-    let Some(host) = Host::new() else { return };
+    let host = Host::new();
     assert_no_xdp(|choice| host.try_open(config(choice)), "loopback");
     assert_eq!(host.open(Auto).info().max_datagram, 8972);
 }
 
 #[test]
+#[ignore = "needs root"]
 fn an_ordinary_user_gets_udp_and_it_works() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     let open = |choice| {
         a.enter(|| {
             become_user(NOBODY, &[]);
@@ -46,16 +49,18 @@ fn an_ordinary_user_gets_udp_and_it_works() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn refused_zero_copy_is_an_error_even_for_auto() {
-    let Some((a, _b)) = pair() else { return };
+    let (a, _b) = pair();
     let error = a.try_open(LinkConfig { zero_copy: true, ..config(Auto) }).unwrap_err().to_string();
     assert!(error.contains("drop --zero-copy"), "{error}");
     a.await_no_program();
 }
 
 #[test]
+#[ignore = "needs root"]
 fn patterns_narrow_the_choice_and_a_local_bridge_or_loopback_comes_last() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     cable((&a, "docker0", "198.18.7.1"), (&b, "guest", "198.18.7.2"), 1);
     cable((&a, "ens5", "198.18.9.1"), (&b, "ens5", "198.18.9.2"), 1);
     a.sh("ip route add default via 198.18.7.2");
@@ -81,8 +86,9 @@ fn patterns_narrow_the_choice_and_a_local_bridge_or_loopback_comes_last() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_interface_is_the_named_one_the_one_on_the_route_or_the_obvious_one() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     let chosen = |ifname: Option<&str>, route_to: Option<&str>| {
         let (ifname, route_to) = (ifname.map(String::from), route_to.map(|ip| ip.parse().unwrap()));
         a.try_open(LinkConfig { ifname, route_to, ..config(Udp) }).map(|link| link.info().ip.to_string())
@@ -128,8 +134,11 @@ fn all_paths_fit_in_1024_descriptors_and_fewer_are_taken_below_that() {
     if std::env::var_os(ALONE).is_none() {
         // The limit is the whole process's.
         let mut command = Command::new(std::env::current_exe().unwrap());
-        let output =
-            command.args(["--exact", std::thread::current().name().unwrap()]).env(ALONE, "1").output().unwrap();
+        let output = command
+            .args(["--include-ignored", "--exact", std::thread::current().name().unwrap()])
+            .env(ALONE, "1")
+            .output()
+            .unwrap();
         let printed = String::from_utf8_lossy(&output.stdout);
         return assert!(printed.contains("1 passed"), "{printed}");
     }

@@ -15,8 +15,8 @@ const DATAGRAM: usize = 1200;
 const PATHS: u8 = 32;
 
 /// The first host's default route is by `eth0`, and its `eth1` has more specific ones to the second, by the same router.
-fn two_ways() -> Option<(Host, Host, Host)> {
-    let (a, router, b) = routed(1)?;
+fn two_ways() -> (Host, Host, Host) {
+    let (a, router, b) = routed(1);
     cable((&a, "eth1", "198.18.9.2"), (&router, "to-a1", "198.18.9.1"), 1);
     router.sh("echo 1 >/proc/sys/net/ipv6/conf/all/forwarding");
     for (host, nic, leg, net) in [(&a, "eth0", "to-a", 1), (&b, "eth0", "to-b", 2), (&a, "eth1", "to-a1", 9)] {
@@ -29,7 +29,7 @@ fn two_ways() -> Option<(Host, Host, Host)> {
     b.sh("ip -6 route add default via fd00:2::1");
     a.sh("ip -6 route add default via fd00:1::1
           ip route add 198.18.2.0/24 via 198.18.9.1; ip -6 route add fd00:2::/64 via fd00:9::1");
-    Some((a, router, b))
+    (a, router, b)
 }
 
 fn named(ifname: &str, choice: LinkChoice, towards: &str) -> LinkConfig {
@@ -60,8 +60,9 @@ fn assert_leaves_by(nic: usize, host: &Host, from: &mut Link, to: &mut Link) {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn datagrams_leave_by_the_named_interface_though_another_has_a_more_specific_route() {
-    let Some((a, _router, b)) = two_ways() else { return };
+    let (a, _router, b) = two_ways();
     for far in FAR {
         let mut to = b.try_open(named("eth0", Udp, far)).unwrap();
         for choice in [Udp, Xdp] {
@@ -83,16 +84,18 @@ fn datagrams_leave_by_the_named_interface_though_another_has_a_more_specific_rou
 }
 
 #[test]
+#[ignore = "needs root"]
 fn an_interface_that_was_only_chosen_leaves_the_way_to_the_kernel() {
-    let Some((a, _router, b)) = two_ways() else { return };
+    let (a, _router, b) = two_ways();
     let mut from = a.open(Udp);
     assert_eq!(from.info().interface, "eth0");
     assert_leaves_by(1, &a, &mut from, &mut b.open(Udp));
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_named_link_still_hears_what_arrives_by_the_other_nic_and_reaches_this_hosts_addresses() {
-    let Some((a, router, b)) = two_ways() else { return };
+    let (a, router, b) = two_ways();
     router.sh("ip route add 198.18.1.2 via 198.18.9.2; ip -6 route add fd00:1::2 via fd00:9::2");
     for (far, choice) in [(FAR[0], Udp), (FAR[0], Xdp), (FAR[1], Udp), (FAR[1], Xdp)] {
         let mut link = a.try_open(LinkConfig { ports: Some(7000..=7019), ..named("eth0", choice, far) }).unwrap();
@@ -106,8 +109,9 @@ fn a_named_link_still_hears_what_arrives_by_the_other_nic_and_reaches_this_hosts
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_named_interface_with_no_route_to_the_peer_says_so() {
-    let Some((a, _router, _b)) = two_ways() else { return };
+    let (a, _router, _b) = two_ways();
     let refusal = |config: LinkConfig| {
         let far = config.route_to.unwrap();
         a.try_open(config).unwrap().route(far, 9, 9).unwrap_err()
@@ -122,8 +126,9 @@ fn a_named_interface_with_no_route_to_the_peer_says_so() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_reverse_path_filter_is_blamed_only_if_it_drops_the_peers_packets() {
-    let Some((a, _router, _b)) = two_ways() else { return };
+    let (a, _router, _b) = two_ways();
     let fault = |own: &str| a.enter(|| reverse_path_fault(own.parse().unwrap(), FAR[0].parse().unwrap()));
     assert_eq!(fault("198.18.1.2"), None);
     a.sh("echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter");
@@ -134,8 +139,9 @@ fn a_reverse_path_filter_is_blamed_only_if_it_drops_the_peers_packets() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_tcp_socket_can_be_tied_to_the_same_interface() {
-    let Some((a, _router, b)) = two_ways() else { return };
+    let (a, _router, b) = two_ways();
     for (far, family) in [(FAR[0], AddressFamily::Inet), (FAR[1], AddressFamily::Inet6)] {
         let link = a.try_open(named("eth0", Udp, far)).unwrap();
         let listener = b.enter(|| TcpListener::bind((far, 0))).unwrap();

@@ -27,8 +27,9 @@ pub fn assert_carried(from: &mut Link, to: &mut Link, lens: impl IntoIterator<It
 }
 
 #[test]
+#[ignore = "needs root"]
 fn full_datagrams_fit_at_the_mtus_where_the_frames_change() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     for mtu in [1500, 1778, 1779, 3800, 3826, 3827, 3996, 3997, 7666, 7667, 8092, 8093, 9001] {
         set_mtu([&a, &b], mtu);
         if mtu > MTU && !a.enter(|| inspect(&config(Auto))).unwrap().multi_buffer {
@@ -48,8 +49,9 @@ pub fn assert_jumbo_frames_are_refused(a: &Host, b: &Host) {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn jumbo_datagrams_of_every_length_arrive_whole_and_fill_the_reported_buffer() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     if !a.enter(|| inspect(&config(Auto))).unwrap().multi_buffer {
         return assert_jumbo_frames_are_refused(&a, &b);
     }
@@ -89,21 +91,22 @@ pub fn open_towards(host: &Host, choice: LinkChoice, peer: &str) -> Link {
     host.try_open(LinkConfig { route_to: Some(peer.parse().unwrap()), ..config(choice) }).unwrap()
 }
 
-fn routed_ipv6() -> Option<(Host, Host, Host)> {
-    let (a, router, b) = routed(1)?;
+fn routed_ipv6() -> (Host, Host, Host) {
+    let (a, router, b) = routed(1);
     router.sh("echo 1 >/proc/sys/net/ipv6/conf/all/forwarding");
     for (host, leg, net) in [(&a, "to-a", "fd00:1"), (&b, "to-b", "fd00:2")] {
         add_ipv6(&router, leg, &format!("{net}::1"));
         add_ipv6(host, "eth0", &format!("{net}::2"));
         host.sh(&format!("ip -6 route add default via {net}::1"));
     }
-    Some((a, router, b))
+    (a, router, b)
 }
 
 /// A kernel that receives checks the checksums that AF_XDP sent.
 #[test]
+#[ignore = "needs root"]
 fn ipv6_crosses_a_router_between_every_pair_of_links_with_its_marks() {
-    let Some((a, router, b)) = routed_ipv6() else { return };
+    let (a, router, b) = routed_ipv6();
     router.sh("nft 'add table ip6 t; add chain ip6 t c { type filter hook forward priority 0; };
                     add rule ip6 t c udp length 108 ip6 dscp != 46 drop'");
     for (sender, receiver) in [(Xdp, Xdp), (Xdp, Udp), (Udp, Xdp), (Udp, Udp)] {
@@ -123,8 +126,9 @@ fn ipv6_crosses_a_router_between_every_pair_of_links_with_its_marks() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn ipv6_routes_and_neighbours_are_followed_and_may_carry_ipv4() {
-    let Some((a, router, b)) = routed_ipv6() else { return };
+    let (a, router, b) = routed_ipv6();
     let (mut from, mut to) = (open_towards(&a, Xdp, "fd00:2::2"), open_towards(&b, Xdp, "fd00:1::2"));
     resolved_route(&mut from, &mut to);
     // The router now drops frames for its old address, which is still the old gateway's.

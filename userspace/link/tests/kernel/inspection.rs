@@ -7,8 +7,9 @@ use crate::lab::*;
 use crate::processes::Office;
 
 #[test]
+#[ignore = "needs root"]
 fn an_ordinary_user_learns_of_the_nic_its_program_and_the_agent_and_changes_nothing() {
-    let Some((_a, router, b)) = routed(4) else { return };
+    let (_a, router, b) = routed(4);
     router.sh("ethtool -L to-b tx 3");
     b.sh("ethtool -L eth0 rx 3");
     let office = Office::new();

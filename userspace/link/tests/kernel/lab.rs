@@ -1,7 +1,7 @@
 //! Hosts as nameless network namespaces, which vanish with the test, and ways to move datagrams between them.
 
 use std::fs::File;
-use std::io::Write;
+
 use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::thread;
@@ -22,26 +22,15 @@ pub struct Host(File);
 
 impl Host {
     /// `None`, with a word on why, if the test cannot run here.
-    pub fn new() -> Option<Host> {
+    pub fn new() -> Host {
         crate::processes::play_any_role();
         let namespace = thread::spawn(|| {
             unshare(CloneFlags::CLONE_NEWNET).map(|()| File::open("/proc/thread-self/ns/net").unwrap())
         });
-        match namespace.join().unwrap() {
-            Ok(namespace) => {
-                let host = Host(namespace);
-                // Without IPv6 nothing chatters, so packet counts are exact.
-                host.sh("ip link set lo up; f=/proc/sys/net/ipv6/conf/default/disable_ipv6; [ ! -e $f ] || echo 1 >$f");
-                Some(host)
-            }
-            Err(error) => {
-                let why = format!("{}: making a namespace needs root ({error})", thread::current().name().unwrap());
-                assert!(std::env::var("CI").as_deref() != Ok("true"), "{why}");
-                // Past the harness, which hides what a passing test prints.
-                std::io::stderr().write_all(format!("skipped {why}\n").as_bytes()).unwrap();
-                None
-            }
-        }
+        let host = Host(namespace.join().unwrap().expect("making a namespace needs root"));
+        // Without IPv6 nothing chatters, so packet counts are exact.
+        host.sh("ip link set lo up; f=/proc/sys/net/ipv6/conf/default/disable_ipv6; [ ! -e $f ] || echo 1 >$f");
+        host
     }
 
     /// Runs `work` on a thread inside this host.
@@ -104,21 +93,21 @@ pub fn cable(near: (&Host, &str, &str), far: (&Host, &str, &str), queues: usize)
 }
 
 /// Hosts [`A`] and [`B`] on one cable.
-pub fn pair() -> Option<(Host, Host)> {
-    let (a, b) = (Host::new()?, Host::new()?);
+pub fn pair() -> (Host, Host) {
+    let (a, b) = (Host::new(), Host::new());
     cable((&a, "eth0", A), (&b, "eth0", B), 1);
-    Some((a, b))
+    (a, b)
 }
 
 /// Two hosts and the router between them, at `198.18.1.1` and `198.18.2.1`. The second host has `queues` queues.
-pub fn routed(queues: usize) -> Option<(Host, Host, Host)> {
-    let (a, router, b) = (Host::new()?, Host::new()?, Host::new()?);
+pub fn routed(queues: usize) -> (Host, Host, Host) {
+    let (a, router, b) = (Host::new(), Host::new(), Host::new());
     cable((&a, "eth0", "198.18.1.2"), (&router, "to-a", "198.18.1.1"), 1);
     cable((&b, "eth0", "198.18.2.2"), (&router, "to-b", "198.18.2.1"), queues);
     router.sh("echo 1 >/proc/sys/net/ipv4/ip_forward");
     a.sh("ip route add default via 198.18.1.1");
     b.sh("ip route add default via 198.18.2.1");
-    Some((a, router, b))
+    (a, router, b)
 }
 
 /// Makes this thread alone an ordinary user's; libc's wrappers would change every thread.

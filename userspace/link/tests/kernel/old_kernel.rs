@@ -4,7 +4,7 @@ use std::{env, thread};
 
 use braid_link::LinkChoice::{Auto, Udp, Xdp};
 use braid_link::{LinkConfig, inspect};
-use xtask::guest::{Guest, Linux, Machine};
+use xtask::guest::{Guest, Machine};
 
 use crate::frames::{add_ipv6, assert_carried, assert_jumbo_frames_are_refused, open_towards};
 use crate::lab::*;
@@ -14,18 +14,19 @@ const IN_GUEST: &str = "BRAID_TEST_IN_GUEST";
 
 /// One test, since a boot takes ten seconds.
 #[test]
+#[ignore = "needs root, and QEMU on x86-64"]
 fn vlans_sharing_and_the_agent_work_on_linux_6_1_and_jumbo_frames_are_refused() {
     if env::var_os(IN_GUEST).is_some() {
-        let (a, b) = pair().unwrap();
+        let (a, b) = pair();
         assert!(!a.enter(|| inspect(&config(Auto))).unwrap().multi_buffer);
         vlans_carry_tagged_frames_by_their_parents_queues(&a, &b);
         assert_jumbo_frames_are_refused(&a, &b);
         sharing::each_link_gets_a_queue_of_one_program_which_stays_until_the_last_has_gone();
         agent::an_ordinary_user_gets_xdp_through_the_agent_job_after_job_and_udp_without_it();
-    } else if Guest::is_available_to_test(Linux::Oldest) {
+    } else {
         let guest = Guest::boot(&Machine { modules: &["8021q", "veth"], ..Machine::default() }).unwrap();
         let (program, test) = (env::current_exe().unwrap(), thread::current());
-        let script = format!("{IN_GUEST}=1 '{}' --exact {}", program.display(), test.name().unwrap());
+        let script = format!("{IN_GUEST}=1 '{}' --include-ignored --exact {}", program.display(), test.name().unwrap());
         let printed = guest.output_of(&script).unwrap();
         assert!(printed.contains("1 passed"), "{printed}");
     }

@@ -13,8 +13,9 @@ fn bound_ports(host: &Host) -> HashSet<u16> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn eight_links_of_several_users_get_many_paths_from_one_modest_range_and_use_no_other_port() {
-    let Some((a, _router, b)) = routed(4) else { return };
+    let (a, _router, b) = routed(4);
     let mut to = a.open(Udp);
     let mut links = Vec::new();
     for user in [0, 0, 0, 0, 0, NOBODY, NOBODY, 1000] {
@@ -37,8 +38,9 @@ fn eight_links_of_several_users_get_many_paths_from_one_modest_range_and_use_no_
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_range_with_room_only_to_listen_still_works_until_it_runs_out() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     let open = |choice| a.try_open(LinkConfig { ports: Some(7000..=7002), ..config(choice) });
     let (mut xdp, mut udp, mut to) = (open(Xdp).unwrap(), open(Udp).unwrap(), b.open(Udp));
     assert_eq!([xdp.info().plain_port, xdp.info().steered_port, udp.info().plain_port], [7000, 7001, 7002]);

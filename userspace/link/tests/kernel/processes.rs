@@ -72,7 +72,9 @@ pub struct Process {
 impl Process {
     fn start(host: &Host, role: &str) -> (Self, String) {
         let mut command = Command::new(env::current_exe().unwrap());
-        command.args(["--exact", "--nocapture", thread::current().name().unwrap()]).env(ROLE, role);
+        command
+            .args(["--include-ignored", "--exact", "--nocapture", thread::current().name().unwrap()])
+            .env(ROLE, role);
         let mut child = host.enter(|| command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
         let (input, output) = (child.stdin.take().unwrap(), BufReader::new(child.stdout.take().unwrap()));
         let mut process = Self { child, input, output };

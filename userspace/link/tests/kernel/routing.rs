@@ -6,8 +6,9 @@ use braid_link::{Link, LinkError, LinkState, Route};
 use crate::lab::*;
 
 #[test]
+#[ignore = "needs root"]
 fn the_kernel_sends_only_until_the_neighbour_is_resolved() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     let (mut from, mut to) = (a.open(Xdp), b.open(Xdp));
     assert_eq!([(); 3].map(|()| carry(&mut from, &mut to).steered), [false, true, true]);
     a.sh("ip neigh flush all");
@@ -16,15 +17,17 @@ fn the_kernel_sends_only_until_the_neighbour_is_resolved() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn frames_cross_a_gateway() {
-    let Some((a, _router, b)) = routed(1) else { return };
+    let (a, _router, b) = routed(1);
     let (mut from, mut to) = (a.open(Xdp), b.open(Xdp));
     assert_eq!([(); 2].map(|()| carry(&mut from, &mut to).steered), [false, true]);
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_changed_gateway_address_is_followed() {
-    let Some((a, router, b)) = routed(1) else { return };
+    let (a, router, b) = routed(1);
     let (mut from, mut to) = (a.open(Xdp), b.open(Xdp));
     resolved_route(&mut from, &mut to);
     // The router now drops frames for its old address.
@@ -34,8 +37,9 @@ fn a_changed_gateway_address_is_followed() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_neighbour_that_changes_without_a_word_is_found_again() {
-    let Some((a, router, b)) = routed(1) else { return };
+    let (a, router, b) = routed(1);
     a.sh("cd /proc/sys/net/ipv4/neigh/eth0
           echo 200 >base_reachable_time_ms; echo 0 >delay_first_probe_time; echo 50 >retrans_time_ms");
     let (mut from, mut to) = (a.open(Xdp), b.open(Xdp));
@@ -49,8 +53,9 @@ fn a_neighbour_that_changes_without_a_word_is_found_again() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_peer_routed_by_another_interface_is_reached_through_the_kernel() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     let (mut from, mut to) = (a.open(Xdp), b.open(Xdp));
     resolved_route(&mut from, &mut to);
     cable((&a, "eth1", "198.18.9.1"), (&b, "eth1", "198.18.9.2"), 1);
@@ -62,8 +67,9 @@ fn a_peer_routed_by_another_interface_is_reached_through_the_kernel() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_peer_on_this_host_is_reached_through_the_kernel() {
-    let Some((a, _b)) = pair() else { return };
+    let (a, _b) = pair();
     let (mut xdp, mut udp) = (a.open(Xdp), a.open(Udp));
     for _ in 0..2 {
         carry(&mut xdp, &mut udp);
@@ -73,8 +79,9 @@ fn a_peer_on_this_host_is_reached_through_the_kernel() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_peer_that_cannot_be_addressed_is_an_error() {
-    let Some((a, _b)) = pair() else { return };
+    let (a, _b) = pair();
     for choice in [Xdp, Udp] {
         let mut link = a.open(choice);
         let mut refusal = |ip: &str, port| link.route(ip.parse().unwrap(), port, port).unwrap_err();
@@ -87,8 +94,9 @@ fn a_peer_that_cannot_be_addressed_is_an_error() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_silent_neighbour_does_not_hold_up_other_peers() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     // The kernel then keeps everything for the missing neighbour, until the socket is full.
     a.sh("cd /proc/sys/net/ipv4/neigh/eth0; echo 100000000 >unres_qlen_bytes; echo 100000 >retrans_time_ms");
     let (mut from, mut to) = (a.open(Udp), b.open(Udp));
@@ -112,9 +120,10 @@ fn flood(link: &mut Link, route: Route) -> Vec<LinkError> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_link_that_is_down_drops_and_recovers_and_its_removal_is_one_error() {
     for choice in [Xdp, Udp] {
-        let Some((a, b)) = pair() else { return };
+        let (a, b) = pair();
         let (mut from, mut to) = (a.open(choice), b.open(Xdp));
         let route = resolved_route(&mut from, &mut to);
         assert_eq!(from.state(), LinkState::Up);

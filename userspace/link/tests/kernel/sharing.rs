@@ -15,8 +15,9 @@ use crate::lab::*;
 use crate::processes::Process;
 
 #[test]
+#[ignore = "needs root"]
 pub fn each_link_gets_a_queue_of_one_program_which_stays_until_the_last_has_gone() {
-    let Some((a, _router, b)) = routed(4) else { return };
+    let (a, _router, b) = routed(4);
     let mut from = sprayer(&a);
     let mut links: Vec<_> = (0..4).map(|_| b.open(Xdp)).collect();
     assert!(links.iter().map(|link| link.info().queue).eq((0..4).map(Some)));
@@ -31,8 +32,9 @@ pub fn each_link_gets_a_queue_of_one_program_which_stays_until_the_last_has_gone
 }
 
 #[test]
+#[ignore = "needs root"]
 fn of_links_that_start_together_as_many_as_there_are_queues_get_one() {
-    let Some((_a, _router, b)) = routed(4) else { return };
+    let (_a, _router, b) = routed(4);
     // From the second round on, the program and the queues of the round before are still going.
     for _ in 0..3 {
         let barrier = Barrier::new(8);
@@ -48,8 +50,9 @@ fn of_links_that_start_together_as_many_as_there_are_queues_get_one() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn links_that_come_and_go_at_the_same_time_always_get_xdp() {
-    let Some((_a, _router, b)) = routed(4) else { return };
+    let (_a, _router, b) = routed(4);
     thread::scope(|scope| {
         for pause in [0, 7, 23] {
             let b = &b;
@@ -66,8 +69,9 @@ fn links_that_come_and_go_at_the_same_time_always_get_xdp() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn what_a_killed_process_left_harms_neither_its_neighbour_nor_the_next_user_of_its_port_or_queue() {
-    let Some((a, _router, b)) = routed(4) else { return };
+    let (a, _router, b) = routed(4);
     let mut from = sprayer(&a);
     let (mut first, port, queue) = Process::holder(&b);
     let mut neighbour = b.open(Xdp);
@@ -97,8 +101,9 @@ fn what_a_killed_process_left_harms_neither_its_neighbour_nor_the_next_user_of_i
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_forked_child_neither_disturbs_its_parent_nor_keeps_what_that_held() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     let (mut parent, port, _) = Process::holder(&b);
     parent.fork("drop");
     parent.fork("keep");
@@ -114,6 +119,7 @@ fn a_forked_child_neither_disturbs_its_parent_nor_keeps_what_that_held() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_foreign_program_or_another_releases_is_left_alone_with_the_reason() {
     let cases = [
         ("someones_own_x", "another XDP program (\"someones_own_x\"", ProgramOwner::Foreign),
@@ -124,7 +130,7 @@ fn a_foreign_program_or_another_releases_is_left_alone_with_the_reason() {
         ),
     ];
     for (name, words, owner) in cases {
-        let Some((a, b)) = pair() else { return };
+        let (a, b) = pair();
         let mut bytes = include_bytes!("../../../../ebpf/braid-xdp.o").to_vec();
         let at = bytes.windows(name.len()).position(|window| window == braid_ebpf_maps::PROGRAM.as_bytes()).unwrap();
         bytes[at..][..name.len()].copy_from_slice(name.as_bytes());
@@ -143,9 +149,10 @@ fn a_foreign_program_or_another_releases_is_left_alone_with_the_reason() {
 }
 
 #[test]
+#[ignore = "needs root"]
 #[allow(unsafe_code)]
 fn the_documented_capabilities_attach_and_add_siblings_but_do_not_share() {
-    let Some((_a, _router, b)) = routed(4) else { return };
+    let (_a, _router, b) = routed(4);
     b.enter(|| {
         // cap_net_admin, cap_net_raw and cap_ipc_lock; then cap_perfmon and cap_bpf.
         let (header, low, high) = ([0x2008_0522u32, 0], 0b111u32 << 12, 0b11u32 << 6);
@@ -159,9 +166,10 @@ fn the_documented_capabilities_attach_and_add_siblings_but_do_not_share() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn siblings_have_the_same_ports_share_what_arrives_and_count_nothing_twice() {
     for choice in [Xdp, Udp] {
-        let Some((a, _router, b)) = routed(4) else { return };
+        let (a, _router, b) = routed(4);
         let mut from = sprayer(&a);
         let mut links = vec![b.open(choice)];
         for _ in 0..3 {

@@ -18,8 +18,9 @@ fn socket(host: &Host, address: (&str, u16)) -> UdpSocket {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_program_counts_what_it_steers_into_the_socket() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     let (mut from, mut to) = (a.open(Xdp), b.open(Xdp));
     let route = resolved_route(&mut from, &mut to);
     let before = to.counters();
@@ -33,8 +34,9 @@ fn the_program_counts_what_it_steers_into_the_socket() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn other_ports_addresses_and_protocols_pass_through() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     b.sh("ip addr add 198.18.0.3/24 dev eth0");
     let mut link = b.open(Xdp);
     let port = link.info().steered_port;
@@ -55,11 +57,12 @@ fn other_ports_addresses_and_protocols_pass_through() {
 }
 
 #[test]
+#[ignore = "needs root"]
 #[allow(unsafe_code)]
 fn fragments_and_ip_options_reach_the_steered_port_through_the_kernel() {
     use std::os::fd::AsRawFd;
 
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     let mut link = b.open(Xdp);
     let (sender, port) = (socket(&a, (A, 0)), link.info().steered_port);
     let mut comes_steered = |payload: &[u8]| {
@@ -81,8 +84,9 @@ fn fragments_and_ip_options_reach_the_steered_port_through_the_kernel() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn what_lands_on_another_queue_arrives_through_the_kernel() {
-    let Some((a, _router, b)) = routed(4) else { return };
+    let (a, _router, b) = routed(4);
     let mut from = a.try_open(braid_link::LinkConfig { paths: 128, ..config(Xdp) }).unwrap();
     let mut to = b.open(Xdp);
     let route = resolved_route(&mut from, &mut to);
@@ -94,10 +98,11 @@ fn what_lands_on_another_queue_arrives_through_the_kernel() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_program_attached_by_netlink_is_not_replaced_in_either_mode() {
-    let Some((_a, b)) = pair() else { return };
+    let (_a, b) = pair();
     // Borrows a loaded program from a link on another host.
-    let Some((lender, _peer)) = pair() else { return };
+    let (lender, _peer) = pair();
     let _link = lender.open(Xdp);
     let id = lender.program_id();
     for mode in ["xdpdrv", "xdpgeneric"] {
@@ -111,8 +116,9 @@ fn a_program_attached_by_netlink_is_not_replaced_in_either_mode() {
 
 /// netvsc hands its program to the virtual function beneath it in this way, and so does a bond.
 #[test]
+#[ignore = "needs root"]
 fn what_arrives_by_another_device_that_runs_the_program_comes_through_the_kernel() {
-    let Some((a, b)) = pair() else { return };
+    let (a, b) = pair();
     cable((&a, "eth1", "198.18.9.1"), (&b, "eth1", "198.18.9.2"), 1);
     let mut link = b.open(Xdp);
     attach_by_hand(&b, b.program_id(), "eth1", "xdpdrv");
@@ -127,11 +133,10 @@ fn what_arrives_by_another_device_that_runs_the_program_comes_through_the_kernel
 }
 
 #[test]
+#[ignore = "needs root and Linux 6.6"]
 fn frames_of_several_buffers_pass_through_a_program_that_was_attached_for_small_ones() {
-    let Some((a, b)) = pair() else { return };
-    if !b.enter(|| braid_link::inspect(&config(Xdp))).unwrap().multi_buffer {
-        return;
-    }
+    let (a, b) = pair();
+    assert!(b.enter(|| braid_link::inspect(&config(Xdp))).unwrap().multi_buffer);
     let _link = b.open(Xdp);
     crate::frames::set_mtu([&a, &b], 9000);
     let bystander = socket(&b, (B, 0));
@@ -166,8 +171,9 @@ fn pin(program: std::os::fd::RawFd, path: &std::ffi::CStr) {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn dropping_the_link_detaches_and_a_new_one_opens_straight_away() {
-    let Some((a, _b)) = pair() else { return };
+    let (a, _b) = pair();
     for _ in 0..3 {
         let link = a.open(Xdp);
         assert!(a.has_program());
@@ -178,8 +184,9 @@ fn dropping_the_link_detaches_and_a_new_one_opens_straight_away() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn no_descriptor_survives_exec() {
-    let Some((a, _b)) = pair() else { return };
+    let (a, _b) = pair();
     let link = a.open(Xdp);
     let inherited = a.sh("ls -l /proc/self/fd/");
     assert!(!inherited.contains("bpf"), "{inherited}");

@@ -13,13 +13,14 @@ use crate::lab::*;
 /// Runs `test` with a sender and a receiver of each kind, and the sender's host.
 fn for_each_mix(test: impl Fn(&mut Link, &mut Link, &Host)) {
     for (sender, receiver) in [(Xdp, Xdp), (Xdp, Udp), (Udp, Xdp), (Udp, Udp)] {
-        let Some((a, b)) = pair() else { return };
+        let (a, b) = pair();
         println!("{sender} to {receiver}");
         test(&mut a.open(sender), &mut b.open(receiver), &a);
     }
 }
 
 #[test]
+#[ignore = "needs root"]
 fn datagrams_of_every_size_arrive_whole_and_are_counted() {
     for_each_mix(|from, to, _| {
         let route = resolved_route(from, to);
@@ -41,11 +42,13 @@ fn datagrams_of_every_size_arrive_whole_and_are_counted() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_reported_receive_buffer_holds_its_bytes_unread() {
     for_each_mix(|from, to, _| (0..2).for_each(|_| crate::frames::assert_holds_its_buffer(from, to)));
 }
 
 #[test]
+#[ignore = "needs root"]
 fn only_both_ecn_bits_mean_congestion() {
     for_each_mix(|from, to, _| {
         let route = resolved_route(from, to);
@@ -60,9 +63,10 @@ fn only_both_ecn_bits_mean_congestion() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_router_sees_the_tos_and_its_mark_reaches_the_receiver() {
     for choice in [Xdp, Udp] {
-        let Some((a, router, b)) = routed(1) else { return };
+        let (a, router, b) = routed(1);
         router.sh("nft 'add table ip t; add chain ip t c { type filter hook forward priority 0; };
                         add rule ip t c ip dscp 46 ip ecn ect0 ip frag-off 0x4000 ip ecn set ce'");
         let (mut from, mut to) = (a.open(choice), b.open(choice));
@@ -76,6 +80,7 @@ fn a_router_sees_the_tos_and_its_mark_reaches_the_receiver() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn each_path_is_its_own_source_port_whichever_way_it_is_sent() {
     for_each_mix(|from, to, _| {
         let first = carry(from, to).source;
@@ -91,6 +96,7 @@ fn each_path_is_its_own_source_port_whichever_way_it_is_sent() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_full_link_offers_no_slot_until_it_is_flushed() {
     for_each_mix(|from, to, _| {
         let route = resolved_route(from, to);
@@ -106,6 +112,7 @@ fn a_full_link_offers_no_slot_until_it_is_flushed() {
 }
 
 #[test]
+#[ignore = "needs root"]
 #[allow(unsafe_code)]
 fn an_arrival_wakes_a_sleeper_and_a_thorough_receive_quiets_every_descriptor() {
     let any_readable = |link: &Link| {
@@ -126,6 +133,7 @@ fn an_arrival_wakes_a_sleeper_and_a_thorough_receive_quiets_every_descriptor() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_caller_that_is_never_thorough_still_gets_everything() {
     for_each_mix(|from, to, _| {
         let route = route(from, to);
@@ -138,6 +146,7 @@ fn a_caller_that_is_never_thorough_still_gets_everything() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn passing_trouble_is_no_error_and_traffic_resumes() {
     let firewall = "nft 'add table ip t; add chain ip t c { type filter hook output priority 0; policy drop; }'";
     let troubles = [

@@ -1,9 +1,9 @@
 //! A connection's use of the placement lane: which messages take it, and its chunks both ways.
 
-use super::piece::{Piece, Purpose};
 use super::{Connection, Context, State};
 use crate::lane::Outcome;
 use crate::limits::BULK_MIN;
+use crate::piece::{Piece, Purpose};
 use crate::policy::Policy;
 use crate::sockets::{Choice, Receipts, Request, Route, Sockets};
 use crate::wire::{ChunkHeader, Control, Header, Receipt, Writer};

@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::piece::Piece;
 use super::writes::{Arrived, Writes};
 use super::{Connection, Context};
 use crate::ids::MessageId;
 use crate::limits::{CAUSE_MAX, EAGER_MAX};
+use crate::piece::Piece;
 use crate::policy::Policy;
 use crate::time::earliest;
 use crate::wire::Control;

@@ -65,8 +65,8 @@ impl<P: Policy> Connection<P> {
         }
     }
 
-    pub fn excuse_silence(&mut self, now: Instant) {
-        self.liveness.excuse(now);
+    pub fn restart_timeout(&mut self, now: Instant) {
+        self.liveness.restart_timeout(now);
     }
 
     pub fn set_stopped(&mut self, now: Instant, is_stopped: bool) {

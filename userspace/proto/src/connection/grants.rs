@@ -6,12 +6,10 @@
 
 use std::time::Duration;
 
+use crate::limits::UNSCHEDULED;
 use crate::policy::queue_budget;
 use crate::wire::Demand;
 use crate::{Class, Instant};
-
-/// What an idle sender may send before it hears from the receiver: a few packets, so that a small message does not wait.
-pub(crate) const UNSCHEDULED: u64 = 16 * 1024;
 
 /// The rate is measured over this many of the shortest round trips.
 const RATE_ROUND_TRIPS: u32 = 2;

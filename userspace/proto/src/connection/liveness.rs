@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::piece::Piece;
 use crate::Instant;
 use crate::ids::PacketNumber;
+use crate::piece::Piece;
 
 /// A silent peer is pinged this many times in a time-out; each ping is itself repeated until it is answered.
 const PINGS_PER_TIMEOUT: u32 = 8;
@@ -36,7 +36,7 @@ pub(super) struct Liveness {
     /// While the peer's process is known to be stopped: when it was last asked.
     stopped: Option<Instant>,
     /// Until then, silence does not count towards the time-out.
-    excused_until: Instant,
+    timeout_from: Instant,
     /// The peer is said to be gone. Unless it acknowledges this packet or a later one, it is given up at this time.
     last_call: Option<(Instant, PacketNumber)>,
 }
@@ -49,7 +49,7 @@ impl Liveness {
             answered: now,
             stuck: None,
             stopped: None,
-            excused_until: now,
+            timeout_from: now,
             last_call: None,
         }
     }
@@ -82,8 +82,8 @@ impl Liveness {
         self.last_call.take_if(|(_, asked)| *asked <= largest);
     }
 
-    pub fn excuse(&mut self, now: Instant) {
-        self.excused_until = now;
+    pub fn restart_timeout(&mut self, now: Instant) {
+        self.timeout_from = now;
     }
 
     /// `ping` is the number of the next packet.
@@ -130,7 +130,7 @@ impl Liveness {
     /// When the peer is given up, unless it is heard and answers first.
     pub fn expiry(&self, timeout: Duration) -> Instant {
         let since = self.unanswered.map_or(self.last_heard, |(since, _)| since.min(self.last_heard));
-        since.max(self.excused_until) + timeout
+        since.max(self.timeout_from) + timeout
     }
 
     /// Since when a packet has gone unanswered, or lost data has not got through.
@@ -140,7 +140,7 @@ impl Liveness {
 
     /// Whether data has failed for a whole time-out to reach a peer that is still heard.
     pub fn is_stalled(&self, now: Instant, timeout: Duration) -> bool {
-        self.stuck.is_some_and(|(since, _)| now - since.max(self.excused_until) >= timeout)
+        self.stuck.is_some_and(|(since, _)| now - since.max(self.timeout_from) >= timeout)
             && now - self.last_heard < timeout / 2
     }
 }

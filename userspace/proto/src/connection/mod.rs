@@ -11,24 +11,24 @@ mod inbox;
 mod liveness;
 mod messages;
 mod outbox;
-mod piece;
+
 mod queues;
 mod receive;
 mod signals;
-mod streak;
+mod train;
 mod transmit;
 mod writes;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
+pub(crate) use crate::limits::UNSCHEDULED;
+use crate::piece::Piece;
 pub(crate) use context::Context;
-pub(crate) use grants::UNSCHEDULED;
 pub(crate) use handshake::Handshake;
 pub(crate) use liveness::ping_interval;
 pub(crate) use outbox::Send;
-pub(crate) use piece::Piece;
-pub(crate) use streak::{Receiving, Sending};
+pub(crate) use train::{Receiving, Sending};
 
 use self::bulk::Tcp;
 use self::carrier::Rdma;
@@ -39,8 +39,8 @@ use self::messages::Messages;
 use self::signals::Signals;
 use self::transmit::Run;
 use self::writes::Arrived;
-use crate::lane::paths::Paths;
 use crate::lane::{Lane, Outcome};
+use crate::paths::Paths;
 use crate::policy::Policy;
 use crate::sockets::Sockets;
 use crate::{Address, Class, ConnectionId, Event, Failure, Instant, PathId, PeerReport, PeerState};

@@ -6,10 +6,10 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::piece::{Handle, Piece, Purpose};
 use super::queues::Queues;
 use crate::ids::{MessageId, Sequence};
 use crate::limits::{EAGER_MAX, EAGER_OVERHEAD, MESSAGE_MAX, STREAMS_MAX};
+use crate::piece::{Handle, Piece, Purpose};
 use crate::ranges::{ByteRanges, SpareRanges};
 use crate::wire::{Control, Data};
 use crate::{Division, Failure, OpId, PathId, Payload, Stream};

@@ -5,9 +5,9 @@
 
 use std::collections::VecDeque;
 
-use super::piece::Handle;
 use crate::Stream;
 use crate::limits::{EAGER_MAX, EAGER_OVERHEAD};
+use crate::piece::Handle;
 
 /// After this much of small messages, one chunk of a large one goes, so that it cannot starve.
 const SMALL_RUN_MAX: u64 = 2 * EAGER_MAX;

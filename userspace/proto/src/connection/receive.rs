@@ -11,7 +11,7 @@ use crate::wire::{self, CHUNK_LANE, Control, Data, Frame, Frames, Header};
 use crate::{Arrival, Discard, Event, Failure, Instant};
 
 impl<P: Policy> Connection<P> {
-    /// `head` is the packet, or as much of it as precedes the payload. Returns the streak that may follow it.
+    /// `head` is the packet, or as much of it as precedes the payload. Returns the train that may follow it.
     pub fn on_packet(
         &mut self,
         now: Instant,

@@ -4,10 +4,10 @@ use braid_counters::Stats;
 
 use super::ending::{CLOSE_INTERVAL_MAX, CLOSE_INTERVAL_MIN};
 use super::handshake::HELLO_INTERVAL_MAX;
-use super::piece::{Piece, Purpose};
 use super::{Connection, Context, State};
 use crate::ids::Token;
-use crate::lane::Cargo;
+use crate::lane::Contents;
+use crate::piece::{Piece, Purpose};
 use crate::policy::{Permit, Policy};
 use crate::wire::{self, CONTROL_MAX, Control, DATA_HEADER, Demand, Header, Kind, TRAILER, Writer};
 use crate::{BulkLink, Ecn, Failure, Instant, PathId, Payload, Transmit};
@@ -128,7 +128,7 @@ impl<P: Policy> Connection<P> {
         self.tcp.receipts.all().for_each(|receipt| Control::Receipt(receipt).write(out, &[]));
         wire::write_close(out, &cause, abandons);
         let path = self.lane.paths.random();
-        Some(self.finish(now, out, path, Cargo::Signal, None))
+        Some(self.finish(now, out, path, Contents::Signal, None))
     }
 
     fn write_next(&mut self, now: Instant, out: &mut Writer, context: &mut Context) -> Option<Transmit> {
@@ -141,12 +141,12 @@ impl<P: Policy> Connection<P> {
         if self.run.chunk.is_none() {
             if let Some(path) = self.rdma.writes.next_fence(now, || self.lane.probe_timeout()) {
                 self.write_header(out, true);
-                return Some(self.finish(now, out, path, Cargo::Signal, None));
+                return Some(self.finish(now, out, path, Contents::Signal, None));
             }
             if let Some(probe) = self.lane.next_probe(now) {
                 self.write_header(out, true);
                 wire::write_padding(out, usize::from(probe.datagram).saturating_sub(TRAILER));
-                return Some(self.finish(now, out, probe.path, probe.cargo, None));
+                return Some(self.finish(now, out, probe.path, probe.contents, None));
             }
             (self.lane.send_cost, self.lane.crowded) = (context.send_cost, context.crowded);
             if self.tcp.link == BulkLink::Datagrams || !self.next_is_for_sockets(now, context) {
@@ -288,7 +288,7 @@ impl<P: Policy> Connection<P> {
             self.run.bulk_ended_on = Some(path);
         }
         self.run.chunk = (chunk.rest.len > 0).then_some(Chunk { started: true, ..chunk });
-        Some(Transmit { write, ..self.finish(now, out, path, Cargo::Data(piece), Some(payload)) })
+        Some(Transmit { write, ..self.finish(now, out, path, Contents::Data(piece), Some(payload)) })
     }
 
     /// A packet with no data. These are sprayed too, or one dead link would silence the connection.
@@ -308,7 +308,7 @@ impl<P: Policy> Connection<P> {
             None if ping && self.lane.is_silent() => self.lane.paths.any(),
             None => self.lane.paths.not_slow(),
         };
-        self.finish(now, out, path, if eliciting { Cargo::Signal } else { Cargo::Ack }, None)
+        self.finish(now, out, path, if eliciting { Contents::Signal } else { Contents::Ack }, None)
     }
 
     fn write_header(&self, out: &mut Writer, ack_now: bool) {
@@ -344,7 +344,14 @@ impl<P: Policy> Connection<P> {
         }
     }
 
-    fn finish(&mut self, now: Instant, out: &Writer, path: PathId, cargo: Cargo, payload: Option<Payload>) -> Transmit {
+    fn finish(
+        &mut self,
+        now: Instant,
+        out: &Writer,
+        path: PathId,
+        contents: Contents,
+        payload: Option<Payload>,
+    ) -> Transmit {
         let ecn = if payload.is_some() && self.lane.policy.wants_ecn() { Ecn::Capable } else { Ecn::NotCapable };
         let (carried, class) = (self.rdma.carrier.is_some(), self.lane.class);
         let transmit = Transmit {
@@ -358,12 +365,12 @@ impl<P: Policy> Connection<P> {
             write: None,
             socket: None,
         };
-        if !matches!(cargo, Cargo::Ack) {
+        if !matches!(contents, Contents::Ack) {
             self.liveness.on_asked(now, self.lane.next_number());
         }
         // A write is many packets on the wire, none larger than the lane's datagram.
         let datagram = (transmit.body_len() + TRAILER).min(if carried { self.lane.datagram() } else { usize::MAX });
-        self.lane.on_sent(now, path, datagram, 1, cargo);
+        self.lane.on_sent(now, path, datagram, 1, contents);
         transmit
     }
 }

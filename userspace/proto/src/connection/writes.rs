@@ -9,8 +9,8 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use crate::ids::{MessageId, PacketNumber};
-use crate::lane::paths::Paths;
 use crate::limits::{CUT, STREAMS_MAX};
+use crate::paths::Paths;
 use crate::{Failure, Instant, OpId, PathId, Target};
 
 /// The most that is written at once: a full chunk.

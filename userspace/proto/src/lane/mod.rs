@@ -5,27 +5,27 @@
 mod acks;
 mod flight;
 mod mtu;
-pub(crate) mod paths;
+
 mod recovery;
+mod return_delay;
 mod rtt;
 mod sent;
-mod way_back;
 
 use std::time::Duration;
 
 pub(crate) use acks::Received;
 pub(crate) use recovery::{Outcome, Scratch};
-pub(crate) use sent::Cargo;
+pub(crate) use sent::Contents;
 
 use self::acks::Acks;
 use self::flight::Flight;
 use self::mtu::Mtu;
-use self::paths::Paths;
+use self::return_delay::ReturnDelay;
 use self::rtt::Rtt;
 use self::sent::Sent;
-use self::way_back::WayBack;
 use crate::ids::PacketNumber;
 use crate::limits::DATAGRAM_MIN;
+use crate::paths::Paths;
 use crate::policy::{self, Permit, Policy};
 use crate::time::earliest;
 use crate::wire::Control;
@@ -55,7 +55,7 @@ pub(crate) struct Lane<P> {
     pub scheduled: bool,
     flight: Flight,
     rtt: Rtt,
-    way_back: WayBack,
+    return_delay: ReturnDelay,
     mtu: Mtu,
     is_local: bool,
     /// What to go back to after a carrier: the handshake's largest datagram, and whether paths should reach AF_XDP.
@@ -90,7 +90,7 @@ pub(crate) struct Lane<P> {
 pub(crate) struct Probe {
     pub path: PathId,
     pub datagram: u16,
-    pub cargo: Cargo,
+    pub contents: Contents,
 }
 
 impl<P: Policy> Lane<P> {
@@ -105,7 +105,7 @@ impl<P: Policy> Lane<P> {
             scheduled: false,
             flight: Flight::new(first_packet),
             rtt: Rtt::default(),
-            way_back: WayBack::default(),
+            return_delay: ReturnDelay::default(),
             mtu: Mtu::new(DATAGRAM_MIN),
             is_local: false,
             sent: 0,
@@ -251,10 +251,10 @@ impl<P: Policy> Lane<P> {
 
     pub fn next_probe(&mut self, now: Instant) -> Option<Probe> {
         if let Some(datagram) = self.mtu.next_probe(now, self.flight.payload > 0) {
-            return Some(Probe { path: self.paths.random(), datagram, cargo: Cargo::MtuProbe });
+            return Some(Probe { path: self.paths.random(), datagram, contents: Contents::MtuProbe });
         }
         let (path, datagram) = self.paths.next_probe(now, || self.rtt.probe_timeout(0))?;
-        Some(Probe { path, datagram: datagram.min(self.mtu.datagram()), cargo: Cargo::Signal })
+        Some(Probe { path, datagram: datagram.min(self.mtu.datagram()), contents: Contents::Signal })
     }
 
     /// Notes a control in the packet being written, to be reported if that is lost.
@@ -262,18 +262,18 @@ impl<P: Policy> Lane<P> {
         self.flight.carry(control);
     }
 
-    /// `count` packets have gone, each with an equal share of the cargo.
+    /// `count` packets have gone, each with an equal share of the contents.
     #[inline]
-    pub fn on_sent(&mut self, now: Instant, path: PathId, datagram: usize, count: u32, cargo: Cargo) {
-        let sent = Sent { number: self.next_number(), count, at: now, path, datagram: datagram as u16, cargo };
+    pub fn on_sent(&mut self, now: Instant, path: PathId, datagram: usize, count: u32, contents: Contents) {
+        let sent = Sent { number: self.next_number(), count, at: now, path, datagram: datagram as u16, contents };
         self.flight.push(sent);
         self.sent += sent.payload();
-        if let Cargo::Ack = cargo {
+        if let Contents::Ack = contents {
             self.bare_acks += 1;
         } else {
             (self.bare_acks, self.last_activity) = (0, now);
         }
-        if let Cargo::Data(_) = cargo {
+        if let Contents::Data(_) = contents {
             self.paths.on_data_packets(count);
             self.paths.count(path, sent.payload(), 0);
             self.acks.on_data_sent(now);

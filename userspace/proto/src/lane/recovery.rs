@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::Lane;
-use super::sent::{Cargo, Sent};
-use crate::connection::Piece;
+use super::sent::{Contents, Sent};
+use crate::piece::Piece;
 use crate::policy::{Feedback, Loss, Policy, Sample};
 use crate::wire::{Ack, Control};
 use crate::{Instant, PathId};
@@ -83,7 +83,7 @@ impl<P: Policy> Lane<P> {
 
     /// Returns whether any sample is of a packet that was given up for lost.
     fn take_samples(&mut self, now: Instant, ack: &Ack, stalled_at: Instant, feedback: &mut Feedback) -> bool {
-        let (mut any_late, queued_back) = (false, self.way_back.queueing(now, ack.fields.clock));
+        let (mut any_late, queued_back) = (false, self.return_delay.queueing(now, ack.fields.clock));
         for sample in ack.samples() {
             let Some((sent, late)) = self.flight.find(sample.number) else { continue };
             any_late |= late;
@@ -94,7 +94,7 @@ impl<P: Policy> Lane<P> {
             // Timers must allow for noise, but one long pause must not slow them for many round trips after it.
             self.rtt.update(if noisy { rtt.min(4 * self.rtt.smoothed()) } else { rtt }, hold);
             self.paths.on_sample(sent.path, (!noisy).then_some(rtt), self.rtt.smoothed(), sample.steered);
-            let data = matches!(sent.cargo, Cargo::Data(_));
+            let data = matches!(sent.contents, Contents::Data(_));
             let queued_back = queued_back.min(rtt.saturating_sub(self.rtt.min().unwrap_or(rtt)));
             feedback.samples.push(Sample { path: sent.path, sent: sent.at, rtt, data, noisy, queued_back });
         }
@@ -105,7 +105,7 @@ impl<P: Policy> Lane<P> {
     /// reorders packets: if one that was sent later was acknowledged earlier, its path is slower by at least that lead.
     fn judge_by_order(&mut self, delivered: &[Sent], feedback: &mut Feedback) {
         let (newest, typical) = (self.newest_delivered, self.rtt.smoothed());
-        for sent in delivered.iter().filter(|sent| matches!(sent.cargo, Cargo::Data(piece) if piece.ends_chunk)) {
+        for sent in delivered.iter().filter(|sent| matches!(sent.contents, Contents::Data(piece) if piece.ends_chunk)) {
             self.newest_delivered = self.newest_delivered.max(sent.at);
             let times_it = |sample: &Sample| !sample.noisy && (sample.path, sample.sent) == (sent.path, sent.at);
             if feedback.samples.iter().any(times_it) {
@@ -127,7 +127,7 @@ impl<P: Policy> Lane<P> {
         }
         self.mtu.on_delivered(now, sent.datagram);
         self.paths.on_delivered(sent.path, sent.last(), sent.datagram, self.mtu.datagram());
-        if let Cargo::Data(piece) = sent.cargo {
+        if let Contents::Data(piece) = sent.contents {
             self.data_is_failing = false;
             let feedback = &mut scratch.feedback;
             feedback.acked += sent.payload();
@@ -144,13 +144,13 @@ impl<P: Policy> Lane<P> {
         let mut packets = std::mem::take(&mut scratch.packets);
         self.flight.take_lost(now, self.rtt.reordering(), self.order_trust > 0, &mut packets);
         for sent in packets.drain(..) {
-            if let Cargo::MtuProbe = sent.cargo {
+            if let Contents::MtuProbe = sent.contents {
                 self.mtu.on_probe_lost(now, sent.datagram);
                 continue;
             }
             self.paths.on_lost(now, sent.path, sent.number, sent.datagram);
             scratch.outcomes.extend(self.flight.take_controls(sent.number).map(Outcome::Resend));
-            if let Cargo::Data(piece) = sent.cargo {
+            if let Contents::Data(piece) = sent.contents {
                 self.mtu.on_data_lost(sent.datagram);
                 self.order_trust = (self.order_trust + 1).min(ORDER_TRUST_MAX);
                 self.missing = if self.has_lost_lately(now) { self.missing.saturating_add(1) } else { 1 };
@@ -183,8 +183,8 @@ impl<P: Policy> Lane<P> {
 
     /// Pieces in flight, oldest first, with their paths: what a tail probe may repeat.
     pub fn pieces_in_flight(&self) -> impl Iterator<Item = (Piece, PathId)> {
-        self.flight.unsettled().filter_map(|sent| match sent.cargo {
-            Cargo::Data(piece) => Some((piece, sent.path)),
+        self.flight.unsettled().filter_map(|sent| match sent.contents {
+            Contents::Data(piece) => Some((piece, sent.path)),
             _ => None,
         })
     }

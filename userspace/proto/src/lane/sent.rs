@@ -1,14 +1,14 @@
 //! The record of a packet that was sent, or of a run of like ones.
 
-use crate::connection::Piece;
 use crate::ids::PacketNumber;
+use crate::piece::Piece;
 use crate::{Instant, PathId};
 
 /// The least that a packet of data counts for in a window: about what the kernel charges a socket for an empty one.
 const WEIGHT_MIN: u64 = 768;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Cargo {
+pub(crate) enum Contents {
     /// Nothing but an acknowledgement, which is not itself acknowledged until something else is.
     Ack,
     /// A ping or controls.
@@ -26,7 +26,7 @@ pub(super) struct Sent {
     pub at: Instant,
     pub path: PathId,
     pub datagram: u16,
-    pub cargo: Cargo,
+    pub contents: Contents,
 }
 
 impl Sent {
@@ -40,22 +40,22 @@ impl Sent {
     }
 
     pub fn payload(&self) -> u64 {
-        if let Cargo::Data(piece) = self.cargo { piece.len.into() } else { 0 }
+        if let Contents::Data(piece) = self.contents { piece.len.into() } else { 0 }
     }
 
     pub fn weight(&self) -> u64 {
-        if let Cargo::Data(_) = self.cargo { self.payload().max(WEIGHT_MIN * u64::from(self.count)) } else { 0 }
+        if let Contents::Data(_) = self.contents { self.payload().max(WEIGHT_MIN * u64::from(self.count)) } else { 0 }
     }
 
     /// How many of the packets ask for an acknowledgement.
     pub fn eliciting(&self) -> usize {
-        if let Cargo::Ack = self.cargo { 0 } else { self.count as usize }
+        if let Contents::Ack = self.contents { 0 } else { self.count as usize }
     }
 
     /// Grows to take in `next`, the packets that were sent straight after, if they are more of the same chunk.
     #[inline]
     pub fn extend(&mut self, next: &Self) -> bool {
-        let (Cargo::Data(piece), Cargo::Data(more)) = (&mut self.cargo, next.cargo) else { return false };
+        let (Contents::Data(piece), Contents::Data(more)) = (&mut self.contents, next.contents) else { return false };
         let joins = !piece.ends_chunk
             && (self.at, self.path, self.datagram) == (next.at, next.path, next.datagram)
             && u64::from(piece.len) * u64::from(next.count) == u64::from(more.len) * u64::from(self.count)
@@ -69,9 +69,9 @@ impl Sent {
     /// Cuts off and returns `count` packets from the front, which must leave some.
     pub fn split_to(&mut self, count: u32) -> Self {
         let mut front = Self { count, ..*self };
-        if let Cargo::Data(piece) = &mut self.cargo {
+        if let Contents::Data(piece) = &mut self.contents {
             let len = piece.len / self.count * count;
-            front.cargo = Cargo::Data(piece.split_to(len.into()).mid_chunk());
+            front.contents = Contents::Data(piece.split_to(len.into()).mid_chunk());
         }
         (self.number, self.count) = (PacketNumber(front.end()), self.count - count);
         front

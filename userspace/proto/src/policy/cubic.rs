@@ -1,5 +1,6 @@
 //! CUBIC (RFC 9438), with one window for all paths.
 
+use super::Controller;
 use super::{Feedback, Instant, Lane, Permit, window};
 
 /// The RFC's constants: growth in packets per second cubed, and what is kept at a loss.
@@ -34,20 +35,6 @@ impl Default for Cubic {
 }
 
 impl Cubic {
-    pub fn permit(&mut self, lane: &Lane) -> Permit {
-        self.gate.permit(self.window, lane)
-    }
-
-    pub fn on_ack(&mut self, lane: &Lane, feedback: &Feedback) {
-        let elapsed = lane.now - std::mem::replace(&mut self.last_ack, lane.now);
-        let cut = self.epoch.as_ref().map_or(Instant::default(), |epoch| epoch.cut);
-        if feedback.losses.iter().any(|loss| loss.sent >= cut) {
-            self.cut(lane);
-        } else if feedback.newest_acked >= cut && self.gate.is_limiting(lane) {
-            self.grow(lane, feedback.acked as f64, elapsed.min(lane.smoothed_rtt).as_secs_f64());
-        }
-    }
-
     fn cut(&mut self, lane: &Lane) {
         let packet = lane.packet as f64;
         let shrinking = self.epoch.as_ref().is_some_and(|epoch| self.window < epoch.plateau);
@@ -71,5 +58,21 @@ impl Cubic {
             }
         };
         self.window = grown.min(window::MAX);
+    }
+}
+
+impl Controller for Cubic {
+    fn permit(&mut self, lane: &Lane) -> Permit {
+        self.gate.permit(self.window, lane)
+    }
+
+    fn on_ack(&mut self, lane: &Lane, feedback: &Feedback) {
+        let elapsed = lane.now - std::mem::replace(&mut self.last_ack, lane.now);
+        let cut = self.epoch.as_ref().map_or(Instant::default(), |epoch| epoch.cut);
+        if feedback.losses.iter().any(|loss| loss.sent >= cut) {
+            self.cut(lane);
+        } else if feedback.newest_acked >= cut && self.gate.is_limiting(lane) {
+            self.grow(lane, feedback.acked as f64, elapsed.min(lane.smoothed_rtt).as_secs_f64());
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! DCTCP (RFC 8257): cut in proportion to the share of bytes that switches mark, and by half on loss.
 
+use super::Controller;
 use super::{Feedback, Instant, Lane, Permit, window};
 
 /// The RFC's weight for a new round's share of marks.
@@ -35,12 +36,12 @@ impl Default for Dctcp {
     }
 }
 
-impl Dctcp {
-    pub fn permit(&mut self, lane: &Lane) -> Permit {
+impl Controller for Dctcp {
+    fn permit(&mut self, lane: &Lane) -> Permit {
         self.gate.permit(self.window, lane)
     }
 
-    pub fn on_ack(&mut self, lane: &Lane, feedback: &Feedback) {
+    fn on_ack(&mut self, lane: &Lane, feedback: &Feedback) {
         self.round_acked += feedback.acked;
         self.round_marked += feedback.marked;
         if self.round_acked > 0 && lane.now - self.round_start >= lane.smoothed_rtt {
@@ -59,5 +60,9 @@ impl Dctcp {
             let per_byte = if self.slow_start { 1.0 } else { packet / self.window };
             self.window = (self.window + feedback.acked as f64 * per_byte).min(window::MAX);
         }
+    }
+
+    fn wants_ecn(&self) -> bool {
+        true
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! The receiver's half is in `connection/grants.rs`, and runs whatever that endpoint's own policy is.
 
+use super::Controller;
 use super::{Lane, Permit, window};
 use crate::connection::UNSCHEDULED;
 
@@ -16,15 +17,19 @@ impl Default for Eqds {
     }
 }
 
-impl Eqds {
-    pub fn permit(&self, lane: &Lane) -> Permit {
+impl Controller for Eqds {
+    fn permit(&mut self, lane: &Lane) -> Permit {
         match self.granted.saturating_sub(lane.sent) {
             0 => Permit::Blocked,
             credit => Permit::Send(window::chunk(credit.saturating_add(lane.in_flight) as f64, lane).min(credit)),
         }
     }
 
-    pub fn on_credit(&mut self, granted: u64) {
+    fn on_credit(&mut self, granted: u64) {
         self.granted = self.granted.max(granted);
+    }
+
+    fn wants_credit(&self) -> bool {
+        true
     }
 }

@@ -8,24 +8,26 @@ mod balance;
 mod builtin;
 mod cubic;
 mod dctcp;
-mod deference;
 mod eqds;
 mod floor;
 mod loss_guard;
+mod names;
 mod overflow;
 mod pacer;
+mod scavenger;
 mod spill;
 mod swift;
 mod window;
 
 use std::time::Duration;
 
-pub use builtin::{Balancing, Builtin, Congestion, UnknownPolicy};
+pub use builtin::Builtin;
+pub use names::{Balancing, Congestion, UnknownPolicy};
 pub(crate) use window::queue_budget;
 
 use crate::Class;
 pub use crate::ids::PathId;
-pub use crate::lane::paths::Paths;
+pub use crate::paths::Paths;
 pub use crate::time::Instant;
 
 /// The decisions of one lane: four hooks, called for each chunk and acknowledgement, and not for each packet.
@@ -181,5 +183,22 @@ impl Feedback {
         self.recovered.clear();
         self.samples.clear();
         self.kept_up.clear();
+    }
+}
+
+/// The congestion control of a [`Builtin`]. Each method is the [`Policy`]'s of the same name, and `permit` its `chunk_size`.
+trait Controller: std::fmt::Debug + Send + Sync {
+    fn permit(&mut self, lane: &Lane) -> Permit;
+
+    fn on_ack(&mut self, _lane: &Lane, _feedback: &Feedback) {}
+
+    fn on_credit(&mut self, _granted: u64) {}
+
+    fn wants_ecn(&self) -> bool {
+        false
+    }
+
+    fn wants_credit(&self) -> bool {
+        false
     }
 }

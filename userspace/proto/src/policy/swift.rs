@@ -7,6 +7,7 @@
 
 use std::time::Duration;
 
+use super::Controller;
 use super::floor::Floor;
 use super::loss_guard::LossGuard;
 use super::overflow::Overflow;
@@ -65,53 +66,6 @@ impl Default for Swift {
 }
 
 impl Swift {
-    pub fn permit(&mut self, lane: &Lane) -> Permit {
-        let packet = lane.packet as f64;
-        // Collectives repeat, so a new burst will probably meet the same crowd, whatever the last one's tail allowed.
-        if let Some((_, suited)) = self.crowd.take_if(|_| lane.in_flight == 0) {
-            self.window = self.window.min(suited);
-        }
-        let mut window = self.window;
-        if self.floor.is_draining(lane) {
-            let unqueued = window * self.floor.rtt.div_duration_f64(self.median).min(1.0);
-            window = window.min((unqueued / 2.0).max(2.0 * packet));
-        }
-        if lane.in_flight as f64 >= window {
-            self.limited = true;
-            return Permit::Blocked;
-        }
-        let (rate, slack) = if window < packet {
-            self.limited = true;
-            (Some(window / lane.smoothed_rtt.as_secs_f64()), Duration::ZERO)
-        } else {
-            (self.guard.limit(lane), PACING_SLACK)
-        };
-        if let Some(release) = self.pacer.delay(lane, rate, slack) {
-            return Permit::At(release);
-        }
-        let burst = rate.map_or(u64::MAX, |rate| (rate * PACING_SLACK.as_secs_f64()) as u64);
-        Permit::Send(window::chunk(window, lane).min(burst))
-    }
-
-    pub fn on_ack(&mut self, lane: &Lane, feedback: &Feedback) {
-        self.overflow.on_ack(lane, feedback, self.window);
-        self.set_window(self.window, lane);
-        self.guard.on_ack(lane, feedback, &mut self.overflow);
-        for sample in feedback.samples.iter().filter(|sample| !sample.noisy) {
-            self.floor.observe(sample.rtt.saturating_sub(sample.queued_back));
-            if sample.data && sample.sent >= self.moved.max(self.floor.drained) && self.delays.len() < DELAYS_MAX {
-                self.delays.push(sample.rtt.saturating_sub(sample.queued_back));
-                self.queued_back += sample.queued_back;
-            }
-        }
-        // A round is one whole round trip of samples, so that the fastest path alone cannot end it.
-        if self.delays.is_empty() {
-            self.round_start = lane.now;
-        } else if lane.now - self.round_start >= lane.smoothed_rtt {
-            self.end_round(lane);
-        }
-    }
-
     fn set_window(&mut self, window: f64, lane: &Lane) {
         self.window = window.min(self.overflow.ceiling()).clamp(WINDOW_MIN * lane.packet as f64, window::MAX);
     }
@@ -147,5 +101,54 @@ impl Swift {
         self.delays.clear();
         self.round_start = lane.now;
         self.limited = false;
+    }
+}
+
+impl Controller for Swift {
+    fn permit(&mut self, lane: &Lane) -> Permit {
+        let packet = lane.packet as f64;
+        // Collectives repeat, so a new burst will probably meet the same crowd, whatever the last one's tail allowed.
+        if let Some((_, suited)) = self.crowd.take_if(|_| lane.in_flight == 0) {
+            self.window = self.window.min(suited);
+        }
+        let mut window = self.window;
+        if self.floor.is_draining(lane) {
+            let unqueued = window * self.floor.rtt.div_duration_f64(self.median).min(1.0);
+            window = window.min((unqueued / 2.0).max(2.0 * packet));
+        }
+        if lane.in_flight as f64 >= window {
+            self.limited = true;
+            return Permit::Blocked;
+        }
+        let (rate, slack) = if window < packet {
+            self.limited = true;
+            (Some(window / lane.smoothed_rtt.as_secs_f64()), Duration::ZERO)
+        } else {
+            (self.guard.limit(lane), PACING_SLACK)
+        };
+        if let Some(release) = self.pacer.delay(lane, rate, slack) {
+            return Permit::At(release);
+        }
+        let burst = rate.map_or(u64::MAX, |rate| (rate * PACING_SLACK.as_secs_f64()) as u64);
+        Permit::Send(window::chunk(window, lane).min(burst))
+    }
+
+    fn on_ack(&mut self, lane: &Lane, feedback: &Feedback) {
+        self.overflow.on_ack(lane, feedback, self.window);
+        self.set_window(self.window, lane);
+        self.guard.on_ack(lane, feedback, &mut self.overflow);
+        for sample in feedback.samples.iter().filter(|sample| !sample.noisy) {
+            self.floor.observe(sample.rtt.saturating_sub(sample.queued_back));
+            if sample.data && sample.sent >= self.moved.max(self.floor.drained) && self.delays.len() < DELAYS_MAX {
+                self.delays.push(sample.rtt.saturating_sub(sample.queued_back));
+                self.queued_back += sample.queued_back;
+            }
+        }
+        // A round is one whole round trip of samples, so that the fastest path alone cannot end it.
+        if self.delays.is_empty() {
+            self.round_start = lane.now;
+        } else if lane.now - self.round_start >= lane.smoothed_rtt {
+            self.end_round(lane);
+        }
     }
 }

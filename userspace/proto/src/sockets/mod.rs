@@ -13,9 +13,9 @@ use std::time::Duration;
 pub(crate) use self::choice::Choice;
 pub(crate) use self::receipts::Receipts;
 use self::socket::{Socket, State};
-use crate::connection::Piece;
 use crate::lane::Outcome;
 use crate::limits::{CHUNK_MAX, SOCKETS_MAX};
+use crate::piece::Piece;
 use crate::wire::ChunkHeader;
 use crate::{Instant, PathReport, SocketId};
 

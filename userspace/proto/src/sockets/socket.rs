@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Route;
-use crate::connection::Piece;
 use crate::lane::Outcome;
 use crate::limits::{CHUNK_MAX, CUT};
+use crate::piece::Piece;
 use crate::{Instant, PathReport, PathState};
 
 /// Two chunks, so that one's loss is shown by the next and not by TCP's timer.

@@ -14,7 +14,7 @@ use braid_counters::Stats;
 use rustc_hash::FxHashMap;
 
 use self::opening::Latest;
-use self::packets::Streak;
+use self::packets::Prediction;
 use self::sharing::Activity;
 pub use self::sharing::Traffic;
 use self::table::Table;
@@ -53,7 +53,7 @@ pub struct Transport<P> {
     /// The latest connection to end a turn with an acknowledgement withheld. Earlier ones are left to their timers.
     withholding: Option<ConnectionId>,
     /// The middle of a chunk, which its connection has yet to book.
-    streak: Streak,
+    train: Prediction,
     /// Set by `close`: the cause to give to peers that connect later.
     closed: Option<String>,
 }
@@ -79,7 +79,7 @@ impl<P: Policy> Transport<P> {
             timers: BTreeSet::new(),
             activity: Activity::default(),
             withholding: None,
-            streak: Streak::None,
+            train: Prediction::None,
             closed: None,
         }
     }
@@ -98,7 +98,7 @@ impl<P: Policy> Transport<P> {
     }
 
     pub fn report(&self, id: ConnectionId) -> PeerReport {
-        self.entries.get(id).map_or_else(|remains| remains.report.clone(), |entry| entry.connection.report())
+        self.entries.get(id).map_or_else(|tombstone| tombstone.report.clone(), |entry| entry.connection.report())
     }
 
     /// The connection whose packets bear `token`.
@@ -118,7 +118,7 @@ impl<P: Policy> Transport<P> {
 
     /// Acts on a connection, which may then have something to send. `None` if it has been buried.
     fn with<T>(&mut self, id: ConnectionId, act: impl FnOnce(&mut Connection<P>, &mut Context) -> T) -> Option<T> {
-        self.book_streak();
+        self.book_train();
         let entry = self.entries.get_mut(id)?;
         if !std::mem::replace(&mut entry.in_turn, true) {
             self.turns.push(id, entry.connection.class());
@@ -129,9 +129,9 @@ impl<P: Policy> Transport<P> {
     /// Posts an operation, which fails if the connection has been buried.
     fn post(&mut self, id: ConnectionId, op: OpId, act: impl FnOnce(&mut Connection<P>, &mut Context)) {
         if self.with(id, act).is_none()
-            && let Err(remains) = self.entries.get(id)
+            && let Err(tombstone) = self.entries.get(id)
         {
-            self.context.events.push_back(Event::Failed { op, connection: id, failure: remains.failure.clone() });
+            self.context.events.push_back(Event::Failed { op, connection: id, failure: tombstone.failure.clone() });
         }
     }
 
@@ -178,14 +178,14 @@ impl<P: Policy> Transport<P> {
     /// Whether polling would only set timers, or send a probe, and so can wait a moment.
     #[inline]
     pub fn is_quiet(&mut self, now: Instant) -> bool {
-        matches!(self.streak, Streak::None)
+        matches!(self.train, Prediction::None)
             && self.turns.only().and_then(|id| self.entries.get_mut(id)).is_some_and(|it| it.connection.is_quiet(now))
     }
 
     /// Whether the next packet continues a run on one path, which is kept in order only if one sender sends it all.
     pub fn is_mid_chunk(&self) -> bool {
         let is_mid_chunk = |id| self.entries.get(id).is_ok_and(|entry| !entry.connection.is_between_chunks());
-        matches!(self.streak, Streak::Sending(_)) || self.turns.current().is_some_and(is_mid_chunk)
+        matches!(self.train, Prediction::Sending(_)) || self.turns.current().is_some_and(is_mid_chunk)
     }
 
     #[inline]
@@ -242,8 +242,8 @@ impl<P: Policy> Transport<P> {
     }
 
     /// Says that the peer's process is only stopped, so its silence until `now` does not count towards the time-out.
-    pub fn excuse_silence(&mut self, now: Instant, id: ConnectionId) {
-        self.with(id, |connection, _| connection.excuse_silence(now));
+    pub fn restart_timeout(&mut self, now: Instant, id: ConnectionId) {
+        self.with(id, |connection, _| connection.restart_timeout(now));
     }
 
     /// Says whether the peer's process is stopped. It is then probed rarely, until it is heard.

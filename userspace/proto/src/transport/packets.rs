@@ -14,7 +14,7 @@ pub(super) const QUANTUM: i64 = 32 * 1024;
 const CROWD: usize = 64;
 const CROWDED_QUANTUM: i64 = 3 * QUANTUM;
 
-pub(super) enum Streak {
+pub(super) enum Prediction {
     None,
     Sending(Sending),
     Receiving(Receiving),
@@ -34,8 +34,8 @@ impl<P: Policy> Transport<P> {
     /// chunk, as most do, and there are then no events.
     #[inline]
     pub fn receive_expected(&mut self, now: Instant, head: &[u8], len: usize, arrival: Arrival) -> Option<Placement> {
-        let Streak::Receiving(streak) = &mut self.streak else { return None };
-        streak.take(now, head, len, arrival).inspect(|_| self.context.stats.packets_received += 1)
+        let Prediction::Receiving(train) = &mut self.train else { return None };
+        train.take(now, head, len, arrival).inspect(|_| self.context.stats.packets_received += 1)
     }
 
     fn dispatch(&mut self, now: Instant, head: &[u8], len: usize, arrival: Arrival) -> Result<(), Discard> {
@@ -44,8 +44,8 @@ impl<P: Policy> Transport<P> {
                 let id = *self.by_token.get(&header.token).ok_or(Discard::Stray)?;
                 let taken =
                     self.with(id, |connection, context| connection.on_packet(now, header, head, len, arrival, context));
-                if let Some(streak) = taken.ok_or(Discard::Stray)?? {
-                    self.streak = Streak::Receiving(streak);
+                if let Some(train) = taken.ok_or(Discard::Stray)?? {
+                    self.train = Prediction::Receiving(train);
                 }
                 Ok(())
             }
@@ -66,8 +66,8 @@ impl<P: Policy> Transport<P> {
     /// Writes the next packet's head into `buffer`, which must hold `max_datagram` bytes.
     #[inline]
     pub fn poll_transmit(&mut self, now: Instant, buffer: &mut [u8]) -> Option<Transmit> {
-        if let Streak::Sending(streak) = &mut self.streak
-            && let Some(transmit) = streak.next(now, buffer)
+        if let Prediction::Sending(train) = &mut self.train
+            && let Some(transmit) = train.next(now, buffer)
         {
             return Some(transmit);
         }
@@ -76,7 +76,7 @@ impl<P: Policy> Transport<P> {
 
     #[inline(never)]
     fn take_turns(&mut self, now: Instant, buffer: &mut [u8]) -> Option<Transmit> {
-        self.book_streak();
+        self.book_train();
         while let Some(id) = self.turns.current_or_next() {
             let entry = self.entries.get_mut(id).expect("a connection with a turn is not buried");
             let Some(transmit) = entry.connection.poll_transmit(now, buffer, &mut self.context) else {
@@ -85,8 +85,8 @@ impl<P: Policy> Transport<P> {
                 continue;
             };
             entry.deficit -= transmit.body_len() as i64;
-            if let Some(streak) = entry.connection.begin_sending(now, &transmit, buffer) {
-                self.streak = Streak::Sending(streak);
+            if let Some(train) = entry.connection.begin_sending(now, &transmit, buffer) {
+                self.train = Prediction::Sending(train);
             } else if entry.deficit <= 0 && entry.connection.is_between_chunks() {
                 entry.deficit = (entry.deficit + quantum(&self.context)).max(0);
                 self.turns.push(id, entry.connection.class());
@@ -109,22 +109,22 @@ impl<P: Policy> Transport<P> {
         self.arm(id);
     }
 
-    /// Brings the streak's connection up to date. Whatever acts on a connection does this first.
+    /// Brings the train's connection up to date. Whatever acts on a connection does this first.
     #[inline]
-    pub(super) fn book_streak(&mut self) {
-        match &self.streak {
-            Streak::None => return,
-            Streak::Sending(streak) => {
-                let entry = self.entries.get_mut(streak.connection()).expect("a connection with a turn is not buried");
-                entry.deficit -= streak.body_len() as i64;
-                entry.connection.book_sent(streak, &mut self.context);
+    pub(super) fn book_train(&mut self) {
+        match &self.train {
+            Prediction::None => return,
+            Prediction::Sending(train) => {
+                let entry = self.entries.get_mut(train.connection()).expect("a connection with a turn is not buried");
+                entry.deficit -= train.body_len() as i64;
+                entry.connection.book_sent(train, &mut self.context);
             }
-            Streak::Receiving(streak) => {
-                let entry = self.entries.get_mut(streak.connection).expect("a connection with a turn is not buried");
-                entry.connection.book_received(streak, &mut self.context);
+            Prediction::Receiving(train) => {
+                let entry = self.entries.get_mut(train.connection).expect("a connection with a turn is not buried");
+                entry.connection.book_received(train, &mut self.context);
             }
         }
-        self.streak = Streak::None;
+        self.train = Prediction::None;
     }
 }
 

@@ -14,14 +14,14 @@ pub(super) struct Entry<P> {
     pub armed: Option<Instant>,
 }
 
-pub(super) struct Remains {
+pub(super) struct Tombstone {
     pub failure: Failure,
     /// With no paths.
     pub report: PeerReport,
 }
 
 pub(super) struct Table<P> {
-    slots: Vec<Result<Box<Entry<P>>, Box<Remains>>>,
+    slots: Vec<Result<Box<Entry<P>>, Box<Tombstone>>>,
     /// Those that are not buried.
     living: Vec<ConnectionId>,
 }
@@ -51,8 +51,8 @@ impl<P: Policy> Table<P> {
         self.slots.push(Ok(Box::new(entry)));
     }
 
-    pub fn get(&self, id: ConnectionId) -> Result<&Entry<P>, &Remains> {
-        self.slots[id.index()].as_deref().map_err(|remains| &**remains)
+    pub fn get(&self, id: ConnectionId) -> Result<&Entry<P>, &Tombstone> {
+        self.slots[id.index()].as_deref().map_err(|tombstone| &**tombstone)
     }
 
     #[inline]
@@ -78,11 +78,11 @@ impl<P: Policy> Table<P> {
             else {
                 return true;
             };
-            let remains = Remains {
+            let tombstone = Tombstone {
                 failure: failure.clone(),
                 report: PeerReport { paths: Vec::new(), sockets: Vec::new(), ..connection.report() },
             };
-            buried.extend(std::mem::replace(slot, Err(Box::new(remains))).map(|entry| (id, entry)));
+            buried.extend(std::mem::replace(slot, Err(Box::new(tombstone))).map(|entry| (id, entry)));
             false
         });
         buried

@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::frame::ACK;
 use super::{Reader, Writer};
 use crate::ids::PacketNumber;
 
@@ -115,3 +114,5 @@ impl<'a> Ack<'a> {
         })
     }
 }
+
+pub(crate) const ACK: u8 = 2;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{Data, Frames, HEADER, Header, Kind, Reader, Writer};
 use crate::SocketId;
 use crate::ids::{PacketNumber, Token};
-use crate::limits::SOCKETS_MAX;
+use crate::wire::receipt::Receipt;
 
 /// Set in a chunk's lane.
 pub(crate) const CHUNK_LANE: u8 = 1;
@@ -15,24 +15,6 @@ pub const CHUNK_BIT: u64 = 1 << 62;
 
 /// What lies between the header and the data frame.
 const FIELDS: usize = 14;
-
-/// Every chunk of one socket has arrived, up to this one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Receipt {
-    pub socket: SocketId,
-    pub number: u64,
-}
-
-impl Receipt {
-    pub(super) fn write(self, out: &mut Writer) {
-        out.u8(self.socket.0);
-        out.u48(self.number);
-    }
-
-    pub(super) fn parse(input: &mut Reader) -> Option<Self> {
-        Some(Self { socket: SocketId(input.u8().filter(|&id| usize::from(id) < SOCKETS_MAX)?), number: input.u48()? })
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ChunkHeader {

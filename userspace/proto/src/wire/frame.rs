@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use super::{Ack, HEADER, Reader, Receipt, Writer};
+use crate::Division;
 use crate::ids::{MessageId, Sequence, Stream};
 use crate::limits::{CAUSE_MAX, CUT, EAGER_MAX, MESSAGE_MAX};
-use crate::{Division, Target};
+use crate::wire::ack::ACK;
 
 const PADDING: u8 = 0;
 const DATA: u8 = 1;
-pub(super) const ACK: u8 = 2;
 const POSTED: u8 = 3;
 const ANNOUNCE: u8 = 4;
 const CANCEL: u8 = 5;
@@ -285,4 +285,14 @@ impl<'a> Iterator for Frames<'a> {
             kind => Some(self.parse_sized(kind)),
         }
     }
+}
+
+/// Where a carrier may write a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub address: u64,
+    pub capacity: u64,
+    pub key: u32,
+    /// Only this generation of the carrier may, so that dropping it withdraws every target.
+    pub generation: u16,
 }

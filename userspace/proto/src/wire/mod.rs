@@ -5,23 +5,24 @@ mod chunk;
 mod cursor;
 mod frame;
 mod hello;
+mod receipt;
 mod template;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use crate::wire::receipt::Receipt;
 pub(crate) use ack::{Ack, AckFields, AckSample, RANGES_MAX, SAMPLES_MAX, WINDOW};
 pub use chunk::CHUNK_BIT;
-pub(crate) use chunk::{CHUNK_LANE, ChunkHeader, Receipt};
+pub(crate) use chunk::{CHUNK_LANE, ChunkHeader};
 pub(crate) use cursor::{Reader, Writer};
+pub use frame::Target;
 pub(crate) use frame::{CONTROL_MAX, Control, DATA_HEADER, Data, Demand, Frame, Frames, write_padding};
 pub(crate) use frame::{printable, shorten, write_close, write_grant};
 pub(crate) use hello::Hello;
 pub(crate) use template::Template;
 
 use crate::ids::{PacketNumber, Token};
-
-/// The protocol version that this build speaks.
-pub const VERSION: u8 = 3;
+pub use crate::limits::VERSION;
 
 /// Bytes of CRC32C at the end of each packet.
 pub const TRAILER: usize = 4;

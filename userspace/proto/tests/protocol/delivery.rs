@@ -98,15 +98,15 @@ fn delivery_is_exact_under_each_fault_with_every_policy() {
 }
 
 #[test]
-fn streaks_change_no_packet_and_no_count() {
+fn trains_change_no_packet_and_no_count() {
     let rare = Faults { loss: 0.01, duplication: 0.01, corruption: 0.005, reordering: 0.02 };
     let mut seed = 0;
     for &cc in Congestion::ALL {
         for faults in [Faults::default(), rare, rare, rare, Faults::ALL] {
             seed += 1;
-            let [with, without] = [false, true].map(|breaks_streaks| {
+            let [with, without] = [false, true].map(|breaks_trains| {
                 let mut net = Net::build(3, seed, cc, Balancing::default(), |_, _| {});
-                (net.faults, net.reads_every, net.breaks_streaks) = (faults, Some(net.latency), breaks_streaks);
+                (net.faults, net.reads_every, net.breaks_trains) = (faults, Some(net.latency), breaks_trains);
                 // Hosts that are short of CPU send long chunks.
                 net.hosts.iter_mut().for_each(|host| host.transport.on_batch_sent(1 << 20, MS));
                 exchange_at_random(&mut net, 60);

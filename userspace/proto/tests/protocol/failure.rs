@@ -140,7 +140,7 @@ fn silence_that_is_excused_does_not_count() {
         net.hosts[B].stopped = true;
         for _ in 0..10 {
             net.run_for(TIMEOUT / 2);
-            net.hosts[A].transport.excuse_silence(net.now, ConnectionId(0));
+            net.hosts[A].transport.restart_timeout(net.now, ConnectionId(0));
         }
         net.hosts[B].stopped = false;
         net.hosts[B].transport.on_polling_gap(net.now, 5 * TIMEOUT);

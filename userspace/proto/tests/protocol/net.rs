@@ -90,7 +90,7 @@ pub struct Net {
     /// Hosts read at multiples of this, and then all that has come.
     pub reads_every: Option<Duration>,
     /// The driver acts on a connection after each of its packets, so that every packet goes the ordinary way.
-    pub breaks_streaks: bool,
+    pub breaks_trains: bool,
     /// Every packet sent, dropped or not, since a test last cleared this.
     pub log: Vec<Packet>,
     pub rng: fastrand::Rng,
@@ -141,7 +141,7 @@ impl Net {
             hosts_pause: false,
             carries_payloads: true,
             reads_every: None,
-            breaks_streaks: false,
+            breaks_trains: false,
             log: Vec::new(),
             rng,
             path_busy_until: BTreeMap::new(),
@@ -313,7 +313,7 @@ impl Net {
         }
         let outcome = host.transport.receive(self.now, head, packet.len - TRAILER, arrival);
         host.handle_events(self.now, head);
-        if let (true, Some(Outline::Frames { token, .. })) = (self.breaks_streaks, wire::outline(head)) {
+        if let (true, Some(Outline::Frames { token, .. })) = (self.breaks_trains, wire::outline(head)) {
             host.transport.connection_of(token).into_iter().for_each(|id| host.transport.await_carrier(id, false));
         }
         Some(outcome)
@@ -349,7 +349,7 @@ impl Net {
         {
             let host = &mut self.hosts[from];
             host.handle_events(self.now, &[]);
-            if self.breaks_streaks {
+            if self.breaks_trains {
                 host.transport.await_carrier(transmit.connection, false);
             }
             let mut bytes = self.buffer[..transmit.head].to_vec();

@@ -9,7 +9,7 @@ mod tests;
 use crate::demand::Demand;
 use crate::fluid::{GROUP_MAX, Simulator};
 use crate::model::{self, Choice, Fabric, Job, PlanError};
-use crate::predict::Outcome;
+use crate::outcome::Outcome;
 use crate::sharing::{self, Rivals, SharedLink};
 
 /// Fewer paths must gain this share of the narrowed jobs' GPUs in simulation. Less is within the effect of the phases,

@@ -16,21 +16,11 @@ use self::csv_file::Table;
 use self::record::Source;
 use self::toml_file::Document;
 pub use self::values::seconds as parse_seconds;
+use crate::error::InputError;
 use crate::trace::Trace;
 
 /// A year of a large cluster's workers; anything larger is some other file.
 const FILE_MAX: u64 = 64 << 20;
-
-/// Why a trace cannot be read. Its text gives the file, the line, the value and the fix.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("{0}")]
-pub struct InputError(String);
-
-impl InputError {
-    pub(crate) fn new(message: impl Into<String>) -> Self {
-        Self(message.into().replace(char::is_control, " "))
-    }
-}
 
 impl Trace {
     /// Reads the files of one trace. A directory stands for the `topo.csv`, `job.csv` and `worker.csv` in it.

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::fmt::Write;
 
 use super::{GBIT, Host, Model, Network, Topology, Trace, TraceJob, Worker};
-use crate::input::InputError;
+use crate::error::InputError;
 
 const HOSTS_PER_LEAF: usize = 8;
 

@@ -77,7 +77,7 @@ pub(crate) enum ForHost {
     Timer(HostId),
 }
 
-enum Happening {
+enum NetworkEvent {
     Host(ForHost),
     Crossed(PortId, Box<Packet>),
     PortFree(PortId),
@@ -92,7 +92,7 @@ pub(crate) struct Network {
     faults: Vec<Fault>,
     /// The faults in force, each with its start.
     active: Vec<(usize, Time)>,
-    calendar: Calendar<Happening>,
+    calendar: Calendar<NetworkEvent>,
     under_way: usize,
     hash_seed: u64,
     rng: fastrand::Rng,
@@ -131,9 +131,9 @@ impl Network {
         let now = self.now();
         for (index, fault) in self.faults.iter().enumerate() {
             if let Some(from) = fault.from {
-                self.calendar.schedule(now + from, Happening::FaultBegins(index));
+                self.calendar.schedule(now + from, NetworkEvent::FaultBegins(index));
             }
-            self.calendar.schedule(now + fault.until, Happening::FaultEnds(index));
+            self.calendar.schedule(now + fault.until, NetworkEvent::FaultEnds(index));
         }
     }
 
@@ -156,7 +156,7 @@ impl Network {
     }
 
     pub fn remind(&mut self, at: Time, what: ForHost) {
-        self.calendar.schedule(at, Happening::Host(what));
+        self.calendar.schedule(at, NetworkEvent::Host(what));
     }
 
     /// Takes a packet from its host, and returns when that host's NIC is free again.
@@ -172,27 +172,27 @@ impl Network {
     pub fn advance(&mut self, until: Time) -> Option<ForHost> {
         loop {
             match self.calendar.advance(until)? {
-                Happening::Host(what) => return Some(what),
-                Happening::Crossed(port, packet) => match self.ports[port].to {
+                NetworkEvent::Host(what) => return Some(what),
+                NetworkEvent::Crossed(port, packet) => match self.ports[port].to {
                     Node::Host(_) => {
                         self.under_way -= 1;
                         return Some(ForHost::Packet(packet));
                     }
                     switch => self.offer(self.topology.route(switch, packet.to, self.hash(switch, &packet)), packet),
                 },
-                Happening::PortFree(id) => {
+                NetworkEvent::PortFree(id) => {
                     if let Some(packet) = self.ports[id].pop() {
                         self.transmit(id, packet);
                     }
                     if self.ports[id].backlog > 0 {
-                        self.calendar.schedule(self.ports[id].free_at, Happening::PortFree(id));
+                        self.calendar.schedule(self.ports[id].free_at, NetworkEvent::PortFree(id));
                     }
                 }
-                Happening::FaultBegins(index) => {
+                NetworkEvent::FaultBegins(index) => {
                     self.active.push((index, self.now()));
                     self.apply_faults();
                 }
-                Happening::FaultEnds(index) => {
+                NetworkEvent::FaultEnds(index) => {
                     self.active.retain(|&(other, _)| other != index);
                     self.apply_faults();
                 }
@@ -231,7 +231,7 @@ impl Network {
             self.counters.marks += 1;
         }
         if port.backlog == 0 {
-            self.calendar.schedule(port.free_at, Happening::PortFree(id));
+            self.calendar.schedule(port.free_at, NetworkEvent::PortFree(id));
         }
         port.push(packet);
         self.counters.deepest_queue = self.counters.deepest_queue.max(port.backlog);
@@ -247,14 +247,14 @@ impl Network {
         }
         if self.happens(condition.duplication) {
             self.under_way += 1;
-            self.calendar.schedule(arrival, Happening::Crossed(id, packet.clone()));
+            self.calendar.schedule(arrival, NetworkEvent::Crossed(id, packet.clone()));
         }
         if let Some((share, hold)) = condition.reordering
             && self.happens(share)
         {
             arrival = arrival + Time(self.rng.u64(..=hold.0));
         }
-        self.calendar.schedule(arrival, Happening::Crossed(id, packet));
+        self.calendar.schedule(arrival, NetworkEvent::Crossed(id, packet));
     }
 
     fn happens(&mut self, probability: f64) -> bool {

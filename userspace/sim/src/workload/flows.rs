@@ -14,7 +14,7 @@ pub(crate) struct Flow<'a> {
 }
 
 /// The flows of each workload.
-pub(super) fn expand(scenario: &Scenario) -> Vec<Vec<Flow<'_>>> {
+pub(crate) fn expand(scenario: &Scenario) -> Vec<Vec<Flow<'_>>> {
     let mut rng = fastrand::Rng::with_seed(!scenario.seed);
     scenario.workloads.iter().map(|workload| flows_of(workload, &mut rng)).collect()
 }

@@ -222,7 +222,7 @@ impl<P: Policy> Runner<'_, P> {
 }
 
 /// `flows` has each workload's flows together.
-pub(super) fn run<P: Policy>(
+pub(crate) fn run<P: Policy>(
     scenario: &Scenario,
     network: &NetworkSpec,
     flows: &[Flow],

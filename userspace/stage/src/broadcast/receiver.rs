@@ -15,8 +15,8 @@ use super::offer::Item;
 use super::relay::{Disk, Plan, Relay};
 use super::writer::{Whole, Writer};
 use super::{Progress, Receipt};
-use crate::bell::Bell;
 use crate::error::Result;
+use crate::waker::Waker;
 
 /// Flushes that wait together share a commit of the journal, which is what limits small files.
 const COMMITTERS: usize = 16;
@@ -33,19 +33,19 @@ pub(super) fn receive(
     let ((to_check, offers), (plans, checked)) = (channel(), channel());
     let ((to_write, batches), (onward, written)) = (channel(), channel());
     let (whole, to_commit) = sync_channel(UNCOMMITTED);
-    let (to_commit, bell) = (Mutex::new(to_commit), &Bell::new(failure.endpoint()));
+    let (to_commit, waker) = (Mutex::new(to_commit), &Waker::new(failure.endpoint()));
     let writing = thread::scope(|scope| {
-        scope.spawn(move || failure.guard(|| check(&offers, destination, &plans, bell)));
+        scope.spawn(move || failure.guard(|| check(&offers, destination, &plans, waker)));
         let writing = scope.spawn(move || {
             let mut writer = Writer::new(destination, whole);
-            failure.guard(|| write(&batches, &mut writer, &onward, bell, progress));
+            failure.guard(|| write(&batches, &mut writer, &onward, waker, progress));
             writer.finish()
         });
         for _ in 0..COMMITTERS {
             scope.spawn(|| commit(&to_commit, destination, failure));
         }
         let mut relay = Relay::new(previous, next, Disk { to_check, checked, to_write, written });
-        failure.guard(|| relay.run(bell, failure));
+        failure.guard(|| relay.run(waker, failure));
         drop(relay);
         writing.join()
     });
@@ -55,7 +55,7 @@ pub(super) fn receive(
     Ok(receipt)
 }
 
-fn check(offers: &Receiver<Vec<Item>>, destination: &Destination, plans: &Sender<Plan>, bell: &Bell) -> Result<()> {
+fn check(offers: &Receiver<Vec<Item>>, destination: &Destination, plans: &Sender<Plan>, waker: &Waker) -> Result<()> {
     let mut inventory = Inventory::new(destination);
     for items in offers {
         let steps = inventory.check(items)?;
@@ -65,7 +65,7 @@ fn check(offers: &Receiver<Vec<Item>>, destination: &Destination, plans: &Sender
         };
         let (lens, wanted): (Vec<_>, _) = steps.iter().filter_map(piece).unzip();
         plans.send(Plan { wanted_further: vec![false; lens.len()], steps, lens, wanted }).or(Err(stopped()))?;
-        bell.ring();
+        waker.ring();
     }
     Ok(())
 }
@@ -74,14 +74,14 @@ fn write(
     batches: &Receiver<(Region, Plan)>,
     writer: &mut Writer,
     onward: &Sender<Region>,
-    bell: &Bell,
+    waker: &Waker,
     progress: &Progress,
 ) -> Result<()> {
     for (data, Plan { steps, lens, wanted, wanted_further }) in batches {
         writer.write(steps, &hop::split(&data, &lens, &wanted))?;
         progress.advance(lens.iter().sum::<usize>() as u64);
         onward.send(hop::narrow(data, &lens, &wanted, &wanted_further)).or(Err(stopped()))?;
-        bell.ring();
+        waker.ring();
     }
     Ok(())
 }

@@ -11,8 +11,8 @@ use super::hop::{self, DEPTH, Downstream, Upstream, Wants};
 use super::inventory::Step;
 use super::offer::{Decoder, Item};
 use super::sender::WINDOW_MAX;
-use crate::bell::Bell;
 use crate::error::Result;
+use crate::waker::Waker;
 
 /// Batches in memory: those that are being received, those that are being sent, and as many that wait for the disk.
 const BUFFERS: usize = 3 * DEPTH;
@@ -57,7 +57,7 @@ impl<'a> Relay<'a> {
         Self { previous, next, disk, decoder, offer: None, asking, asked, receiving, sending, open: 0, buffered: 0 }
     }
 
-    pub fn run(&mut self, bell: &Bell, failure: &Failure) -> Result<()> {
+    pub fn run(&mut self, waker: &Waker, failure: &Failure) -> Result<()> {
         loop {
             failure.check()?;
             // From the end of the pipeline backwards, so that the room which one step makes is used by the next.
@@ -71,7 +71,7 @@ impl<'a> Relay<'a> {
             let [asking, receiving] =
                 [&self.asking, &self.receiving].map(|queue| queue.front().map(|(first, _)| first));
             let awaited = [self.offer.as_ref(), asking, receiving, self.sending.front()];
-            bell.wait(|| awaited.into_iter().flatten().any(Transfer::is_done) || failure.has_happened(), None);
+            waker.wait(|| awaited.into_iter().flatten().any(Transfer::is_done) || failure.has_happened(), None);
         }
     }
 

@@ -1,11 +1,8 @@
 //! Getting a file or a range from the cache, or else from the server into the cache.
 
 use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
-use std::fs::File;
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
+
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, TryLockError};
 
@@ -17,47 +14,14 @@ use super::ledger::BLOCKS_MAX;
 use super::link::Link;
 use super::message::BLOCK;
 use super::waiter::Waiter;
+use crate::dataset::known::Known;
 use crate::digest::{label, short_digest};
-use crate::error::{Error, OnFile, Result, shown};
+use crate::error::{Error, Result, shown};
 use crate::name::Name;
 use crate::source::Version;
 
-/// Bytes of a file's own name that its copy keeps, since many readers go by the extension.
-const ENDING_MAX: usize = 128;
 /// A server that restarts, or opens a new endpoint, costs one.
 const RECONNECTIONS: usize = 2;
-
-/// One version of a file.
-pub(super) struct Known {
-    pub name: Name,
-    pub version: Version,
-    pub size: u64,
-    /// Stands for the server and the name.
-    key: u128,
-    /// What the names of its entries begin with.
-    stem: String,
-}
-
-impl Known {
-    pub fn block_len(&self, block: u64) -> u64 {
-        BLOCK.min(self.size - block * BLOCK)
-    }
-
-    fn whole_entry(&self) -> OsString {
-        let last = self.name.last().as_bytes();
-        let cut = last.len().saturating_sub(ENDING_MAX);
-        let cut = str::from_utf8(last).map_or(cut, |text| text.ceil_char_boundary(cut));
-        OsStr::from_bytes(&[self.stem.as_bytes(), b"-", &last[cut..]].concat()).into()
-    }
-
-    fn block_entry(&self, block: u64) -> OsString {
-        format!("{}.{block}", self.stem).into()
-    }
-
-    fn read(&self, entry: &File, buffer: &mut [u8], offset: u64) -> Result<()> {
-        entry.read_exact_at(buffer, offset).on("read the cached copy of", &self.name)
-    }
-}
 
 pub(super) struct Client {
     server: String,

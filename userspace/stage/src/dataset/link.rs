@@ -10,9 +10,9 @@ use braid::{Channel, Config, Endpoint, Region, Transfer};
 use braid_config::{ConfigExt, Keyring};
 use braid_control::{Connection, Error as ControlError};
 
-use super::client::Known;
 use super::message::{self, BLOCK, CAUSE_MAX, CHANNEL, LIST_MAX, PROTOCOL, REQUEST_TAG, Request};
 use super::waiter::Waiter;
+use crate::dataset::known::Known;
 use crate::error::{Error, Result};
 use crate::name::Name;
 use crate::source::Version;

@@ -5,6 +5,7 @@
 mod cache;
 mod client;
 mod eviction;
+mod known;
 mod ledger;
 mod link;
 
@@ -28,11 +29,12 @@ use braid_config::ConfigExt;
 
 use self::cache::Cache;
 pub use self::cache::LocalFile;
-use self::client::{Client, Known};
+use self::client::Client;
 use self::eviction::Purpose;
 use self::prefetch::Prefetcher;
 pub use self::server::{Server, ServerStats};
 use self::waiter::Waiter;
+use crate::dataset::known::Known;
 use crate::error::{Error, Result};
 use crate::name::Name;
 

@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::SystemTime;
 
-use super::client::{Client, Known};
+use super::client::Client;
 use super::eviction::Purpose;
 use super::waiter::Waiter;
+use crate::dataset::known::Known;
 use crate::error::{Error, Result};
 use crate::name::Name;
 
@@ -17,12 +18,12 @@ use crate::name::Name;
 const THREADS: usize = 4;
 
 /// A file, or a range of it.
-pub(super) type Wish = (Name, Option<Range<u64>>);
+pub(super) type Request = (Name, Option<Range<u64>>);
 
 /// A wish's name, start and end, so that those which differ only in their end are neighbours.
 type Key = (Name, u64, u64);
 
-fn key((name, range): &Wish) -> Key {
+fn key((name, range): &Request) -> Key {
     let Range { start, end } = range.clone().unwrap_or(0..u64::MAX);
     (name.clone(), start, end)
 }
@@ -36,7 +37,7 @@ pub(super) struct Prefetcher {
 
 #[derive(Default)]
 struct Queue {
-    wishes: VecDeque<Wish>,
+    wishes: VecDeque<Request>,
     /// When each was made, until it is fetched or the reader has got there first.
     open: BTreeMap<Key, SystemTime>,
     /// They end when no wish is left.
@@ -44,7 +45,7 @@ struct Queue {
 }
 
 impl Prefetcher {
-    pub fn add(self: &Arc<Self>, client: &Arc<Client>, wishes: Vec<Wish>) -> Result<()> {
+    pub fn add(self: &Arc<Self>, client: &Arc<Client>, wishes: Vec<Request>) -> Result<()> {
         let mut queue = self.queue();
         let now = SystemTime::now();
         queue.open.extend(wishes.iter().map(|wish| (key(wish), now)));
@@ -81,7 +82,7 @@ impl Prefetcher {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn next(&self) -> Option<Wish> {
+    fn next(&self) -> Option<Request> {
         let mut queue = self.queue();
         queue.threads -= usize::from(queue.wishes.is_empty());
         queue.wishes.pop_front()
@@ -111,7 +112,7 @@ impl Prefetcher {
     }
 }
 
-fn fetch(client: &Client, (name, range): &Wish, purpose: Purpose, waiter: &Waiter) -> Result<()> {
+fn fetch(client: &Client, (name, range): &Request, purpose: Purpose, waiter: &Waiter) -> Result<()> {
     let file = client.look_up(name, purpose, waiter)?;
     match range {
         Some(range) => client.range(&file, range.start.min(file.size)..range.end.min(file.size), None, purpose, waiter),

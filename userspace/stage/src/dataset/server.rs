@@ -17,8 +17,8 @@ use super::message::PROTOCOL;
 use super::message::{self, CHANNEL, REQUEST_MAX, REQUEST_TAG, Request};
 use super::served::Served;
 
-use crate::bell::Bell;
 use crate::error::{Error, Result};
+use crate::waker::Waker;
 use crate::wire::Reader;
 
 /// How often new clients are looked for.
@@ -67,10 +67,11 @@ impl Server {
             |cause| Error::Refused(format!("cannot listen on {listen:?}: {cause}; give a free HOST:PORT of this host"));
         let addresses: Vec<_> = listen.to_socket_addrs().map_err(cannot_listen)?.collect();
         let keyring = Keyring::of(config).map_err(braid::Error::from)?;
-        let bind =
-            |bound: io::Result<_>, &at| bound.or_else(|_| braid_control::Server::bind(at, &PROTOCOL, keyring.keys()));
-        let mut listener =
-            addresses.iter().fold(Err(io::ErrorKind::AddrNotAvailable.into()), bind).map_err(cannot_listen)?;
+        let bound = addresses.iter().map(|&address| braid_control::Server::bind(address, &PROTOCOL, keyring.keys()));
+        let mut listener = bound
+            .reduce(|first, next| first.or(next))
+            .unwrap_or(Err(io::ErrorKind::AddrNotAvailable.into()))
+            .map_err(cannot_listen)?;
         let address = listener.address().map_err(cannot_listen)?;
         let mut config = config.for_files();
         config.route_to = config.route_to.or(Some(address.ip()).filter(|ip| !ip.is_unspecified()));
@@ -139,7 +140,7 @@ impl Client {
 }
 
 /// A client's number, the tag of its reply, and the request or the reply.
-type Errand<T> = (u64, u32, T);
+type Tagged<T> = (u64, u32, T);
 
 fn next_request(channel: &Channel) -> Result<Transfer> {
     Ok(channel.recv(REQUEST_TAG, Region::zeroed(REQUEST_MAX)?))
@@ -169,36 +170,36 @@ fn run(
     clients: u64,
 ) -> Result<()> {
     let ((to_read, requests), (read, replies)) = (channel(), channel());
-    let (requests, bell) = (Mutex::new(requests), Bell::new(endpoint));
+    let (requests, waker) = (Mutex::new(requests), Waker::new(endpoint));
     thread::scope(|scope| {
-        let mut desk = Desk { clients: HashMap::new(), accepted: 0, to_read, shared };
+        let mut dispatcher = Dispatcher { clients: HashMap::new(), accepted: 0, to_read, shared };
         for _ in 0..READERS {
-            scope.spawn(|| answer(&requests, served, &read, &bell));
+            scope.spawn(|| answer(&requests, served, &read, &waker));
         }
         let mut tick = Instant::now();
-        while !shared.is_stopping.load(Relaxed) && desk.accepted < clients {
+        while !shared.is_stopping.load(Relaxed) && dispatcher.accepted < clients {
             if Instant::now() >= tick {
                 tell_address(listener, endpoint);
-                desk.admit(endpoint)?;
+                dispatcher.admit(endpoint)?;
                 tick = Instant::now() + TICK;
             }
-            replies.try_iter().for_each(|reply| desk.send(reply));
-            let has_room = desk.take_requests()?;
+            replies.try_iter().for_each(|reply| dispatcher.send(reply));
+            let has_room = dispatcher.take_requests()?;
             let has_news = |it: &Client| (has_room && it.has_request()) || it.sending.iter().any(Transfer::is_done);
-            bell.wait(|| desk.clients.values().any(has_news), Some(tick));
+            waker.wait(|| dispatcher.clients.values().any(has_news), Some(tick));
         }
         Ok(())
     })
 }
 
-struct Desk<'a> {
+struct Dispatcher<'a> {
     clients: HashMap<u64, Client>,
     accepted: u64,
-    to_read: Sender<Errand<Result<Request>>>,
+    to_read: Sender<Tagged<Result<Request>>>,
     shared: &'a Shared,
 }
 
-impl Desk<'_> {
+impl Dispatcher<'_> {
     fn admit(&mut self, endpoint: &Endpoint) -> Result<()> {
         loop {
             let channel = match endpoint.accept(Duration::ZERO) {
@@ -212,7 +213,7 @@ impl Desk<'_> {
         }
     }
 
-    fn send(&mut self, (id, tag, messages): Errand<Vec<Region>>) {
+    fn send(&mut self, (id, tag, messages): Tagged<Vec<Region>>) {
         let Some(client) = self.clients.get_mut(&id) else { return };
         client.reading -= 1;
         if messages.is_empty() {
@@ -245,7 +246,7 @@ impl Desk<'_> {
                 continue;
             };
             self.shared.requests.fetch_add(1, Relaxed);
-            self.to_read.send((id, tag, Request::decode(&mut reader))).expect("the queue outlives the desk");
+            self.to_read.send((id, tag, Request::decode(&mut reader))).expect("the queue outlives the dispatcher");
             (client.request, client.reading) = (next_request(&client.channel)?, client.reading + 1);
             self.clients.insert(id, client);
         }
@@ -254,15 +255,15 @@ impl Desk<'_> {
 }
 
 fn answer(
-    requests: &Mutex<Receiver<Errand<Result<Request>>>>,
+    requests: &Mutex<Receiver<Tagged<Result<Request>>>>,
     served: &Served,
-    replies: &Sender<Errand<Vec<Region>>>,
-    bell: &Bell,
+    replies: &Sender<Tagged<Vec<Region>>>,
+    waker: &Waker,
 ) {
     let next = || requests.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
     while let Some((id, tag, request)) = next() {
         let reply = request.and_then(|request| served.answer(&request));
         let _ = replies.send((id, tag, reply.unwrap_or_else(|error| message::refusal(&error).into_iter().collect())));
-        bell.ring();
+        waker.ring();
     }
 }

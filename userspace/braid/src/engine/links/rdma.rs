@@ -23,7 +23,7 @@ use crate::{Config, LinkKind, PeerStats, Region, Result, Stats};
 const STAGING_MAX: usize = 64 << 20;
 
 #[derive(Default)]
-struct Standing {
+struct PeerLink {
     /// It is being set up for the first time.
     is_first_try: bool,
     mode: Option<RdmaMode>,
@@ -39,7 +39,7 @@ pub(super) struct Offload {
     refusal: String,
     is_required: bool,
     encrypts: bool,
-    standings: HashMap<ConnectionId, Standing>,
+    peer_links: HashMap<ConnectionId, PeerLink>,
     idle_staging: Vec<Region>,
     staging_bytes: usize,
     has_warned: bool,
@@ -84,7 +84,7 @@ impl Offload {
 
     /// The mode in which the connection's packets go by RDMA, if they do.
     fn mode(&self, id: ConnectionId) -> Option<RdmaMode> {
-        self.standings.get(&id)?.mode
+        self.peer_links.get(&id)?.mode
     }
 
     fn on_link_event(&mut self, state: &mut State, event: &LinkEvent) {
@@ -94,16 +94,16 @@ impl Offload {
                 // A queue pair takes its mark when it is connected, so a new one reaches only later peers.
                 rdma.dscp = state.dscp_of(state.transport.class());
                 rdma.add_peer(id.index(), now);
-                self.standings.insert(id, Standing { is_first_try: true, ..Standing::default() });
+                self.peer_links.insert(id, PeerLink { is_first_try: true, ..PeerLink::default() });
                 state.transport.await_carrier(id, self.is_required);
             }
             (&LinkEvent::Ended(id), Some(rdma)) => {
                 rdma.remove_peer(id.index());
-                self.standings.remove(&id);
+                self.peer_links.remove(&id);
             }
             (&LinkEvent::DropCarrier(id, why), Some(rdma)) => {
                 rdma.restart(id.index(), why, now);
-                self.standings.entry(id).and_modify(|standing| standing.is_first_try = false);
+                self.peer_links.entry(id).and_modify(|peer_link| peer_link.is_first_try = false);
             }
             (LinkEvent::Told(id, note), rdma) => {
                 let is_taken = rdma.as_mut().is_some_and(|rdma| rdma.on_note(id.index(), note, now));
@@ -123,33 +123,33 @@ impl Offload {
         let now = *now;
         let Some((peer, notice)) = self.rdma.as_mut().and_then(|rdma| rdma.next_notice()) else { return false };
         let id = ConnectionId(peer as u32);
-        let Some(standing) = self.standings.get_mut(&id) else { return true };
+        let Some(peer_link) = self.peer_links.get_mut(&id) else { return true };
         let name = || format!("{} ({})", peers.name_of(id), peers.address(id).socket_addr());
         match notice {
             Notice::Say(note) => transport.tell(id, note),
             Notice::Void(generation) => transport.void_writes_before(id, generation),
             Notice::Down => {
-                standing.mode = None;
+                peer_link.mode = None;
                 transport.set_carrier(now, id, None);
             }
             Notice::Up { generation, mode, paths, datagram } => {
-                if standing.trouble.is_empty() {
+                if peer_link.trouble.is_empty() {
                     tracing::debug!("{} is reached by RDMA, in mode {mode} on {paths} paths", name());
                 } else {
                     tracing::info!("{} is reached by RDMA again, in mode {mode} on {paths} paths", name());
                 }
-                *standing = Standing { mode: Some(mode), ..Standing::default() };
+                *peer_link = PeerLink { mode: Some(mode), ..PeerLink::default() };
                 let datagram = datagram - if self.encrypts { Seal::GROWTH } else { 0 };
                 let (places, reliable) = (mode.places(), mode == RdmaMode::Rc);
                 transport.set_carrier(now, id, Some(Carrier { generation, paths, datagram, places, reliable }));
                 transport.await_carrier(id, false);
             }
-            Notice::Failed(why) if self.is_required && standing.is_first_try => transport.refuse(now, id, &why),
+            Notice::Failed(why) if self.is_required && peer_link.is_first_try => transport.refuse(now, id, &why),
             Notice::Failed(why) | Notice::Declined(why) => {
-                if standing.trouble != why {
+                if peer_link.trouble != why {
                     tracing::warn!("{} is reached without RDMA for now: {why}", name());
                 }
-                (standing.trouble, standing.is_first_try) = (why, false);
+                (peer_link.trouble, peer_link.is_first_try) = (why, false);
                 transport.await_carrier(id, false);
             }
         }

@@ -49,7 +49,7 @@ pub(crate) enum Task {
     Blocked(&'static str),
     /// What the peer's host says of it.
     Note(Presence),
-    ExcuseSilence,
+    RestartTimeout,
     End(Failure, Presence),
 }
 

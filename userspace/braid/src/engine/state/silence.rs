@@ -42,7 +42,7 @@ impl State {
         }
         match presence {
             _ if self.peer_timeout.is_some() => {}
-            Presence::Stopped => self.perform(id, Task::ExcuseSilence),
+            Presence::Stopped => self.perform(id, Task::RestartTimeout),
             Presence::Running if steady >= BLOCKED_AFTER && is_greeting => {
                 self.transport.abandon(id, Failure::Unreachable { waited });
             }

@@ -36,7 +36,7 @@ impl State {
                 self.note_presence(id, presence);
                 self.transport.set_stopped(now, id, presence == Presence::Stopped);
             }
-            Task::ExcuseSilence => self.transport.excuse_silence(now, id),
+            Task::RestartTimeout => self.transport.restart_timeout(now, id),
             Task::End(failure, _) if self.is_first() => self.transport.abandon(id, failure),
             Task::End(failure, presence) => {
                 self.note_presence(id, presence);

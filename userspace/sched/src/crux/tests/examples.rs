@@ -3,7 +3,7 @@
 use crate::crux::compress::Dag;
 use crate::crux::priority::link_shares;
 use crate::demand::Demand;
-use crate::predict::Outcome;
+use crate::outcome::Outcome;
 use crate::{Fabric, Flow, Job, LinkId, Options, Plan, PlanError, Routing, plan, predict};
 
 fn plan_on_one_link(jobs: &[Job]) -> Plan {

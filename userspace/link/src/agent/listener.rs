@@ -11,13 +11,13 @@ use nix::sys::socket::{Backlog, UnixAddr, bind, listen};
 use super::wire::new_socket;
 use braid_fork::Descriptor;
 
-pub(super) struct Door {
+pub(super) struct AgentSocket {
     pub(super) listener: Descriptor,
     /// Locked for as long as this agent has the path, and by the kernel's doing no longer.
     _lock: File,
 }
 
-impl Door {
+impl AgentSocket {
     /// Anyone may connect: the agent checks who it is, and tells the others why not.
     pub(super) fn open(path: &Path) -> io::Result<Self> {
         let address = UnixAddr::new(path)?;

@@ -102,12 +102,12 @@ impl Socket {
         })
     }
 
-    pub(super) fn shape(&self) -> Shape {
+    pub(crate) fn shape(&self) -> Shape {
         self.shape
     }
 
     /// In words.
-    pub(super) fn mode(&self) -> String {
+    pub(crate) fn mode(&self) -> String {
         let Shape { zero_copy, busy_poll, offloads_checksum, .. } = self.shape;
         let aids =
             [(self.has_huge_pages, "huge pages"), (busy_poll, "busy polling"), (offloads_checksum, "checksum offload")];
@@ -117,7 +117,7 @@ impl Socket {
     }
 
     /// How many datagrams of full size can wait unread.
-    pub(super) fn capacity(&self) -> usize {
+    pub(crate) fn capacity(&self) -> usize {
         (self.receive_frames - REFILL) as usize / self.shape.pieces(self.max_datagram)
     }
 
@@ -131,13 +131,13 @@ impl Socket {
     }
 
     #[inline]
-    pub(super) fn slot(&mut self) -> Option<&mut [u8]> {
+    pub(crate) fn slot(&mut self) -> Option<&mut [u8]> {
         Some(&mut self.buffer()?[HEADER_ROOM..])
     }
 
     /// Queues the slot's first `len` bytes. `prefix` writes their headers at the end of the room, and says how many.
     #[inline]
-    pub(super) fn commit(&mut self, len: usize, prefix: impl FnOnce(&mut [u8; HEADER_ROOM], &[u8]) -> usize) {
+    pub(crate) fn commit(&mut self, len: usize, prefix: impl FnOnce(&mut [u8; HEADER_ROOM], &[u8]) -> usize) {
         let is_offloaded = self.shape.offloads_checksum;
         let (room, payload) = self.buffer().and_then(<[u8]>::split_first_chunk_mut).expect("a commit follows a slot");
         let headers = prefix(room, &payload[..len]);
@@ -151,17 +151,17 @@ impl Socket {
     }
 
     #[inline]
-    pub(super) fn has_unsent(&self) -> bool {
+    pub(crate) fn has_unsent(&self) -> bool {
         self.outbound.unsent() > 0
     }
 
     /// At the last flush, the interface was down or gone, or its driver was resetting it.
     #[inline]
-    pub(super) fn is_stalled(&self) -> bool {
+    pub(crate) fn is_stalled(&self) -> bool {
         self.stalled
     }
 
-    pub(super) fn flush(&mut self) -> io::Result<()> {
+    pub(crate) fn flush(&mut self) -> io::Result<()> {
         self.outbound.publish();
         self.stalled = false;
         // In copy mode, and under busy polling, the call itself does the sending.
@@ -198,7 +198,7 @@ impl Socket {
 
     /// Reads up to a batch of frames, hands each whole packet to `each`, and returns how many frames that was.
     #[inline]
-    pub(super) fn receive(&mut self, thorough: bool, mut each: impl FnMut(&[u8])) -> usize {
+    pub(crate) fn receive(&mut self, thorough: bool, mut each: impl FnMut(&[u8])) -> usize {
         if self.shape.busy_poll {
             // A driver that is down says so to the sender.
             let _ = recv(self.as_raw_fd(), &mut [], MsgFlags::MSG_DONTWAIT);

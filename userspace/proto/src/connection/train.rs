@@ -1,17 +1,17 @@
 //! The packets in the middle of a chunk, which need no decision.
 //!
 //! Once one has been sent or taken in the ordinary way, those that follow it at the same moment differ only in number
-//! and offset. A streak makes or recognises them without touching the connection, and is booked as a whole before
+//! and offset. A packet train makes or recognises them without touching the connection, and is booked as a whole before
 //! anything else does touch it. A chunk's last packet always goes the ordinary way.
 
 use super::{Connection, Context};
 use crate::ids::MessageId;
-use crate::lane::Cargo;
+use crate::lane::Contents;
 use crate::policy::Policy;
 use crate::wire::{DATA_OVERHEAD, Data, Header, Template};
 use crate::{Arrival, ConnectionId, Instant, Payload, Placement, Transmit};
 
-/// A longer streak of arrivals is begun anew, which no chunk needs.
+/// A longer train of arrivals is begun anew, which no chunk needs.
 const ARRIVALS_MAX: u64 = 1 << 16;
 
 #[derive(Debug)]
@@ -83,7 +83,7 @@ pub(crate) struct Receiving {
 }
 
 impl Receiving {
-    /// Where the packet's payload goes, if it is the next of the streak.
+    /// Where the packet's payload goes, if it is the next of the train.
     #[inline]
     pub fn take(&mut self, now: Instant, head: &[u8], len: usize, arrival: Arrival) -> Option<Placement> {
         let cursor = &mut self.cursor;
@@ -114,7 +114,7 @@ impl<P: Policy> Connection<P> {
         let (piece, datagram) = (chunk.cut(cursor.bytes()), cursor.next.len + DATA_OVERHEAD);
         context.stats.packets_sent += u64::from(cursor.count);
         chunk.count(piece, &mut context.stats);
-        self.lane.on_sent(cursor.now, chunk.path, datagram, cursor.count, Cargo::Data(piece));
+        self.lane.on_sent(cursor.now, chunk.path, datagram, cursor.count, Contents::Data(piece));
     }
 
     /// Follows a packet that was just taken, and held only `data` with `len` bytes.

@@ -40,7 +40,7 @@ const VERY_SLOW: f32 = 1.5;
 const UNEVEN_PACKETS: u32 = 4096;
 /// A path that was as quick as is typical may then be that slow this many times, and is taken to be behind a passing
 /// queue. Such queues are common where many links share one window, and keeping to a few paths would make more of them.
-const EXCUSES: u8 = 2;
+const OUTLIERS_ALLOWED: u8 = 2;
 
 /// Such paths that are tried again: few, so that each is tried often, and enough to rule out chance.
 const SUSPECTS: usize = 16;
@@ -50,8 +50,8 @@ struct Path {
     rtt_nanos: u32,
     /// By what share its round trip exceeded the typical one of that time. Unlike a delay, this outlasts a change of load.
     slowness: f32,
-    /// What is left of its [`EXCUSES`].
-    excuses: u8,
+    /// What is left of its [`OUTLIERS_ALLOWED`].
+    outliers_left: u8,
     usable: bool,
     /// The kernel sends it, to the peer's plain port, and it is kept for bulk.
     by_kernel: bool,
@@ -89,7 +89,7 @@ pub struct Paths {
     /// The last chunk was of a large message. Signals go as it did, since that is where paths are best known.
     is_in_bulk: bool,
     quarantine: VecDeque<PathId>,
-    pub(super) prefers_steered: bool,
+    pub(crate) prefers_steered: bool,
     /// The policy keeps to one path, so no second copies go on the others.
     pub(crate) is_single: bool,
     packets_since_probe: u32,
@@ -148,7 +148,7 @@ impl Paths {
     }
 
     /// Forgets everything, for paths that now lead another way.
-    pub(super) fn replace(&mut self, count: usize, prefers_steered: bool) {
+    pub(crate) fn replace(&mut self, count: usize, prefers_steered: bool) {
         *self = Self::new(count, prefers_steered, self.rng.u64(..));
     }
 
@@ -264,7 +264,7 @@ impl Paths {
         }
     }
 
-    pub(super) fn on_sample(&mut self, id: PathId, rtt: Option<Duration>, typical: Duration, steered: bool) {
+    pub(crate) fn on_sample(&mut self, id: PathId, rtt: Option<Duration>, typical: Duration, steered: bool) {
         if let Some(rtt) = rtt {
             self.set_rtt(id, rtt, typical);
         }
@@ -275,26 +275,26 @@ impl Paths {
         }
     }
 
-    pub(super) fn set_rtt(&mut self, id: PathId, rtt: Duration, typical: Duration) {
+    pub(crate) fn set_rtt(&mut self, id: PathId, rtt: Duration, typical: Duration) {
         if let Some(path) = self.paths.get_mut(id.index()) {
             path.rtt_nanos = u32::try_from(rtt.as_nanos()).unwrap_or(u32::MAX).max(1);
             path.slowness = rtt.div_duration_f32(typical) - 1.0;
             if path.slowness <= 0.0 {
-                path.excuses = EXCUSES;
+                path.outliers_left = OUTLIERS_ALLOWED;
             } else if path.slowness > VERY_SLOW {
-                self.uneven_for = if path.excuses > 0 { 0 } else { UNEVEN_PACKETS };
-                path.excuses = path.excuses.saturating_sub(1);
+                self.uneven_for = if path.outliers_left > 0 { 0 } else { UNEVEN_PACKETS };
+                path.outliers_left = path.outliers_left.saturating_sub(1);
             }
         }
     }
 
-    pub(super) fn on_kept_up(&mut self, id: PathId) {
+    pub(crate) fn on_kept_up(&mut self, id: PathId) {
         if let Some(path) = self.paths.get_mut(id.index()) {
             path.slowness = 0.0;
         }
     }
 
-    pub(super) fn count(&mut self, id: PathId, sent: u64, lost: u64) {
+    pub(crate) fn count(&mut self, id: PathId, sent: u64, lost: u64) {
         if let Some(path) = self.paths.get_mut(id.index()) {
             path.bytes_sent += sent;
             path.bytes_lost += lost;
@@ -315,13 +315,13 @@ impl Paths {
         self.paths.iter().enumerate().map(report).collect()
     }
 
-    pub(super) fn has_delivered_after(&self, id: PathId, number: PacketNumber) -> bool {
+    pub(crate) fn has_delivered_after(&self, id: PathId, number: PacketNumber) -> bool {
         self.paths.get(id.index()).is_some_and(|path| path.delivered_end > number.0 + 1)
     }
 
     /// `largest` is the largest datagram that the lane now sends.
     #[inline]
-    pub(super) fn on_delivered(&mut self, id: PathId, number: PacketNumber, datagram: u16, largest: u16) {
+    pub(crate) fn on_delivered(&mut self, id: PathId, number: PacketNumber, datagram: u16, largest: u16) {
         let Some(path) = self.paths.get_mut(id.index()) else { return };
         path.delivered_end = path.delivered_end.max(number.0 + 1);
         if datagram >= path.lost_datagram.min(largest) {
@@ -336,7 +336,7 @@ impl Paths {
     }
 
     /// One loss is enough unless the path has delivered since: a probe brings an innocent path back in a round trip.
-    pub(super) fn on_lost(&mut self, now: Instant, id: PathId, number: PacketNumber, datagram: u16) {
+    pub(crate) fn on_lost(&mut self, now: Instant, id: PathId, number: PacketNumber, datagram: u16) {
         let Some(path) = self.paths.get_mut(id.index()) else { return };
         if path.quarantined || path.delivered_end > number.0 {
             return;
@@ -358,7 +358,7 @@ impl Paths {
     }
 
     /// A quarantined path that is due a probe, and the datagram size to probe it with (0 for any).
-    pub(super) fn next_probe(&mut self, now: Instant, timeout: impl FnOnce() -> Duration) -> Option<(PathId, u16)> {
+    pub(crate) fn next_probe(&mut self, now: Instant, timeout: impl FnOnce() -> Duration) -> Option<(PathId, u16)> {
         self.next_quarantined(now, timeout).or_else(|| Some((self.next_scout()?, 0)))
     }
 

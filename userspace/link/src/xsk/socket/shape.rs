@@ -2,7 +2,7 @@
 
 use crate::interface::Interface;
 use crate::sys;
-use crate::xdp::frame::{MAX_HEADERS, ethernet_header};
+use crate::xsk::frame::{MAX_HEADERS, ethernet_header};
 
 /// A frame cannot cross a page.
 pub(super) const LARGE_FRAME: usize = 4096;

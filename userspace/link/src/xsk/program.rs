@@ -14,9 +14,11 @@ use aya::maps::Map;
 use aya_log::EbpfLogger;
 use braid_ebpf_maps::{self as maps, NO_LINK, Origin, Owner};
 
+use super::ownership::Ownership;
 use super::table::Table;
-use super::{Attachment, Patience, bpf, kernel_has_multi_buffer, refusal};
+use super::{Retries, bpf, kernel_has_multi_buffer, refusal};
 use crate::error::During;
+use crate::interface::Device;
 use crate::interface::Interface;
 use crate::netlink::{Attached, Netlink};
 use crate::{LinkError, sys};
@@ -24,26 +26,6 @@ use braid_fork::Descriptor;
 
 /// Built from `ebpf/program` by `cargo xtask ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/../../ebpf/braid-xdp.o"));
-
-/// Whose a program is, by its name.
-#[derive(Debug, PartialEq)]
-pub(crate) enum Lineage {
-    Ours,
-    OtherLayout(u32),
-    Foreign,
-}
-
-impl Lineage {
-    pub(crate) fn of(name: &str) -> Self {
-        let layout = name.strip_prefix("braid_").and_then(|rest| rest.rsplit_once("_v")?.1.parse().ok());
-        // The first layout had no number.
-        match layout.or((name == "braid_steer").then_some(1)) {
-            Some(maps::LAYOUT) => Self::Ours,
-            Some(layout) => Self::OtherLayout(layout),
-            None => Self::Foreign,
-        }
-    }
-}
 
 pub(crate) fn program_name(id: u32) -> io::Result<String> {
     Ok(bpf::program_info(id)?.name)
@@ -53,14 +35,14 @@ pub(crate) struct Program {
     pub(crate) id: u32,
     /// A share of the bpf_link, unless the program stays without one, or is only used.
     pub(crate) link: Option<Descriptor>,
-    pub(super) table: Table,
+    pub(crate) table: Table,
     sockets: Descriptor,
     /// The log can have one reader: the process that loaded the program.
     log: Option<Mutex<EbpfLogger<ToTracing>>>,
 }
 
 /// Why a try at the program failed, and whether another may do better.
-enum Setback {
+enum AttachError {
     Lasting(LinkError),
     /// The attached program is coming or going.
     Changing(LinkError),
@@ -69,7 +51,7 @@ enum Setback {
 }
 
 impl Program {
-    pub(crate) fn acquire(interface: &Interface, how: Attachment, mut patience: Patience) -> Result<Self, LinkError> {
+    pub(crate) fn acquire(interface: &Interface, how: Attachment, mut retries: Retries) -> Result<Self, LinkError> {
         let mut netlink = Netlink::open().during("open a netlink socket")?;
         let namespace = sys::namespace(&netlink).map_err(|error| refusal::of_attach(interface, &error))?;
         loop {
@@ -80,14 +62,21 @@ impl Program {
             };
             match attempt {
                 Ok(program) => return Ok(program),
-                Err(Setback::Changing(_)) if patience.pause(true) => {}
-                Err(Setback::Unknown(_)) if patience.pause(false) => {}
-                Err(Setback::Lasting(error) | Setback::Changing(error) | Setback::Unknown(error)) => return Err(error),
+                Err(AttachError::Changing(_)) if retries.pause(true) => {}
+                Err(AttachError::Unknown(_)) if retries.pause(false) => {}
+                Err(AttachError::Lasting(error) | AttachError::Changing(error) | AttachError::Unknown(error)) => {
+                    return Err(error);
+                }
             }
         }
     }
 
-    fn attach(netlink: &mut Netlink, interface: &Interface, namespace: u64, how: Attachment) -> Result<Self, Setback> {
+    fn attach(
+        netlink: &mut Netlink,
+        interface: &Interface,
+        namespace: u64,
+        how: Attachment,
+    ) -> Result<Self, AttachError> {
         let ifindex = interface.device.index;
         let mut load = || -> Result<_, Box<dyn Error>> {
             // The program reads no kernel structure, so it needs no relocation against the kernel's types.
@@ -117,21 +106,21 @@ impl Program {
             }
             Ok(attached.map(|link| Self { id, link, table, sockets, log }))
         };
-        let attached = load().map_err(|error| Setback::Lasting(refusal::of_load(interface, &one_line(&*error))))?;
+        let attached = load().map_err(|error| AttachError::Lasting(refusal::of_load(interface, &one_line(&*error))))?;
         attached.map_err(|error| match error.raw_os_error() {
-            Some(libc::EBUSY | libc::EEXIST) => Setback::Changing(refusal::of_attach(interface, &error)),
-            _ => Setback::Lasting(refusal::of_attach(interface, &error)),
+            Some(libc::EBUSY | libc::EEXIST) => AttachError::Changing(refusal::of_attach(interface, &error)),
+            _ => AttachError::Lasting(refusal::of_attach(interface, &error)),
         })
     }
 
-    fn join(interface: &Interface, attached: Attached, namespace: u64, how: Attachment) -> Result<Self, Setback> {
+    fn join(interface: &Interface, attached: Attached, namespace: u64, how: Attachment) -> Result<Self, AttachError> {
         let failed = |error: io::Error| match error.raw_os_error() {
-            Some(libc::EPERM | libc::EACCES) => Setback::Unknown(refusal::of_unreadable(interface, attached.id)),
-            _ => Setback::Changing(refusal::of_join(interface, &error)),
+            Some(libc::EPERM | libc::EACCES) => AttachError::Unknown(refusal::of_unreadable(interface, attached.id)),
+            _ => AttachError::Changing(refusal::of_join(interface, &error)),
         };
         let info = bpf::program_info(attached.id).map_err(failed)?;
-        let refused = || Setback::Lasting(refusal::of_program(interface, attached.id, &info.name));
-        if Lineage::of(&info.name) != Lineage::Ours || !attached.native {
+        let refused = || AttachError::Lasting(refusal::of_program(interface, attached.id, &info.name));
+        if Ownership::of(&info.name) != Ownership::Ours || !attached.native {
             return Err(refused());
         }
         let (mut table, mut sockets) = (None, None);
@@ -188,7 +177,7 @@ impl Program {
 pub(crate) struct Steering {
     /// Keeps the queue until then, so that the entry taken out is never a successor's.
     _socket: Arc<Descriptor>,
-    pub(super) program: Arc<Program>,
+    pub(crate) program: Arc<Program>,
     queue: u32,
 }
 
@@ -223,6 +212,29 @@ impl log::Log for ToTracing {
     fn flush(&self) {}
 }
 
+/// What a caller may do to a NIC.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Attachment {
+    /// Use a program that is there. Neither attach one, nor hold it and so become the one who detaches it.
+    Never,
+    /// Attach it by a bpf_link, or hold a share of that. The kernel detaches it when the last holder ends.
+    WhileHeld,
+    /// Attach it until [`detach_program`].
+    Lasting,
+}
+
+impl Attachment {
+    /// Even where it interrupts nothing, as on a container's veth, a program costs everybody the segmentation offloads.
+    pub(crate) fn for_job(asked: bool) -> Self {
+        if asked { Self::WhileHeld } else { Self::Never }
+    }
+
+    /// An agent that restarts must not interrupt the NIC each time. A veth keeps running, and gets its offloads back.
+    pub(crate) fn for_agent(device: &Device) -> Self {
+        if device.driver == "veth" { Self::WhileHeld } else { Self::Lasting }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -231,7 +243,7 @@ mod tests {
     fn a_programs_name_says_whose_it_is() {
         let names =
             [maps::PROGRAM, maps::JUMBO_PROGRAM, "braid_steer", "braid_other_v17", "braid_vx", "cil_xdp_v2", ""];
-        use Lineage::{Foreign, OtherLayout, Ours};
-        assert_eq!(names.map(Lineage::of), [Ours, Ours, OtherLayout(1), OtherLayout(17), Foreign, Foreign, Foreign]);
+        use Ownership::{Foreign, OtherLayout, Ours};
+        assert_eq!(names.map(Ownership::of), [Ours, Ours, OtherLayout(1), OtherLayout(17), Foreign, Foreign, Foreign]);
     }
 }

@@ -9,30 +9,30 @@ use braid_ebpf_maps::{self as maps, Origin, Owner};
 use braid_fork::Mapping;
 
 /// The kernel and other processes write it meanwhile, so every access is volatile, and no reference is ever made.
-pub(super) struct Table(Mapping);
+pub(crate) struct Table(Mapping);
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Counts {
-    pub(super) redirected: u64,
-    pub(super) passed: u64,
+pub(crate) struct Counts {
+    pub(crate) redirected: u64,
+    pub(crate) passed: u64,
 }
 
 impl Counts {
-    pub(super) fn plus(self, other: Self) -> Self {
+    pub(crate) fn plus(self, other: Self) -> Self {
         Self {
             redirected: self.redirected.wrapping_add(other.redirected),
             passed: self.passed.wrapping_add(other.passed),
         }
     }
 
-    pub(super) fn minus(self, other: Self) -> Self {
+    pub(crate) fn minus(self, other: Self) -> Self {
         self.plus(Self { redirected: other.redirected.wrapping_neg(), passed: other.passed.wrapping_neg() })
     }
 }
 
 impl Table {
     /// The kernel refuses to map more than a map has.
-    pub(super) fn map(map: &impl AsRawFd) -> io::Result<Self> {
+    pub(crate) fn map(map: &impl AsRawFd) -> io::Result<Self> {
         Mapping::new(map, 0, size_of::<maps::Table>()).map(Self)
     }
 
@@ -40,7 +40,7 @@ impl Table {
         self.0.start().as_ptr().cast()
     }
 
-    pub(super) fn counts(&self, queue: u32) -> Counts {
+    pub(crate) fn counts(&self, queue: u32) -> Counts {
         // SAFETY: the mapping holds an aligned table of plain numbers, and the index is checked.
         unsafe {
             let queue = &raw const (*self.table()).queues[queue as usize];
@@ -49,17 +49,17 @@ impl Table {
         }
     }
 
-    pub(super) fn origin(&self) -> Origin {
+    pub(crate) fn origin(&self) -> Origin {
         // SAFETY: as in `counts`.
         unsafe { (&raw const (*self.table()).origin).read_volatile() }
     }
 
-    pub(super) fn set_origin(&self, origin: Origin) {
+    pub(crate) fn set_origin(&self, origin: Origin) {
         // SAFETY: as in `counts`.
         unsafe { (&raw mut (*self.table()).origin).write_volatile(origin) }
     }
 
-    pub(super) fn set_owner(&self, queue: u32, owner: Owner) {
+    pub(crate) fn set_owner(&self, queue: u32, owner: Owner) {
         // SAFETY: as in `counts`.
         unsafe { (&raw mut (*self.table()).queues[queue as usize].owner).write_volatile(owner) }
     }

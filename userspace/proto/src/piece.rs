@@ -6,7 +6,7 @@ use crate::PathId;
 
 /// Names a message while it is unfinished. The serial tells it from a later one in the same slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Handle {
+pub(crate) struct Handle {
     pub slot: u32,
     pub serial: u32,
 }
@@ -14,21 +14,21 @@ pub(super) struct Handle {
 /// A range of one message.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Piece {
-    pub(super) message: Handle,
+    pub(crate) message: Handle,
     pub offset: u64,
     pub len: u32,
     /// It was sent as a copy. Its loss calls for no repair, since the original is either delivered or repaired.
-    pub(super) redundant: bool,
+    pub(crate) redundant: bool,
     /// It takes in a chunk's last packet.
     pub ends_chunk: bool,
 }
 
 impl Piece {
-    pub(super) fn range(self) -> Range<u64> {
+    pub(crate) fn range(self) -> Range<u64> {
         self.offset..self.offset + u64::from(self.len)
     }
 
-    pub(super) fn of(message: Handle, range: Range<u64>) -> Self {
+    pub(crate) fn of(message: Handle, range: Range<u64>) -> Self {
         Self {
             message,
             offset: range.start,
@@ -63,7 +63,7 @@ impl Piece {
 
 /// Why a piece is being sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub(crate) enum Purpose {
     First,
     Repair,
     /// The same bytes are in flight on this path.

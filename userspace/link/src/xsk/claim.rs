@@ -25,12 +25,12 @@ const WHEN_OPTIONAL: Duration = Duration::from_millis(250);
 
 /// How long to keep trying. It counts only its pauses, so a loaded host gets as many tries as an idle one.
 #[derive(Clone, Copy)]
-pub(crate) struct Patience {
+pub(crate) struct Retries {
     limit: Duration,
     waited: Duration,
 }
 
-impl Patience {
+impl Retries {
     pub(crate) fn new(required: bool) -> Self {
         Self { limit: if required { WHEN_REQUIRED } else { WHEN_OPTIONAL }, waited: Duration::ZERO }
     }

@@ -3,23 +3,23 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::table::Counts;
-use super::{Attachment, Claim, Handle, Pages, Patience, Privileges, Program, Shape, Socket, Steering, refusal};
-use crate::agent::client::{self, Loan, NoLoan};
+use crate::agent::client::{self, Lease, NoLease};
 use crate::interface::Interface;
 use crate::udp::Listener;
+use crate::xsk::Counts;
+use crate::xsk::{Attachment, Claim, Handle, Pages, Privileges, Program, Retries, Shape, Socket, Steering, refusal};
 use crate::{LinkConfig, LinkError};
 
 /// A queue with a port steered to it.
-pub(super) struct Tenancy {
+pub(super) struct QueueBinding {
     /// First, so that it is unmapped before the agent hears that it is free.
     pub(super) socket: Socket,
     pub(super) queue: u32,
-    title: Title,
+    source: Source,
     datagrams_read: u64,
 }
 
-enum Title {
+enum Source {
     Own {
         steering: Steering,
         /// What the queue's earlier tenants left in its counters.
@@ -28,12 +28,12 @@ enum Title {
         ignored_agent: Option<String>,
     },
     Lent {
-        _loan: Loan,
+        _lease: Lease,
         agent: PathBuf,
     },
 }
 
-impl Tenancy {
+impl QueueBinding {
     /// Asks the agent first, even with privileges, since one that runs may be keeping every queue.
     pub(super) fn acquire(
         interface: &Interface,
@@ -42,20 +42,20 @@ impl Tenancy {
         port: &Listener,
     ) -> Result<Self, LinkError> {
         let agent = config.agent_socket();
-        let no_loan = match client::borrow(agent, interface, config.zero_copy, required, port) {
+        let no_lease = match client::borrow(agent, interface, config.zero_copy, required, port) {
             Ok(lent) => {
-                let title = Title::Lent { _loan: lent.loan, agent: agent.into() };
-                return Ok(Self { socket: lent.socket, queue: lent.queue, title, datagrams_read: 0 });
+                let source = Source::Lent { _lease: lent.lease, agent: agent.into() };
+                return Ok(Self { socket: lent.socket, queue: lent.queue, source, datagrams_read: 0 });
             }
-            Err(NoLoan::Absent) => config.agent.as_ref().map(|_| format!("no agent listens at {}", agent.display())),
-            Err(NoLoan::Failed(why)) => Some(format!("the agent at {} gave no queue: {why}", agent.display())),
+            Err(NoLease::Absent) => config.agent.as_ref().map(|_| format!("no agent listens at {}", agent.display())),
+            Err(NoLease::Failed(why)) => Some(format!("the agent at {} gave no queue: {why}", agent.display())),
         };
         if !Privileges::of_this_thread().attach {
-            return Err(refusal::of_privileges(interface, no_loan));
+            return Err(refusal::of_privileges(interface, no_lease));
         }
         let how = Attachment::for_job(config.may_attach());
-        let program = Arc::new(Program::acquire(interface, how, Patience::new(required))?);
-        Self::own(&program, interface, config.zero_copy, required, port, no_loan)
+        let program = Arc::new(Program::acquire(interface, how, Retries::new(required))?);
+        Self::own(&program, interface, config.zero_copy, required, port, no_lease)
     }
 
     /// One more queue for the same port.
@@ -65,8 +65,10 @@ impl Tenancy {
         config: &LinkConfig,
         port: &Listener,
     ) -> Result<Self, LinkError> {
-        match &self.title {
-            Title::Own { steering, .. } => Self::own(&steering.program, interface, config.zero_copy, false, port, None),
+        match &self.source {
+            Source::Own { steering, .. } => {
+                Self::own(&steering.program, interface, config.zero_copy, false, port, None)
+            }
             _ => Self::acquire(interface, config, false, port),
         }
     }
@@ -83,11 +85,11 @@ impl Tenancy {
         let (device, refused) = (&interface.device, |error| refusal::of_bind(interface, &error, zero_copy));
         let handle = Handle::new(Shape::of(interface, zero_copy), Pages::Huge).map_err(refused)?;
         let socket = Socket::adopt(&handle, interface.max_datagram()).map_err(refused)?;
-        let claim = Patience::new(required).until(device, || Claim::first_free(&handle, device)).map_err(refused)?;
+        let claim = Retries::new(required).until(device, || Claim::first_free(&handle, device)).map_err(refused)?;
         let (queue, earlier) = (claim.queue, program.table.counts(claim.queue));
         let steering = program.steer(interface, port.port(), queue, &handle.socket)?;
-        let title = Title::Own { steering, earlier, _claim: claim, ignored_agent };
-        Ok(Self { socket, queue, title, datagrams_read: 0 })
+        let source = Source::Own { steering, earlier, _claim: claim, ignored_agent };
+        Ok(Self { socket, queue, source, datagrams_read: 0 })
     }
 
     /// Hands a batch of packets to `each`, and returns how many of them it found to be datagrams.
@@ -107,23 +109,23 @@ impl Tenancy {
 
     /// To follow the queue's number in a link's reason.
     pub(super) fn provenance(&self) -> String {
-        match &self.title {
-            Title::Own { ignored_agent: None, .. } => String::new(),
-            Title::Own { ignored_agent: Some(why), .. } => format!(" by its own privileges ({why})"),
-            Title::Lent { agent, .. } => format!(" from the agent at {}", agent.display()),
+        match &self.source {
+            Source::Own { ignored_agent: None, .. } => String::new(),
+            Source::Own { ignored_agent: Some(why), .. } => format!(" by its own privileges ({why})"),
+            Source::Lent { agent, .. } => format!(" from the agent at {}", agent.display()),
         }
     }
 
     pub(super) fn counts(&self) -> Counts {
-        match &self.title {
-            Title::Own { steering, earlier, .. } => steering.program.table.counts(self.queue).minus(*earlier),
+        match &self.source {
+            Source::Own { steering, earlier, .. } => steering.program.table.counts(self.queue).minus(*earlier),
             // The kernel maps the table only to those who may write it.
-            Title::Lent { .. } => Counts { redirected: self.datagrams_read, passed: 0 },
+            Source::Lent { .. } => Counts { redirected: self.datagrams_read, passed: 0 },
         }
     }
 
     pub(super) fn forward_log(&self) {
-        if let Title::Own { steering, .. } = &self.title {
+        if let Source::Own { steering, .. } = &self.source {
             steering.program.forward_log();
         }
     }

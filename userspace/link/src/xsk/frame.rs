@@ -13,11 +13,11 @@ use crate::{IPV4_AND_UDP_HEADERS, IPV6_AND_UDP_HEADERS};
 const MACS: usize = 12;
 const VLAN_TAG: usize = 4;
 const TAGGED_ETHERNET: usize = MACS + VLAN_TAG + 2;
-pub(super) const UDP_HEADER: usize = size_of::<Udp>();
-pub(super) const UDP_CHECKSUM_AT: usize = std::mem::offset_of!(Udp, checksum);
-pub(super) const MAX_HEADERS: usize = TAGGED_ETHERNET + IPV6_AND_UDP_HEADERS;
+pub(crate) const UDP_HEADER: usize = size_of::<Udp>();
+pub(crate) const UDP_CHECKSUM_AT: usize = std::mem::offset_of!(Udp, checksum);
+pub(crate) const MAX_HEADERS: usize = TAGGED_ETHERNET + IPV6_AND_UDP_HEADERS;
 /// What a buffer keeps before its payload, so that this starts a cache line whatever the headers are.
-pub(super) const HEADER_ROOM: usize = MAX_HEADERS.next_multiple_of(64);
+pub(crate) const HEADER_ROOM: usize = MAX_HEADERS.next_multiple_of(64);
 
 const IPV4_WITHOUT_OPTIONS: u8 = 0x45;
 const DONT_FRAGMENT: u16 = 0x4000;
@@ -26,7 +26,7 @@ const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3fff;
 const TTL: u8 = 64;
 const UDP: u8 = 17;
 
-pub(super) fn ethernet_header(vlan: Option<Vlan>) -> usize {
+pub(crate) fn ethernet_header(vlan: Option<Vlan>) -> usize {
     if vlan.is_some() { TAGGED_ETHERNET } else { TAGGED_ETHERNET - VLAN_TAG }
 }
 
@@ -76,7 +76,7 @@ enum Packet {
 
 /// The headers for one peer, less what changes with each datagram.
 #[derive(Clone, Copy)]
-pub(super) struct Template {
+pub(crate) struct Template {
     /// The header is the last `ethernet_len` bytes, so that a copy has one size with a tag or without.
     ethernet: [u8; TAGGED_ETHERNET],
     ethernet_len: u8,
@@ -89,7 +89,7 @@ pub(super) struct Template {
 
 impl Template {
     /// `None` if the addresses are of two families.
-    pub(super) fn new(macs: [Mac; 2], vlan: Option<Vlan>, from: IpAddr, to: SocketAddr) -> Option<Self> {
+    pub(crate) fn new(macs: [Mac; 2], vlan: Option<Vlan>, from: IpAddr, to: SocketAddr) -> Option<Self> {
         let udp = Udp { destination_port: to.port().into(), ..Udp::new_zeroed() };
         let (ethertype, packet, sum) = match (from, to.ip()) {
             (IpAddr::V4(from), IpAddr::V4(to)) => {
@@ -128,14 +128,14 @@ impl Template {
         Some(Self { ethernet, ethernet_len: ethernet_header(vlan) as u8, packet, sum, is_offloaded: false })
     }
 
-    pub(super) fn offloaded(self) -> Self {
+    pub(crate) fn offloaded(self) -> Self {
         let Packet::V6(ip) = &self.packet else { return self };
         Self { sum: self.sum - sum(ip.udp.as_bytes()), is_offloaded: true, ..self }
     }
 
     /// Writes the headers for `payload` at the end of `room`, and returns their length.
     #[inline]
-    pub(super) fn write(&self, room: &mut [u8; HEADER_ROOM], payload: &[u8], source_port: u16, tos: u8) -> usize {
+    pub(crate) fn write(&self, room: &mut [u8; HEADER_ROOM], payload: &[u8], source_port: u16, tos: u8) -> usize {
         let udp_length = (UDP_HEADER + payload.len()) as u16;
         let udp = |fixed: Udp| Udp { source_port: source_port.into(), length: udp_length.into(), ..fixed };
         match &self.packet {
@@ -197,15 +197,15 @@ fn fold(sum: u64) -> u16 {
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) struct Datagram<'a> {
-    pub(super) payload: &'a [u8],
-    pub(super) source: SocketAddr,
-    pub(super) tos: u8,
+pub(crate) struct Datagram<'a> {
+    pub(crate) payload: &'a [u8],
+    pub(crate) source: SocketAddr,
+    pub(crate) tos: u8,
 }
 
 /// The datagram in a frame, if it is whole and its lengths agree. Ethernet may pad a frame at the end.
 #[inline(always)]
-pub(super) fn parse(frame: &[u8]) -> Option<Datagram<'_>> {
+pub(crate) fn parse(frame: &[u8]) -> Option<Datagram<'_>> {
     let after = |offset| U16::read_from_prefix(frame.get(offset..)?).ok().map(|(kind, rest)| (kind.get(), rest));
     let (mut ethertype, mut packet) = after(MACS)?;
     if ethertype != ETHERTYPE_IPV4 && ETHERTYPES_VLAN.contains(&ethertype) {

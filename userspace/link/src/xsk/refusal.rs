@@ -4,7 +4,7 @@ use std::io;
 
 use braid_ebpf_maps::LAYOUT;
 
-use super::{Lineage, Shape, all_claimed, kernel_has_multi_buffer};
+use super::{Ownership, Shape, all_claimed, kernel_has_multi_buffer};
 use crate::LinkError;
 use crate::interface::{Device, Interface};
 use crate::sys::Mac;
@@ -75,7 +75,7 @@ fn lowering(ifname: &str, mtu: usize) -> String {
     format!("use --link udp or, on every host of the network, run: ip link set {ifname} mtu {mtu}")
 }
 
-pub(super) fn of_unasked(interface: &Interface) -> LinkError {
+pub(crate) fn of_unasked(interface: &Interface) -> LinkError {
     let Interface { name, device: Device { driver, .. }, .. } = interface;
     interface.no_xdp(format!(
         "attaching an XDP program may interrupt or slow all traffic on this NIC (driver {driver:?}), and nobody asked for \
@@ -83,18 +83,18 @@ pub(super) fn of_unasked(interface: &Interface) -> LinkError {
     ))
 }
 
-pub(super) fn of_privileges(interface: &Interface, no_loan: Option<String>) -> LinkError {
-    interface.no_xdp(no_loan.map_or(NO_PRIVILEGES.into(), |why| format!("this process has no privileges, and {why}")))
+pub(crate) fn of_privileges(interface: &Interface, no_lease: Option<String>) -> LinkError {
+    interface.no_xdp(no_lease.map_or(NO_PRIVILEGES.into(), |why| format!("this process has no privileges, and {why}")))
 }
 
-pub(super) fn of_load(interface: &Interface, cause: &str) -> LinkError {
+pub(crate) fn of_load(interface: &Interface, cause: &str) -> LinkError {
     let needs = "it needs Linux 5.9 or later, and privileges on the host, not only in a user namespace";
     interface.no_xdp(format!("the program cannot be loaded ({cause}); {needs}"))
 }
 
-pub(super) fn of_program(interface: &Interface, id: u32, name: &str) -> LinkError {
-    interface.no_xdp(match Lineage::of(name) {
-        Lineage::OtherLayout(theirs) => format!(
+pub(crate) fn of_program(interface: &Interface, id: u32, name: &str) -> LinkError {
+    interface.no_xdp(match Ownership::of(name) {
+        Ownership::OtherLayout(theirs) => format!(
             "another release of braid has its XDP program attached (layout {theirs}, and this one has {LAYOUT}); \
              run one release on a host, and `sudo braid xdp detach` once the other has ended, or use --link udp"
         ),
@@ -105,14 +105,14 @@ pub(super) fn of_program(interface: &Interface, id: u32, name: &str) -> LinkErro
     })
 }
 
-pub(super) fn of_unreadable(interface: &Interface, id: u32) -> LinkError {
+pub(crate) fn of_unreadable(interface: &Interface, id: u32) -> LinkError {
     interface.no_xdp(format!(
         "an XDP program (id {id}) is attached; if it is braid's, sharing it needs `braid agent`, root or \
          cap_sys_admin; otherwise use --link udp"
     ))
 }
 
-pub(super) fn of_join(interface: &Interface, error: &io::Error) -> LinkError {
+pub(crate) fn of_join(interface: &Interface, error: &io::Error) -> LinkError {
     let name = &interface.device.name;
     interface.no_xdp(format!(
         "another XDP program is attached, and cannot be shared ({error}; see: ip link show {name}); stop its owner, or \
@@ -120,7 +120,7 @@ pub(super) fn of_join(interface: &Interface, error: &io::Error) -> LinkError {
     ))
 }
 
-pub(super) fn of_attach(interface: &Interface, error: &io::Error) -> LinkError {
+pub(crate) fn of_attach(interface: &Interface, error: &io::Error) -> LinkError {
     let Device { name, mtu, .. } = &interface.device;
     let smaller = if *mtu > COMMON_MTU { COMMON_MTU } else { ETHERNET_MTU };
     let lower_mtu = lowering(name, smaller);

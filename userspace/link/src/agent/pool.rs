@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use crate::error::During;
 use crate::interface::{Device, Interface};
 use crate::netlink::Netlink;
-use crate::xdp::{Attachment, Claim, Handle, Pages, Patience, Program, Shape, Socket, all_claimed};
+use crate::xsk::{Attachment, Claim, Handle, Pages, Program, Retries, Shape, Socket, all_claimed};
 use crate::{LinkError, sys};
 
 /// A socket that is bound to a queue.
@@ -26,18 +26,18 @@ struct Nic {
 }
 
 #[derive(Default)]
-pub(super) struct Lender {
+pub(super) struct QueuePool {
     /// By the device's index.
     nics: Mutex<HashMap<u32, Nic>>,
 }
 
-impl Lender {
+impl QueuePool {
     fn nics(&self) -> MutexGuard<'_, HashMap<u32, Nic>> {
         self.nics.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The interface's program, which from now on stays attached.
-    pub(super) fn program(&self, interface: &Interface, patience: Patience) -> Result<Arc<Program>, LinkError> {
+    pub(super) fn program(&self, interface: &Interface, retries: Retries) -> Result<Arc<Program>, LinkError> {
         let mut netlink = Netlink::open().during("open a netlink socket")?;
         let mut nics = self.nics();
         // An interface may have gone, or someone may have detached the program.
@@ -48,7 +48,7 @@ impl Lender {
         if let Some(nic) = nics.get(&interface.device.index) {
             return Ok(nic.program.clone());
         }
-        let program = Arc::new(Program::acquire(interface, Attachment::for_agent(&interface.device), patience)?);
+        let program = Arc::new(Program::acquire(interface, Attachment::for_agent(&interface.device), retries)?);
         let until = if program.link.is_none() { " until `braid xdp detach`" } else { "" };
         tracing::info!("{} has the XDP program{until}, and {} queues", interface.device.name, interface.device.queues);
         nics.insert(interface.device.index, Nic { program: program.clone(), idle: Vec::new(), unbound: None });
@@ -56,15 +56,9 @@ impl Lender {
     }
 
     /// A socket with nothing of any earlier job in it, and whether it was kept from one.
-    pub(super) fn lend(
-        &self,
-        device: &Device,
-        shape: Shape,
-        user: u32,
-        patience: Patience,
-    ) -> io::Result<(Bound, bool)> {
+    pub(super) fn lend(&self, device: &Device, shape: Shape, user: u32, retries: Retries) -> io::Result<(Bound, bool)> {
         let mut has_made_room = false;
-        patience.until(device, || {
+        retries.until(device, || {
             while let Some(kept) = self.take_idle(device, shape, user) {
                 // A packet may have been on its way in when the steering ended.
                 sys::await_running_programs();

@@ -10,7 +10,7 @@ use crate::sys::set_option;
 use braid_fork::Descriptor;
 
 /// `sharing` is `SO_REUSEADDR` or `SO_REUSEPORT`.
-pub(super) fn bind(address: SocketAddr, sharing: Option<libc::c_int>) -> io::Result<Descriptor> {
+pub(crate) fn bind(address: SocketAddr, sharing: Option<libc::c_int>) -> io::Result<Descriptor> {
     let family = if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
     let socket = Descriptor::new(|| socket::socket(family, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None))?;
     if let Some(option) = sharing {
@@ -21,7 +21,7 @@ pub(super) fn bind(address: SocketAddr, sharing: Option<libc::c_int>) -> io::Res
 }
 
 /// Whether another port may do better.
-pub(super) fn is_taken(error: &io::Error) -> bool {
+pub(crate) fn is_taken(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::AddrInUse | io::ErrorKind::PermissionDenied)
 }
 

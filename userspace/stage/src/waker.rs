@@ -7,12 +7,12 @@ use std::time::Instant;
 
 use braid::Endpoint;
 
-pub(crate) struct Bell<'a> {
+pub(crate) struct Waker<'a> {
     endpoint: &'a Endpoint,
     has_rung: AtomicBool,
 }
 
-impl<'a> Bell<'a> {
+impl<'a> Waker<'a> {
     pub fn new(endpoint: &'a Endpoint) -> Self {
         Self { endpoint, has_rung: AtomicBool::new(false) }
     }
@@ -22,7 +22,7 @@ impl<'a> Bell<'a> {
         self.endpoint.wake();
     }
 
-    /// Runs the engine until the bell rings, `is_ready` or `deadline`.
+    /// Runs the engine until the waker rings, `is_ready` or `deadline`.
     pub fn wait(&self, is_ready: impl Fn() -> bool, deadline: Option<Instant>) {
         self.endpoint.wait_until(|| self.has_rung.load(SeqCst) || is_ready(), deadline);
         self.has_rung.store(false, SeqCst);

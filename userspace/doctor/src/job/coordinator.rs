@@ -29,7 +29,7 @@ pub struct Survey {
     pub pairs: Vec<Pair>,
 }
 
-pub struct Director<'a> {
+pub struct Coordinator<'a> {
     group: &'a Group,
     connections: Vec<Option<Connection>>,
     survey: Survey,
@@ -37,7 +37,7 @@ pub struct Director<'a> {
     step: Duration,
 }
 
-impl<'a> Director<'a> {
+impl<'a> Coordinator<'a> {
     pub fn gather(
         group: &'a Group,
         master: SocketAddr,
@@ -60,7 +60,7 @@ impl<'a> Director<'a> {
             lost: absent.map(|rank| (rank, "it joined, and never sent its report".into())).collect(),
             ..Survey::new(world)
         };
-        Ok(Director { group, connections, survey, timeout, step })
+        Ok(Coordinator { group, connections, survey, timeout, step })
     }
 
     pub fn survey(&mut self) -> Survey {

@@ -15,12 +15,12 @@ const DRIFT: u128 = 4096;
 const MEMORY: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Default)]
-pub(super) struct WayBack {
+pub(super) struct ReturnDelay {
     /// This clock less the peer's on the shortest way back, and when that was seen.
     shortest: Option<(u32, Instant)>,
 }
 
-impl WayBack {
+impl ReturnDelay {
     /// The queueing of an acknowledgement that left when the peer's clock read `clock`.
     pub fn queueing(&mut self, now: Instant, clock: u32) -> Duration {
         let way = (now.as_nanos() as u32).wrapping_sub(clock);
@@ -44,11 +44,11 @@ mod tests {
 
     /// What each of 10,000 acknowledgements, a millisecond apart, is taken to have queued.
     fn queueing(parts_per_million: i64, queued: impl Fn(u32) -> Duration) -> Vec<Duration> {
-        let mut way_back = WayBack::default();
+        let mut return_delay = ReturnDelay::default();
         let measure = |index: u32| {
             let left = i64::from(index) * 1_000_000;
             let clock = (3_000_000_000 + left + i64::from(index) * parts_per_million) as u32;
-            way_back.queueing(Instant::from_nanos(left as u64) + 50 * MICRO + queued(index), clock)
+            return_delay.queueing(Instant::from_nanos(left as u64) + 50 * MICRO + queued(index), clock)
         };
         (0..10_000).map(measure).collect()
     }

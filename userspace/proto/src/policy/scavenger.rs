@@ -53,7 +53,7 @@ const GROWTH: f64 = 0.5;
 const CHUNKS_PER_WINDOW_MIN: f64 = 8.0;
 
 #[derive(Debug)]
-pub(super) struct Deference {
+pub(super) struct Scavenger {
     window: f64,
     gate: window::Gate,
     delays: [Duration; SAMPLES],
@@ -67,7 +67,7 @@ pub(super) struct Deference {
     measured: u64,
 }
 
-impl Default for Deference {
+impl Default for Scavenger {
     fn default() -> Self {
         Self {
             window: window::INITIAL,
@@ -83,7 +83,7 @@ impl Default for Deference {
     }
 }
 
-impl Deference {
+impl Scavenger {
     /// What `controller` permits, within this window. One packet may always be in flight.
     #[inline]
     pub fn permit(&mut self, lane: &Lane, controller: impl FnOnce() -> Permit) -> Permit {
