@@ -170,7 +170,8 @@ fn silent_and_garbled_clients_do_not_keep_a_scrape_from_its_answer() {
         let reply = http(address, &garbled);
         assert!(reply.is_empty() || reply.starts_with("HTTP/1.1 "), "{reply}");
     }
-    assert_eq!(http(address, &[b'x'; 100_000]), "");
+    let reply = http(address, &[b'x'; 100_000]);
+    assert!(reply.is_empty() || reply.starts_with("HTTP/1.1 431"), "{reply}");
     assert!(http(address, b"GET / HTTP/1.1\r\n\r\n").starts_with("HTTP/1.1 404"));
     assert!(http(address, b"HEAD /metrics HTTP/1.1\n\n").ends_with("\r\n\r\n"));
 }

@@ -60,3 +60,37 @@ fn describe_argument(arg: &Arg) -> String {
     let flag = arg.to_string().replace(['<', '>'], "");
     row(Some(flag), arg.get_env().and_then(|name| name.to_str()), help, default)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_committed_page_is_current_and_has_every_variable_that_the_source_reads() {
+        let (root, page) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."), super::page(crate::Cli::command()));
+        let committed = std::fs::read_to_string(root.join("docs/reference/flags.md")).unwrap();
+        assert!(page == committed, "run: cargo run -q -p braid-cli -- reference > docs/reference/flags.md");
+        let mut directories = vec![root.join("userspace")];
+        while let Some(directory) = directories.pop() {
+            for path in directory
+                .read_dir()
+                .unwrap()
+                .map(|entry| entry.unwrap().path())
+                .filter(|it| !it.to_string_lossy().ends_with("tests"))
+            {
+                directories.extend(path.is_dir().then(|| path.clone()));
+                let text = std::fs::read_to_string(&path).unwrap_or_default();
+                let source =
+                    text.split("#[cfg(test)]\nmod tests").next().filter(|_| !path.ends_with("tests.rs")).unwrap_or("");
+                for name in source
+                    .split('"')
+                    .filter(|it| it.starts_with("BRAID_") && it.chars().all(|c| c.is_ascii_uppercase() || c == '_'))
+                {
+                    assert!(page.contains(name), "{} reads {name}; list it in `VARIABLES`", path.display());
+                }
+            }
+        }
+    }
+}

@@ -29,6 +29,7 @@ mod run;
 mod schedule;
 mod signature;
 mod survey;
+mod tuning;
 
 pub use algorithm::Algorithm;
 pub use communicator::Communicator;

@@ -4,13 +4,7 @@ use crate::algorithm::Algorithm::{self, *};
 use crate::run::CARGO_LIMIT;
 use crate::schedule::{Layout, SEGMENT};
 use crate::signature::Collective;
-
-/// Seconds to copy a byte: 10 GB/s, one core's rate outside its cache.
-const COPY: f64 = 1e-10;
-
-/// Two ranks move the same bytes by any algorithm. Swapping whole buffers saves the ring's second phase and costs a copy,
-/// which measures cheaper while it stays in a core's cache.
-const SWAPPED_MAX: usize = 1 << 20;
+use crate::tuning::model::{COPY, SWAPPED_MAX};
 
 /// α in seconds, and β in seconds a byte while every rank is sending.
 #[derive(Clone, Copy, Debug, PartialEq)]

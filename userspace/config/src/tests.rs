@@ -56,7 +56,7 @@ fn a_bad_value_is_refused_under_its_variables_name() {
         ("BRAID_CC", &["reno"]),
         ("BRAID_LB", &["ecmp"]),
         ("BRAID_PEER_TIMEOUT", &["0", "-1", "nan", "inf", "1e18"]),
-        ("BRAID_JOIN_TIMEOUT", &["5s"]),
+        ("BRAID_JOIN_TIMEOUT", &["5 parsecs"]),
         ("BRAID_KEY", &["", " \n"]),
         ("BRAID_OPEN", &["maybe"]),
         ("BRAID_ENGINES", &["0", "33", "all"]),
@@ -65,7 +65,7 @@ fn a_bad_value_is_refused_under_its_variables_name() {
         ("BRAID_SCHEDULER", &["host", "29700", ":29700", "host:0", "host:65536", "::1:29700", "http://host:1"]),
         ("BRAID_JOB", &["two\nlines", &"x".repeat(129)]),
         ("BRAID_GPUS", &["0", "-1", "all", "65537"]),
-        ("BRAID_COMPUTE", &["0", "-1", "nan", "200ms", "86401"]),
+        ("BRAID_COMPUTE", &["0", "-1", "nan", "soon", "86401"]),
         ("BRAID_RDMA_GID", &["256", "v2"]),
         ("BRAID_RDMA_MODE", &["srd"]),
     ] {

@@ -6,11 +6,10 @@ use braid_observe::record::Outcome;
 
 use super::finding::quantile;
 use super::run::{Member, Run};
+use crate::tuning::align::COMPARED;
 
 /// Collectives that no rank leaves before all have come, so that they end at about one time everywhere.
 const MEETINGS: [&str; 4] = ["all_reduce", "all_gather", "all_to_all_v", "barrier"];
-/// The last ones count, since clocks drift and the end of a record matters most.
-const COMPARED: usize = 64;
 
 /// How far `other`'s clock is behind `placed`'s.
 fn lag(placed: &Member, other: &Member) -> Option<f64> {

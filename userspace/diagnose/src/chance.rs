@@ -1,7 +1,6 @@
 //! Whether a pattern could be chance. A *surprise* is minus the logarithm of a probability.
 
-/// About one healthy job in 100,000 would pass this, if its paths were independent.
-const CONVINCING: f64 = 11.5;
+use crate::tuning::chance::CONVINCING;
 
 /// The surprise that chance gives to any of `count` candidates once in a thousand times.
 pub fn to_name_one_of(count: usize) -> f64 {

@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-/// Lines of evidence for one finding; a large job would have thousands alike.
-const EVIDENCE_MAX: usize = 8;
+use crate::tuning::finding::EVIDENCE_MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]

@@ -15,6 +15,7 @@ mod run;
 mod silence;
 mod slow;
 mod stuck;
+mod tuning;
 
 use std::fs::{File, Permissions};
 use std::io::{self, BufWriter, Write};

@@ -8,10 +8,8 @@ use braid_text::show::ranks;
 
 use super::finding::{Cause, Finding};
 use super::run::Run;
+use crate::tuning::silence::SUSPENDED_US;
 use braid_text::show::time;
-
-/// A pause that the shortest sensible peer time-out would take for death.
-const SUSPENDED_US: u64 = 1_000_000;
 
 const SEE_ITS_LOG: &str = "Read its log. If it was killed, `dmesg` on its host shows whether memory ran out; if its \
                            host is down or cut off, `ping` shows that.";

@@ -7,16 +7,8 @@ use braid_text::show::ranks;
 
 use super::finding::{Cause, Finding, percent, quantile};
 use super::run::{Member, Run};
+use crate::tuning::slow::{EXCESS_FACTOR, EXCESS_SHARE, EXCESS_US, RECENT_US};
 use braid_text::show::time;
-
-/// A rank is slow if it loses this share of the time more than most ranks do, and this many times as much. Healthy
-/// ranks on an overloaded host differ by a few percent.
-const EXCESS_SHARE: f64 = 0.2;
-const EXCESS_FACTOR: f64 = 3.0;
-/// Less than this in all is a hiccup, however short the record.
-const EXCESS_US: f64 = 300e3;
-/// Of a record's samples, those of the last minute count, so that a fault that began lately is not averaged away.
-const RECENT_US: u64 = 60_000_000;
 
 /// Time that one rank lost, of the time that was looked at.
 #[derive(Clone, Copy, Default)]

@@ -8,14 +8,9 @@ use braid_text::show::ranks;
 
 use super::finding::{Cause, Finding};
 use super::run::{Member, Run};
+use crate::tuning::stuck::{FAILED_US, RECEIVING_US, RUNNING_US};
 use braid_text::show::{bytes, time};
 
-/// The live ranks' records are not of one instant, and a collective may be large: one that runs is stuck after this.
-const RUNNING_US: f64 = 2e6;
-/// A receive is often posted long before its message is due.
-const RECEIVING_US: f64 = 10e6;
-/// One that failed sooner than this was not waiting for anybody: a rank that had not begun it was only a step behind.
-const FAILED_US: f64 = 0.5e6;
 /// The collectives to which every rank gives the same size.
 const EVEN: [&str; 5] = ["all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter"];
 

@@ -6,19 +6,7 @@ use std::time::Duration;
 use crate::record::{PathHistory, PathUse, PeerSample, Sample};
 use crate::stats::{PathStats, PeerStats};
 use crate::status::micros;
-
-/// A minute and a half of a busy endpoint.
-const SAMPLES: usize = 480;
-/// Peers' rows in all samples together, 160 KiB; an endpoint with many busy peers remembers less time.
-const PEER_SAMPLES: usize = 4096;
-/// Peers whose paths are followed, at up to 48 KiB each. Peers share the fabric, so some of them show its faults.
-const FOLLOWED_PEERS: usize = 32;
-/// A followed peer that was sent nothing for this long makes room for another.
-const FOLLOWED_IDLE: Duration = Duration::from_secs(30);
-/// More than tail probes to a silent peer send between two samples. They are no reason to watch closely.
-const PROBING_BYTES: u64 = 64 << 10;
-/// Counted for each path and not by age, since a slow path is seldom used and its uses are the evidence.
-const USES: usize = 8;
+use crate::tuning::history::{FOLLOWED_IDLE, FOLLOWED_PEERS, PEER_SAMPLES, PROBING_BYTES, SAMPLES, USES};
 
 #[derive(Default)]
 pub(crate) struct History {

@@ -7,13 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::record::{Group, Operation, Outcome};
 use crate::status::{Operations, Running};
-
-/// 160 KiB: minutes of a training job that runs some ten collectives a second.
-const ENTRIES: usize = 2048;
-/// Operations kept past their turn in the ring because they still run: one group may hang while others go on.
-const STRAGGLERS: usize = 64;
-/// Groups remembered without an operation in the ring; a rank of a large job is in about ten.
-const GROUPS: usize = 256;
+use crate::tuning::journal::{ENTRIES, GROUPS, STRAGGLERS};
 
 pub(crate) struct Members {
     channel: u32,

@@ -18,6 +18,7 @@ pub mod stats;
 pub mod status;
 mod store;
 mod trace;
+mod tuning;
 mod watcher;
 
 use std::io;

@@ -13,9 +13,7 @@ use crate::journal::{Journal, Members};
 use crate::record::Outcome;
 use crate::redact;
 use crate::server::Message;
-
-/// How long a failure or an exit waits for its record. Writing takes milliseconds, unless the file system hangs.
-const WRITE_LIMIT: Duration = Duration::from_secs(1);
+use crate::tuning::recorder::WRITE_LIMIT;
 
 /// An endpoint's flight recorder.
 #[derive(Clone)]

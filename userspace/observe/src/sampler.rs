@@ -16,14 +16,7 @@ use crate::recorder::Shared;
 use crate::redact;
 use crate::stats::PeerStats;
 use crate::status::{Identity, Path, PathState, Peer, Status, VERSION, micros};
-
-/// Reading the counters holds the engine, for longer with more peers. Samples are at least this many times their cost
-/// apart, so they take at most 0.2% of it.
-const SAMPLE_SPACING: u32 = 500;
-/// However often clients ask, they take at most 2% of the engine: sooner than this they get the same counters again.
-const REQUEST_SPACING: u32 = 50;
-/// Peers whose paths one answer lists: about 2 MB.
-const PEERS_WITH_PATHS: usize = 64;
+use crate::tuning::sampler::{PEERS_WITH_PATHS, REQUEST_SPACING, SAMPLE_SPACING};
 
 pub(crate) struct Sampler {
     pub shared: Arc<Shared>,

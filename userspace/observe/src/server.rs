@@ -18,15 +18,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use crate::local;
-
-/// For each listener; the oldest makes room. Few, since the descriptors are the application's.
-const CLIENTS_MAX: usize = 16;
-/// Prometheus's default time-out for a scrape.
-const CLIENT_LIFE: Duration = Duration::from_secs(10);
-/// What web servers commonly allow a request's head.
-const REQUEST_MAX: usize = 8192;
-/// The pause when the process is out of descriptors.
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+use crate::tuning::server::{ACCEPT_RETRY, CLIENT_LIFE, CLIENTS_MAX, REQUEST_MAX};
 
 pub(crate) enum Query {
     Metrics,

@@ -8,9 +8,7 @@ use std::path::{Path, PathBuf};
 use nix::unistd::geteuid;
 
 use crate::record::Record;
-
-/// Records of one host that a directory keeps: sixteen runs of eight ranks.
-const KEPT: usize = 128;
+use crate::tuning::store::KEPT;
 
 /// Where records go without `BRAID_RECORD_DIR`.
 pub fn default_record_dir() -> PathBuf {

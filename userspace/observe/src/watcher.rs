@@ -6,22 +6,8 @@ use std::time::{Duration, Instant};
 use crate::record::Reason;
 use crate::sampler::Sampler;
 use crate::server::{Query, Server};
+use crate::tuning::watcher::{BUSY_FOR, BUSY_SAMPLING, BUSY_TICK, IDLE_SAMPLING, LATE, REWRITE_SPACING, STALL};
 use crate::{metrics, store};
-
-/// While the endpoint is busy the thread wakes this often, and how late it wakes shows that the process was paused.
-/// A fifth of the period in which a container's CPU limit is enforced.
-const BUSY_TICK: Duration = Duration::from_millis(20);
-/// Later than a wake-up is on a host with free cores, with the timer's own millisecond.
-const LATE: Duration = Duration::from_millis(6);
-/// Often enough to see each path in several samples of a run of a few seconds.
-const BUSY_SAMPLING: Duration = Duration::from_millis(200);
-const IDLE_SAMPLING: Duration = Duration::from_millis(500);
-/// How long after its last work an endpoint still counts as busy.
-const BUSY_FOR: Duration = Duration::from_secs(1);
-/// An operation this old is written down, since a hung job usually ends by a signal. Above the peer time-out.
-const STALL: Duration = Duration::from_secs(10);
-/// Between the records of an endpoint that keeps failing.
-const REWRITE_SPACING: Duration = Duration::from_secs(1);
 
 pub(crate) struct Watcher {
     server: Server,

@@ -25,6 +25,7 @@ mod settings;
 mod sockets;
 mod time;
 mod transport;
+mod tuning;
 pub mod wire;
 
 pub use address::{Address, AddressError, Rail, public_name, socket_pass};

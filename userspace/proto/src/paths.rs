@@ -4,46 +4,11 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::ids::PacketNumber;
+use crate::tuning::paths::{
+    MISSES_TO_SCOUT, OUTLIERS_ALLOWED, PACKETS_PER_PROBE, PROBE_INTERVAL_MAX, REDRAWS, SCOUTS_AT_ONCE, SLOW,
+    STEERED_MIN, STEERED_MIN_FOR_SMALL, STEERED_WHILE_SCOUTING, SUSPECTS, UNEVEN_PACKETS, VERY_SLOW,
+};
 use crate::{Instant, PathId, PathReport, PathState};
-
-/// A quarantined path is probed at least this often, so it is back well within two seconds of healing.
-const PROBE_INTERVAL_MAX: Duration = Duration::from_millis(500);
-
-/// Paths that miss the peer's AF_XDP queue are used only to make up this many: enough to cover eight links nine times in
-/// ten, since a link left idle costs more than the kernel does.
-const STEERED_MIN: usize = 32;
-/// Where bulk has paths of its own, these carry too little to need every link.
-const STEERED_MIN_FOR_SMALL: usize = 8;
-
-/// Once this many paths have missed the peer's queue, the untried ones are tried with bare packets: a chunk on each would
-/// send megabytes through the kernel. Fewer misses may only be packets that waited for ARP.
-const MISSES_TO_SCOUT: usize = 3;
-/// Meanwhile data keeps to the steered paths, made up to this many.
-const STEERED_WHILE_SCOUTING: usize = 4;
-/// Scouts between two chunks: few enough for acknowledgements to report on each.
-const SCOUTS_AT_ONCE: u32 = 8;
-
-/// Data packets, either way, between two probes: probing costs little and stops when the lane is idle.
-const PACKETS_PER_PROBE: u32 = 2;
-
-/// Further draws for a path that is not slow. One draw of two leaves a 16th of the chunks on the slow one of four links,
-/// which at a tenth of the rate can carry half of that.
-const REDRAWS: usize = 4;
-/// A path is slow above this [`Path::slowness`].
-const SLOW: f32 = 0.5;
-/// It is forgiven this share of that each time it is passed over, so it is tried again in time.
-const FORGIVEN: f32 = 1.0 / 16.0;
-
-/// A path this slow may be on a bad link. The lane then counts as uneven for this many packets of data, in which
-/// exploring meets that link again unless it has healed.
-const VERY_SLOW: f32 = 1.5;
-const UNEVEN_PACKETS: u32 = 4096;
-/// A path that was as quick as is typical may then be that slow this many times, and is taken to be behind a passing
-/// queue. Such queues are common where many links share one window, and keeping to a few paths would make more of them.
-const OUTLIERS_ALLOWED: u8 = 2;
-
-/// Such paths that are tried again: few, so that each is tried often, and enough to rule out chance.
-const SUSPECTS: usize = 16;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Path {
@@ -179,11 +144,9 @@ impl Paths {
     pub(crate) fn not_slow(&mut self) -> PathId {
         for _ in 0..REDRAWS {
             let path = self.better_of_two();
-            let slowness = &mut self.paths[path.index()].slowness;
-            if *slowness <= SLOW {
+            if self.paths[path.index()].slowness <= SLOW {
                 return path;
             }
-            *slowness *= 1.0 - FORGIVEN;
         }
         self.better_of_two()
     }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::tuning::ranges::SPARE_MAX;
+
 /// A set of byte ranges. While they arrive in order it allocates nothing.
 #[derive(Debug, Default)]
 pub(crate) struct ByteRanges {
@@ -14,9 +16,6 @@ pub(crate) struct ByteRanges {
 /// The memory of sets that are done with, so that messages which arrive out of order allocate nothing either.
 #[derive(Debug, Default)]
 pub(crate) struct SpareRanges(Vec<Vec<Range<u64>>>);
-
-/// More messages than this are seldom out of order at once.
-const SPARE_MAX: usize = 16;
 
 impl SpareRanges {
     pub fn keep(&mut self, mut set: ByteRanges) {

@@ -19,17 +19,8 @@ use crate::message::{Join, Name, Orders, PROTOCOL, Reply, Report, Request};
 use crate::orders::Overrides;
 use crate::probing::Probing;
 use crate::shares::{Shares, share_a_host};
+use crate::tuning::client::{QUICKEST_TICK, REPLIES_A_TICK, RETRY, RETRY_REFUSED, SLOWEST_TICK};
 use crate::{ORDERS_LAST, REDIAL_AFTER, REPORT_INTERVAL, Scheduled, explain};
-
-/// How often the counters are sampled: every twentieth of the present silence, within these bounds. The first shows an
-/// iteration of 50 ms; the second lets an idle endpoint rest.
-const QUICKEST_TICK: Duration = Duration::from_millis(10);
-const SLOWEST_TICK: Duration = Duration::from_millis(200);
-/// The pause before calling a scheduler that is away, and one that will not have this endpoint.
-const RETRY: Duration = Duration::from_secs(1);
-const RETRY_REFUSED: Duration = Duration::from_secs(10);
-/// Replies read in one tick, so that a scheduler that talks without end cannot keep the thread from stopping.
-const REPLIES_A_TICK: usize = 64;
 
 /// Stops the thread when dropped, which tells the scheduler that the endpoint has left.
 pub struct Client {

@@ -7,24 +7,9 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::message::Iteration;
-
-/// Room for several iterations of a hundred bursts each.
-const MARKS_MAX: usize = 512;
-/// Traffic without a gap is marked this often, so that the history moves on.
-const MARK_INTERVAL: Duration = Duration::from_millis(250);
-/// Shorter gaps are a collective's own pauses, or the sampling's.
-const SHORTEST_GAP: Duration = Duration::from_millis(15);
-/// Each threshold that is tried is this part of the one before: gaps that differ only by jitter then fall on one side.
-const THRESHOLD_STEP: f64 = 0.7;
-/// Iterations that must agree, and the most that are summed up.
-const AGREEING: usize = 3;
-const SUMMED: usize = 15;
-/// How far their bytes may differ. Repeats count, and a sample can straddle a cut.
-const TOLERANCE: f64 = 0.15;
-/// Traffic that has shown no period for this long, or for `AGREEING` + 2 of its last periods, is reported as averages.
-const AVERAGE_AFTER: Duration = Duration::from_secs(3);
-/// An endpoint is idle once it has been silent for this long, and for twice its longest recent gap.
-const IDLE_AFTER: Duration = Duration::from_secs(10);
+use crate::tuning::iteration::{
+    AGREEING, AVERAGE_AFTER, IDLE_AFTER, MARK_INTERVAL, MARKS_MAX, SHORTEST_GAP, SUMMED, THRESHOLD_STEP, TOLERANCE,
+};
 
 /// The counters at one moment. All are totals since the endpoint opened.
 #[derive(Clone, Copy, Debug, Default)]

@@ -10,6 +10,7 @@ mod orders;
 mod probing;
 mod routes;
 mod shares;
+mod tuning;
 
 use std::time::Duration;
 

@@ -1,24 +1,14 @@
 //! Runs the surveys of the busiest peers, one round of probes at a time.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use braid_link::{Probe, Tracer};
 
 use crate::message::{Name, Peer, Route, Routes, TRACED_PEERS_MAX};
 use crate::routes::{Question, Survey};
+use crate::tuning::probing::{LEAST_SHARE, RETRACE_AFTER, ROUND, ROUND_INTERVAL, ROUND_LIMIT};
 
 use braid_proto::Address;
-
-/// Probes in a round, each of which takes a descriptor while it lasts.
-const ROUND: usize = 16;
-/// The least time from a round to the next: at most 80 probes a second.
-const ROUND_INTERVAL: Duration = Duration::from_millis(200);
-/// How long a round with unanswered probes lasts: the time in which Linux earns one more answer.
-const ROUND_LIMIT: Duration = Duration::from_secs(1);
-/// A failed link changes the hash's outcome for many ports, so routes are traced afresh this long after a survey ends.
-const RETRACE_AFTER: Duration = Duration::from_secs(300);
-/// Peers with less of the traffic are not worth the switches' answers.
-const LEAST_SHARE: f64 = 0.02;
 
 struct Traced {
     address: Address,

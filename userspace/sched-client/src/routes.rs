@@ -9,19 +9,7 @@ use std::net::IpAddr;
 use braid_link::Echo;
 
 use crate::message::{HOPS_MAX, Route};
-
-/// The first hop is the host's own gateway, the same for every route.
-const FIRST_TTL: u8 = 2;
-/// How often a hop is sounded before it counts as silent.
-const SOUNDINGS: u8 = 3;
-/// How often one port asks about one hop.
-const TRIES: u8 = 4;
-/// Answers that must bear out that a hop follows from those before. A fork of two ways passes for none once in 32 times.
-const CONFIRMATIONS: usize = 5;
-/// A route counts once this many ports are known to take it: one port alone cannot be sprayed over.
-const PORTS_A_ROUTE: usize = 2;
-/// Routes are reported once this many ports have one. They miss one of four equal routes once in 25 times.
-const FIRST_PORTS: usize = 16;
+use crate::tuning::routes::{CONFIRMATIONS, FIRST_PORTS, FIRST_TTL, PORTS_A_ROUTE, SOUNDINGS, TRIES};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Question {

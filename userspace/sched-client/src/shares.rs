@@ -4,12 +4,9 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use crate::message::{Name, PEERS_MAX, Peer};
+use crate::tuning::shares::{SPAN, SPAN_ITERATIONS};
 
 use braid_proto::Address;
-
-/// Shares are taken over one to two such spans, or over as many iterations if those are longer.
-const SPAN: Duration = Duration::from_secs(10);
-const SPAN_ITERATIONS: f64 = 4.0;
 
 /// Whether traffic between them stays off the network.
 pub(crate) fn share_a_host(own: &Address, peer: &Address) -> bool {

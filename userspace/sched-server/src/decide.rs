@@ -15,10 +15,8 @@ use super::job::{Hops, Job, Load, Visibility};
 use super::trigger::{PlanInput, Speeds};
 use super::vote::{self, Outcome};
 use crate::levels::level_of;
+use crate::tuning::decide::PREDICTED_FLOWS_MAX;
 use braid_text::show::change;
-
-/// The prediction simulates the jobs, which takes about a second at this many flows.
-const PREDICTED_FLOWS_MAX: usize = 200;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobPlan {

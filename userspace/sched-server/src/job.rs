@@ -6,8 +6,7 @@ use std::net::IpAddr;
 use braid_control::ClientId;
 use braid_sched_client::message::{Iteration, Name};
 
-/// Routes are planned only for a job that has traced this much of its traffic.
-const TRACED_ENOUGH: f64 = 0.8;
+use crate::tuning::job::TRACED_ENOUGH;
 
 /// The addresses that answered along a route.
 pub type Hops = Vec<IpAddr>;

@@ -12,6 +12,7 @@ pub mod status;
 #[cfg(test)]
 mod tests;
 mod trigger;
+mod tuning;
 mod vote;
 
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -4,16 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 
 use crate::sessions::Event;
+use crate::tuning::members::{FLOW_BYTES_MAX, SAME_PERIOD};
 use braid_control::ClientId;
 use braid_sched_client::message::{Iteration, Join, Name, Orders, Report, Route, Routes, TRACED_PEERS_MAX};
 
 use super::decide::JobPlan;
 use super::job::{Flow, Job, Load};
-
-/// Endpoints whose periods differ by less than this factor have measured the same iteration.
-const SAME_PERIOD: f64 = 1.5;
-/// An exabyte, the most that a report may claim. Scaling one to its job's period could exceed that.
-const FLOW_BYTES_MAX: f64 = 1e18;
 
 struct Member {
     join: Join,

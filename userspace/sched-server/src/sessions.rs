@@ -9,13 +9,8 @@ use braid_control::{Client, ClientId, Error, Server};
 use braid_sched_client::FORGET_AFTER;
 use braid_sched_client::message::{Join, Name, Orders, PROTOCOL, Reply, Report, Request, Routes};
 
-/// Four jobs of the largest world.
-const ENDPOINTS_MAX: usize = 16_384;
-/// An endpoint sends a few messages a second. One that sends this many between two sweeps is closed.
-const FLOOD: usize = 1000;
-const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
-/// Refused endpoints call again and again, so the log hears of one only this often.
-const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+use crate::tuning::sessions::{ENDPOINTS_MAX, FLOOD, SWEEP_INTERVAL, WARNING_INTERVAL};
+
 const FOREIGN: &str = "it does not speak the scheduler's protocol";
 
 #[derive(Clone, Debug, PartialEq)]

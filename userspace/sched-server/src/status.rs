@@ -9,9 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::decide::{Decisions, JobPlan};
 use super::job::Job;
-
-/// How long an operator waits for the plan at one address.
-const ASK_LIMIT: Duration = Duration::from_secs(10);
+use crate::tuning::status::ASK_LIMIT;
 
 #[derive(Serialize, Deserialize)]
 pub struct Status {

@@ -4,19 +4,10 @@
 //! contention leaves alone, and a job's figures are held until they have moved far, and stayed there.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::job::{Job, Load, Visibility};
-
-/// How long a job's coming or going must last: enough for the rest of its ranks, or for one that calls again.
-const SETTLING: Duration = Duration::from_secs(1);
-/// By what factor a figure must move, and for how long. Measured figures jitter by a few per cent.
-const DRIFT: f64 = 1.25;
-const DRIFT_SETTLING: Duration = Duration::from_secs(5);
-/// Computation that differs by less than this many seconds is the same, within the sampling.
-const SAME_SECONDS: f64 = 0.005;
-/// Causes that are named in one line of the log.
-const CAUSES_MAX: usize = 4;
+use crate::tuning::trigger::{CAUSES_MAX, DRIFT, DRIFT_SETTLING, SAME_SECONDS, SETTLING};
 
 /// Bytes a second. Nobody tells the scheduler, so each is the most that any job has been seen to get.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -8,16 +8,7 @@ use braid_sched::{Decision, Fabric, Flow, Job, Options, PlanError};
 use braid_sched_client::message::Priority;
 
 use crate::levels::{CLASSES, class_of};
-
-/// An even number: each trial is followed by its mirror image, so that like jobs win equally often.
-const TRIALS: usize = 16;
-/// How far a trial's computation is off, at most: half of the drift that makes a new plan.
-const JITTER: f64 = 0.12;
-/// The trials that must agree for a job to get a class, and to keep the one that it has.
-const TO_GET: usize = 13;
-const TO_KEEP: usize = 10;
-/// More jobs than this are planned once, so that a plan does not lag behind their coming and going.
-const JOBS_MAX: usize = 64;
+use crate::tuning::vote::{JITTER, JOBS_MAX, TO_GET, TO_KEEP, TRIALS};
 
 /// A job's part of the plan. Its correction and priority are the medians of the trials.
 pub struct Outcome {

@@ -7,14 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use braid_proto::limits::BULK_MIN;
 
-/// A post that begins this many nanoseconds after the last one ended belongs to its run.
-const GAP: u64 = 2000;
-
-/// The first of a run go at once, so a few messages in a row keep their latency.
-const PROMPT: u64 = 8;
-
-/// Of the rest, each batch has this many: at most 512 KiB.
-const BATCH: u64 = 32;
+use crate::engine::tuning::batch::{BATCH, GAP, PROMPT};
 
 /// Threads that race here only change how posts are batched.
 #[derive(Default)]

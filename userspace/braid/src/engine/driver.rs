@@ -20,10 +20,8 @@ use super::spin::Spin;
 use super::standby::Standby;
 use super::{Engine, Submission, Task};
 use crate::completion::SpareSlots;
+use crate::engine::tuning::driver::BETWEEN_WAITS;
 use crate::{Error, Result};
-
-/// A caller that left a wait this recently is probably about to begin the next.
-const BETWEEN_WAITS: Duration = Duration::from_micros(100);
 
 thread_local! {
     /// The driver whose [`Driver::together`] this thread is in.

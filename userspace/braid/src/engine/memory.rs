@@ -9,13 +9,11 @@ use slab::Slab;
 
 use super::lease::{Lease, Leased};
 use super::prefetch::prefetch;
+use crate::engine::tuning::memory::{PREFETCHED_MAX, SPARE_STASHES};
 
 use crate::completion::Slot;
 use crate::engine::DeviceMemory;
 use crate::{Error, Region, Result};
-
-/// The processor finds a longer run by itself.
-const PREFETCHED_MAX: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Action {
@@ -103,9 +101,6 @@ impl Operation {
 fn device_failed(cause: &str) -> ! {
     std::panic::resume_unwind(Box::new(format!("a copy to or from the GPU failed: {cause}")))
 }
-
-/// Released stashes that are kept for the next early messages: at most 1 MiB.
-const SPARE_STASHES: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Memory {

@@ -24,6 +24,7 @@ mod spin;
 mod standby;
 mod state;
 mod sync;
+mod tuning;
 
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
@@ -40,19 +41,8 @@ pub(crate) use shards::Task;
 use self::links::{Batch, Links, PlacementLink, is_chunk};
 use self::shards::Order;
 use self::state::{Deferred, State};
+use crate::engine::tuning::engine::{DRAIN_BATCHES, FLUSH_RETRY, POLLING_GAP, TIMED_BYTES};
 use crate::{Error, Result};
-
-/// A batch of at least one full packet says what bulk costs to send; an acknowledgement or a small message does not.
-const TIMED_BYTES: usize = 1024;
-
-/// Batches received before timers fire all the same, so that a flood cannot postpone them.
-const DRAIN_BATCHES: usize = 32;
-
-/// A pause between passes that would distort a delay sample. A wake-up on a VM takes a fraction of this.
-const POLLING_GAP: Duration = Duration::from_micros(400);
-
-/// When to flush again after a link was full; no descriptor signals that it has room.
-const FLUSH_RETRY: Duration = Duration::from_micros(50);
 
 pub(crate) struct Submission {
     pub connection: ConnectionId,

@@ -4,10 +4,8 @@ use braid_observe::stats;
 use braid_proto::{Bond, ConnectionId};
 
 use super::Engine;
+use crate::engine::tuning::report::PEERS_AT_ONCE;
 use crate::{PeerStats, Stats};
-
-/// Peers described under one hold of the lock: about 20 µs of copying.
-const PEERS_AT_ONCE: usize = 8;
 
 impl Engine {
     /// Adds this engine's counters.

@@ -18,13 +18,8 @@ use super::seal::Seal;
 use super::shards::Shard;
 use super::state::State;
 use super::{Driver, Engine, Task};
+use crate::engine::tuning::runtime::{CLOSE_LIMIT, FLUSH_LIMIT};
 use crate::{Config, Error, PeerStats, Result, Stats};
-
-/// How long a dropped endpoint lets unfinished sends go on.
-const FLUSH_LIMIT: Duration = Duration::from_secs(2);
-
-/// The protocol gives up on a close well within this.
-const CLOSE_LIMIT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Runtime {
     /// By shard.

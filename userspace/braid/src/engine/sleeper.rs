@@ -8,12 +8,10 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
+use crate::engine::tuning::sleeper::BUSY_PASSES;
+
 /// Every pass looks at everything, so it does not matter what caused a wake-up.
 const ANYTHING: Token = Token(0);
-
-/// While a socket is registered, the kernel calls into epoll for each of its packets, on the sender's time and whether
-/// or not anyone sleeps. Registering again costs about as much as this many of those calls.
-const BUSY_PASSES: u32 = 32;
 
 pub(super) struct Sleeper {
     poll: Poll,

@@ -6,40 +6,10 @@
 
 use std::time::{Duration, Instant};
 
-/// Longer than a round trip to a peer that must itself be woken.
-const SPIN: Duration = Duration::from_micros(150);
-
-/// In the middle of a fast transfer the peer is only busy with a batch, and a core that has gone idle can take longer
-/// than this to come back.
-const FAST_SPIN: Duration = Duration::from_millis(1);
-
-/// A transfer is fast for this long after this much has moved within that time, which is 2 Gb/s.
-const FAST_TIME: Duration = Duration::from_millis(2);
-const FAST_BYTES: usize = 512 << 10;
-
-/// Pauses between two looks at an empty ring: reading it constantly slows the writer through the shared cache line.
-const BACKOFF: usize = 2;
-
-/// A spin offers its core after this long, by when a small message's answer has come.
-const YIELD_AFTER: Duration = Duration::from_micros(20);
-
-/// An offer that takes this long was taken up by more than an interrupt or a timer's tick. For a while, spins then offer
-/// the core from their start, which would cost a lone rank's round trip a microsecond.
-const DISPLACED: Duration = Duration::from_micros(150);
-const YIELDING_FOR: Duration = Duration::from_millis(10);
-
-/// After spins that found nothing, up to this many waits go straight to sleep.
-const SKIPS_MAX: u32 = 15;
-
-/// A pause in the middle of a spin that means another thread wanted the core: the scheduler's slices are longer.
-const PREEMPTION: Duration = Duration::from_micros(700);
-
-/// Two preemptions this close together are not chance.
-const CROWDING_WINDOW: Duration = Duration::from_millis(50);
-
-/// Spinning then stops for a time that doubles between these, while the crowding lasts.
-const ABSTAIN_MIN: Duration = Duration::from_millis(50);
-const ABSTAIN_MAX: Duration = Duration::from_secs(2);
+use crate::engine::tuning::spin::{
+    ABSTAIN_MAX, ABSTAIN_MIN, BACKOFF, CROWDING_WINDOW, DISPLACED, FAST_BYTES, FAST_SPIN, FAST_TIME, PREEMPTION,
+    SKIPS_MAX, SPIN, YIELD_AFTER, YIELDING_FOR,
+};
 
 pub(super) struct Spin {
     /// When the present spin began, and its latest look at the clock.

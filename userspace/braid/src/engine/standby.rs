@@ -9,12 +9,7 @@ use std::time::Duration;
 
 use braid_proto::limits::EAGER_MAX;
 
-/// This bounds the pause when an application turns from waiting to computing.
-const TICK: Duration = Duration::from_millis(1);
-
-/// A caller that waits for all that it posts leaves little behind. Waking on its core at every tick would take a
-/// twentieth of its time on a VM.
-const ATTENDED_TICK: Duration = Duration::from_millis(5);
+use crate::engine::tuning::standby::{ATTENDED_TICK, TICK};
 
 #[derive(Default)]
 pub(super) struct Standby {

@@ -24,7 +24,7 @@ use braid_text::show::count;
     after_help = "\
 Only those with the same key get in: the launch's own, BRAID_KEY, or else ~/.config/braid/key, which is made on first use.
 Files are encrypted unless BRAID_ENCRYPT is 0.",
-    mut_arg("class", |class| {
+    mut_arg("BRAID_CLASS", |class| {
         class.default_value("background").help("Who gives way on a shared link: high, normal, low or background")
     })
 )]

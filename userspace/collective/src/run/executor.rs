@@ -12,12 +12,8 @@ use crate::error::{Error, filled, is_orderly_close};
 use crate::members::{Members, tag};
 use crate::reduce::Kernel;
 use crate::schedule::{Action, Plan, Step};
+use crate::tuning::executor::{WATCHED, WINDOW};
 
-/// Steps in flight to or from one peer. In segments that is at least 16 MiB, over 1 ms of a 100 Gb/s link.
-const WINDOW: usize = 128;
-/// Routes that are looked at after each packet; the rest wait their turn, or the next tick. Halving-doubling among
-/// 65,536 ranks has this many, so only all-to-all and its kin have more, and their steps free no others.
-const WATCHED: usize = 32;
 /// A send up to this size goes from a copy: a microsecond of copying saves the round trip of its acknowledgement.
 const COPIED_MAX: usize = EAGER_MAX / 2;
 

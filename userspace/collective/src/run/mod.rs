@@ -22,9 +22,7 @@ use crate::members::{Members, TICK};
 use crate::reduce::Kernel;
 use crate::schedule::Plan;
 use crate::signature::{Origin, Signature};
-
-/// More scratch memory than this is freed after the call that needed it. Rings and trees need under 7 MiB.
-const SCRATCH_KEPT: usize = 32 << 20;
+use crate::tuning::run::SCRATCH_KEPT;
 
 /// The buffers that a plan's spans lie in.
 pub(crate) struct Buffers<'a, 'b> {

@@ -7,13 +7,8 @@ use braid::{PeerFailure, Rank, Region, Transfer};
 
 use crate::error::{Error, is_orderly_close};
 use crate::members::Members;
+use crate::tuning::pool::{MAX_IN_FLIGHT, SMALLEST};
 
-/// Holds the pool to about 8 MiB, and is several agreements' worth in the largest world.
-const MAX_IN_FLIGHT: usize = 64;
-
-/// Regions come in powers of two from this size. A late acknowledgement keeps many sends in flight, and the pool stays as
-/// large as that made it, so a short send must not hold a long region.
-const SMALLEST: usize = 1024;
 const SIZES: usize = size_index(EAGER_MAX) + 1;
 
 const fn size_index(len: usize) -> usize {

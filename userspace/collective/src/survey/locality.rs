@@ -2,11 +2,7 @@
 
 use std::collections::BTreeMap;
 
-/// Far flows must on average cost this many times the near ones, or the network is taken to be flat. Two flows on one
-/// uplink give 2, and noise on a quiet network under 1.1.
-const CONTRAST: f64 = 1.2;
-/// What a round trip of twice the least, or more, adds to a flow's cost: just enough to count where load shows nothing.
-const LATENCY_WEIGHT: f64 = 0.25;
+use crate::tuning::locality::{CONTRAST, LATENCY_WEIGHT};
 
 /// One flow of a probe, between two hosts.
 #[derive(Clone, Copy, Debug)]

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 
 use braid::Rank;
 
-/// Up to this many hosts, every pair is tried, in half as many probes.
-const EVERY_PAIR_MAX: usize = 32;
+use crate::tuning::probes::EVERY_PAIR_MAX;
+
 /// Beyond that, hosts are tried against those this far along in rank order. Launchers fill one rack after another, or
 /// deal hosts out among a few.
 const RANK_STRIDES: [usize; 11] = [1, 2, 3, 4, 5, 6, 7, 8, 16, 32, 64];

@@ -18,25 +18,13 @@ use crate::reduce::Reduction;
 use crate::run::{Buffers, Payload, Runner};
 use crate::schedule::{self, Layout, Plan, Task};
 use crate::signature::{Collective, Signature};
+use crate::tuning::timing::{BARRIERS, CLOSE_PERCENT, CLOSE_RUNS, PASSES_MAX, SPAN_WANTED, TIME_LIMIT, TRAFFIC_LIMIT};
 
 /// A probe starts at this length, which is past the bursts that switches and shapers let through,
 const LEN_MIN: usize = 256 << 10;
-/// and grows until the slowest takes several of the kernel's time slices,
-const SPAN_WANTED: Duration = Duration::from_millis(30);
 /// or it is this long: 300 µs at 100 Gb/s, ten times a round trip. Within one host there is no order to find.
 const LEN_MAX: usize = 4 << 20;
 const LEN_MAX_IN_ONE_HOST: usize = 1 << 20;
-/// A probe is trusted once this many runs took at most this many hundredths of its quickest. On a busy host two are
-/// often close by chance.
-const CLOSE_RUNS: usize = 3;
-const CLOSE_PERCENT: u64 = 110;
-/// The most passes over all probes at the final length. Within one host the order is moot, and the first few will do.
-const PASSES_MAX: usize = 24;
-/// No pass begins after this long, or once a rank has sent this much.
-const TIME_LIMIT: Duration = Duration::from_secs(3);
-const TRAFFIC_LIMIT: usize = 256 << 20;
-/// Barriers that are timed for the latency.
-const BARRIERS: usize = 8;
 
 /// In nanoseconds.
 pub(super) struct Timings {

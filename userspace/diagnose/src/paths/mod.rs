@@ -15,34 +15,11 @@ use braid_observe::status::{Path, PathState, Peer, PeerState};
 use super::chance;
 use super::finding::{Cause, Finding, Route, percent, quantile};
 use super::run::Run;
+use crate::tuning::paths::{
+    DEAD_SECONDS, DEAD_USES, EVEN_LOSS_FOUND, EVEN_LOSS_NOTED, EVEN_LOSS_SENT, LOSS_FACTOR, LOSS_MIN, RECENT_SECONDS,
+    RTT_EXCESS_US, RTT_FACTOR, SLOW_PER_DEAD, START_UP_LOSS, WORTH_COUNTING,
+};
 use braid_text::show::{bytes, time};
-
-/// Uses older than this say nothing of the network now.
-const RECENT_SECONDS: u32 = 120;
-/// Suspects must lose this share, and this many times what the other paths do. A spine at two fifths of its rate in
-/// the lab gives 4% and four times or more.
-const LOSS_MIN: f64 = 0.02;
-const LOSS_FACTOR: f64 = 3.0;
-/// Or their round trip must be this many times the others', and longer by more than two more switches would explain.
-const RTT_FACTOR: f64 = 1.75;
-const RTT_EXCESS_US: f64 = 200.0;
-/// Once a fault is certain, a pair of ranks counts towards its extent if its own evidence is one in twenty.
-const WORTH_COUNTING: f64 = 3.0;
-/// A path is dead if it stayed in quarantine through this long and this many uses of others. A probe comes at least
-/// twice a second while data flows, and brings a sound path back.
-const DEAD_SECONDS: u32 = 2;
-const DEAD_USES: usize = 30;
-/// Dead paths are told apart from slow ones only if there is one for this many. A spine at a fiftieth of its rate in
-/// the lab has about one for fifty.
-const SLOW_PER_DEAD: usize = 4;
-/// The shares from which loss on all paths alike is a note, and a finding. A healthy job that fills the lab's queues
-/// takes about 1% for lost.
-const EVEN_LOSS_NOTED: f64 = 0.02;
-const EVEN_LOSS_FOUND: f64 = 0.05;
-/// Of fewer bytes than this, one lost burst is a large share.
-const EVEN_LOSS_SENT: f64 = 4e6;
-/// What a new connection may lose while it finds its rate: about two of the lab's queues.
-const START_UP_LOSS: u64 = 512 << 10;
 
 /// One endpoint's paths to one peer.
 struct Lane<'a> {

@@ -5,16 +5,8 @@ use braid_observe::status::{Path, PathState};
 use super::{Lane, Suspects};
 use crate::finding::quantile;
 use crate::run::Run;
+use crate::tuning::sockets::{RTT_EXCESS_US, RTT_FACTOR, SLOW_MIN, UNANSWERED_MIN};
 use braid_text::show::time;
-
-/// A socket is also given up when TCP waits for its own timer. The route was slow only if the kernel's round trip was so
-/// many times a working socket's, and longer by more than a shallow queue explains.
-const RTT_FACTOR: f64 = 4.0;
-const RTT_EXCESS_US: f64 = 10_000.0;
-const SLOW_MIN: usize = 3;
-
-/// Loss of 5% leaves up to three calls unanswered in the lab, and has more sockets than that replaced.
-const UNANSWERED_MIN: usize = 4;
 
 pub(super) fn lanes(run: &Run) -> Vec<Lane<'_>> {
     let peers = run.records.iter().flat_map(|record| record.status.peers.iter().map(move |peer| (record, peer)));

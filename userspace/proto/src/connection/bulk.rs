@@ -6,11 +6,9 @@ use crate::limits::BULK_MIN;
 use crate::piece::{Piece, Purpose};
 use crate::policy::Policy;
 use crate::sockets::{Choice, Receipts, Request, Route, Sockets};
+use crate::tuning::bulk::BATCH_MIN;
 use crate::wire::{ChunkHeader, Control, Header, Receipt, Writer};
 use crate::{BulkLink, Class, Discard, Ecn, Event, Instant, PathId, SocketId, Transmit};
-
-/// So many small messages that are ready together count as bulk.
-const BATCH_MIN: usize = 8;
 
 /// The sockets' lane, each way.
 #[derive(Debug)]

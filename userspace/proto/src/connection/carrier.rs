@@ -1,7 +1,6 @@
 //! A connection's life with an RDMA carrier: the drivers' notes, moving onto it and off it, and settling its writes.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use super::writes::{Arrived, Writes};
 use super::{Connection, Context};
@@ -10,12 +9,9 @@ use crate::limits::{CAUSE_MAX, EAGER_MAX};
 use crate::piece::Piece;
 use crate::policy::Policy;
 use crate::time::earliest;
+use crate::tuning::carrier::PATIENCE;
 use crate::wire::Control;
 use crate::{Carrier, Event, Instant, Target};
-
-/// A carrier that gets nothing through for this long, beyond the lane's own patience, is dropped. That costs a few
-/// milliseconds of set-up if the peer was only descheduled, which seldom lasts this long.
-const PATIENCE: Duration = Duration::from_millis(300);
 
 #[derive(Debug, Default)]
 pub(crate) struct Rdma {

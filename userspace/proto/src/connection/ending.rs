@@ -6,16 +6,9 @@ use std::time::Duration;
 use super::{Connection, Context, State};
 use crate::policy::Policy;
 use crate::time::earliest;
+use crate::tuning::ending::{CLOSE_ATTEMPTS, CLOSE_ATTEMPTS_IF_SILENT};
+pub(super) use crate::tuning::ending::{CLOSE_INTERVAL_MAX, CLOSE_INTERVAL_MIN};
 use crate::{Event, Failure, Instant};
-
-/// A close is repeated at least this often and for at least this long, unless it is acknowledged. Its acknowledgement
-/// can always be lost, so the wait must end.
-const CLOSE_ATTEMPTS: u32 = 8;
-pub(super) const CLOSE_INTERVAL_MIN: Duration = Duration::from_millis(10);
-pub(super) const CLOSE_INTERVAL_MAX: Duration = Duration::from_millis(100);
-
-/// A peer that stopped answering is told too, in case it can still hear; but briefly, since it is probably dead.
-const CLOSE_ATTEMPTS_IF_SILENT: u32 = 2;
 
 impl<P: Policy> Connection<P> {
     /// Fails every operation and says nothing more to the peer.

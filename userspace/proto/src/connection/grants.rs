@@ -8,11 +8,9 @@ use std::time::Duration;
 
 use crate::limits::UNSCHEDULED;
 use crate::policy::queue_budget;
+use crate::tuning::grants::RATE_ROUND_TRIPS;
 use crate::wire::Demand;
 use crate::{Class, Instant};
-
-/// The rate is measured over this many of the shortest round trips.
-const RATE_ROUND_TRIPS: u32 = 2;
 
 /// One connection's credit, both ways.
 #[derive(Debug, Default)]

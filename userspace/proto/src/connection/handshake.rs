@@ -1,18 +1,13 @@
 //! Who a connection's two ends are, and the hellos by which they learn it.
 
-use std::time::Duration;
-
 use super::liveness::Liveness;
 use super::{Connection, Context, State};
 use crate::ids::Token;
 use crate::key::Key;
 use crate::policy::Policy;
+pub(super) use crate::tuning::handshake::{HELLO_INTERVAL_MAX, HELLO_INTERVAL_MIN};
 use crate::wire::{self, Hello, Writer};
 use crate::{Address, Bond, Ecn, Event, Instant, Rail, Settings, Transmit};
-
-/// A hello is repeated at intervals that double between these.
-pub(super) const HELLO_INTERVAL_MIN: Duration = Duration::from_millis(2);
-pub(super) const HELLO_INTERVAL_MAX: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
 pub(crate) struct Handshake {

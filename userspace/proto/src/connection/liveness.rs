@@ -5,20 +5,7 @@ use std::time::Duration;
 use crate::Instant;
 use crate::ids::PacketNumber;
 use crate::piece::Piece;
-
-/// A silent peer is pinged this many times in a time-out; each ping is itself repeated until it is answered.
-const PINGS_PER_TIMEOUT: u32 = 8;
-/// However long the time-out, a peer's end is noticed soon where nothing else announces it.
-const PING_INTERVAL_MAX: Duration = Duration::from_secs(1);
-
-/// An answer this late, beyond the round trips, is more than loss or a descheduled peer commonly costs.
-const OVERDUE: Duration = Duration::from_millis(200);
-
-/// A stopped process answers what waits for it when it resumes, so more probes would only cost CPU.
-const STOPPED_INTERVAL: Duration = Duration::from_millis(500);
-
-/// Time for the last packets of a process that is said to be gone, or for it to show that it is not.
-const LAST_CALL: Duration = Duration::from_millis(20);
+use crate::tuning::liveness::{LAST_CALL, OVERDUE, PING_INTERVAL_MAX, PINGS_PER_TIMEOUT, STOPPED_INTERVAL};
 
 pub(crate) fn ping_interval(timeout: Duration) -> Duration {
     (timeout / PINGS_PER_TIMEOUT).clamp(Duration::from_nanos(1), PING_INTERVAL_MAX)

@@ -11,18 +11,9 @@ use crate::ids::{MessageId, Sequence};
 use crate::limits::{EAGER_MAX, EAGER_OVERHEAD, MESSAGE_MAX, STREAMS_MAX};
 use crate::piece::{Handle, Piece, Purpose};
 use crate::ranges::{ByteRanges, SpareRanges};
+use crate::tuning::outbox::{COPIED_MAX, COPIES_MAX, COPY_SHARE};
 use crate::wire::{Control, Data};
 use crate::{Division, Failure, OpId, PathId, Payload, Stream};
-
-/// Messages up to this size are sent twice while loss is being seen. Above it, the loss of the last packet, which only a
-/// timer can find, is a small part of the time.
-const COPIED_MAX: u64 = 32 * 1024;
-
-/// Copies that may wait for spare capacity.
-const COPIES_MAX: usize = 256;
-
-/// Copies may go ahead of other data with one byte in this many, saved up to one eager message.
-const COPY_SHARE: u64 = 32;
 
 #[derive(Debug)]
 struct Message {

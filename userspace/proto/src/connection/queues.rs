@@ -8,12 +8,10 @@ use std::collections::VecDeque;
 use crate::Stream;
 use crate::limits::{EAGER_MAX, EAGER_OVERHEAD};
 use crate::piece::Handle;
+use crate::tuning::queues::SEARCHED;
 
 /// After this much of small messages, one chunk of a large one goes, so that it cannot starve.
 const SMALL_RUN_MAX: u64 = 2 * EAGER_MAX;
-
-/// How far back a stream's queue is looked for. Missing it only lets two of its messages take turns.
-const SEARCHED: usize = 256;
 
 #[derive(Debug, Default)]
 pub(super) struct Queues {

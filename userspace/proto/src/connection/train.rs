@@ -8,11 +8,9 @@ use super::{Connection, Context};
 use crate::ids::MessageId;
 use crate::lane::Contents;
 use crate::policy::Policy;
+use crate::tuning::train::ARRIVALS_MAX;
 use crate::wire::{DATA_OVERHEAD, Data, Header, Template};
 use crate::{Arrival, ConnectionId, Instant, Payload, Placement, Transmit};
-
-/// A longer train of arrivals is begun anew, which no chunk needs.
-const ARRIVALS_MAX: u64 = 1 << 16;
 
 #[derive(Debug)]
 struct Cursor {

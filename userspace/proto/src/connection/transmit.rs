@@ -9,25 +9,13 @@ use crate::ids::Token;
 use crate::lane::Contents;
 use crate::piece::{Piece, Purpose};
 use crate::policy::{Permit, Policy};
+use crate::tuning::transmit::{BULK_PACKETS, RIDING_CONTROLS_MAX, RUN_MAX, TRAILED_ABOVE};
 use crate::wire::{self, CONTROL_MAX, Control, DATA_HEADER, Demand, Header, Kind, TRAILER, Writer};
 use crate::{BulkLink, Ecn, Failure, Instant, PathId, Payload, Transmit};
-
-/// The most that a policy may put on one path at once.
-const RUN_MAX: u64 = 1 << 20;
-
-/// More controls than this get packets of their own, so that a long queue is not measured for every packet.
-const RIDING_CONTROLS_MAX: usize = 16;
 
 /// Controls fill a packet without data only this far, which every IPv4 route carries. Only lost data puts the path MTU
 /// in doubt, so a larger packet of controls could be lost for ever.
 const SIGNALS_MAX: usize = 576 - 28;
-
-/// A chunk or a message of this many packets is bulk. Shorter runs cost less by AF_XDP than by a system call of their own.
-const BULK_PACKETS: u64 = 4;
-
-/// Signals follow a chunk longer than this in the same send. Only a fast lane makes one; on a slow link they would wait
-/// behind it for too long.
-const TRAILED_ABOVE: u64 = 32 * 1024;
 
 /// Where the datagram lane stands in its sending.
 #[derive(Debug, Default)]

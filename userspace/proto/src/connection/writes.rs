@@ -11,13 +11,8 @@ use rustc_hash::FxHashMap;
 use crate::ids::{MessageId, PacketNumber};
 use crate::limits::{CUT, STREAMS_MAX};
 use crate::paths::Paths;
+use crate::tuning::writes::{WRITE_MAX, WRITES_TO_GROW};
 use crate::{Failure, Instant, OpId, PathId, Target};
-
-/// The most that is written at once: a full chunk.
-const WRITE_MAX: u64 = 32 * 1024;
-
-/// Writes that must arrive in a row before their size doubles, so that at most about one in this many is lost.
-const WRITES_TO_GROW: u64 = 256;
 
 /// How much to write at once. Losing any packet of a write loses it all, so a lossy path needs small ones.
 #[derive(Debug)]

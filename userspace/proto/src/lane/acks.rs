@@ -1,28 +1,11 @@
 //! Which packets have arrived, and when to say so.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use crate::Instant;
 use crate::ids::PacketNumber;
+use crate::tuning::acks::{DELAY_MAX, HIGHEST_RUNS, REPEATS, REPLY_WAIT, RUNS_MAX, UNACKED_MAX};
 use crate::wire::{Ack, AckFields, AckSample, RANGES_MAX, SAMPLES_MAX, WINDOW, Writer};
-
-/// The sender marks the end of each chunk, so this timer only runs when that packet is lost or still queued.
-const DELAY_MAX: Duration = Duration::from_millis(1);
-
-/// Packets that force an acknowledgement, whatever the sender asks.
-const UNACKED_MAX: u32 = 32;
-
-/// How long an acknowledgement waits to ride on a reply, on a lane that has been replying that fast. A packet of its own
-/// would cost a small round trip half as much again.
-const REPLY_WAIT: Duration = Duration::from_micros(25);
-
-/// Runs of numbers that are remembered. At 5% loss this is five thousand packets of reordering.
-const RUNS_MAX: usize = 256;
-
-/// Every acknowledgement has the highest runs, and each other run in this many after it last grew, to outlast their loss.
-const HIGHEST_RUNS: usize = 8;
-const REPEATS: u8 = 6;
 
 #[derive(Debug)]
 struct Run {

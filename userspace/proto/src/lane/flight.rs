@@ -8,10 +8,8 @@ use super::sent::Sent;
 use crate::Instant;
 use crate::ids::PacketNumber;
 use crate::limits::PATHS_MAX;
+use crate::tuning::flight::LOST_MAX;
 use crate::wire::Control;
-
-/// Lost packets are remembered for a while, in case they were only late. This is more than a window of them.
-const LOST_MAX: usize = 256;
 
 /// A chunk's packets share a slot for as long as they share their fate, so that one acknowledgement settles them at once.
 #[derive(Debug)]

@@ -28,23 +28,9 @@ use crate::limits::DATAGRAM_MIN;
 use crate::paths::Paths;
 use crate::policy::{self, Permit, Policy};
 use crate::time::earliest;
+use crate::tuning::lane::{ACKS_PER_PING, LOCAL_CHUNKS_PER_WINDOW, LOSS_MEMORY, QUICK_RTT, RELIABLE_PATIENCE};
 use crate::wire::Control;
 use crate::{Carrier, Class, Instant, PathId};
-
-/// One bare acknowledgement in this many asks to be acknowledged, so that the health of their paths is known too.
-const ACKS_PER_PING: u32 = 16;
-
-/// Loss counts as being seen for this long after the last one.
-const LOSS_MEMORY: Duration = Duration::from_secs(2);
-
-/// Each chunk is acknowledged, so the writer of a ring refills one quarter while the reader empties the others.
-const LOCAL_CHUNKS_PER_WINDOW: u64 = 4;
-
-/// A round trip within a data centre, with little queued.
-const QUICK_RTT: Duration = Duration::from_micros(200);
-
-/// A reliable carrier's time to repeat a packet a few times.
-const RELIABLE_PATIENCE: Duration = Duration::from_millis(150);
 
 #[derive(Debug)]
 pub(crate) struct Lane<P> {

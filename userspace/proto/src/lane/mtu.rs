@@ -6,19 +6,8 @@ use std::time::Duration;
 
 use crate::Instant;
 use crate::limits::{CUT, DATAGRAM_MIN};
+use crate::tuning::mtu::{LOSSES_TO_DOUBT, LOSSES_TO_FAIL, PROBES_AT_ONCE, RETRY_MAX, RETRY_MIN};
 use crate::wire::DATA_OVERHEAD;
-
-/// Probes of one size that go at once, on different paths, and that must be lost before the size is ruled out. With
-/// one link in four dead, six are all lost once in 4,000 searches.
-const PROBES_AT_ONCE: u8 = 2;
-const LOSSES_TO_FAIL: u8 = 6;
-
-/// Large packets lost with none delivered, before the size in use is doubted.
-const LOSSES_TO_DOUBT: u32 = 4;
-
-/// A search that ended below the ceiling is repeated, at intervals that double between these.
-const RETRY_MIN: Duration = Duration::from_secs(1);
-const RETRY_MAX: Duration = Duration::from_secs(64);
 
 /// A datagram size, counted in cuts of payload, since no size between two is of use.
 type Cuts = u16;

@@ -6,15 +6,13 @@ use super::Lane;
 use super::sent::{Contents, Sent};
 use crate::piece::Piece;
 use crate::policy::{Feedback, Loss, Policy, Sample};
+use crate::tuning::recovery::CONTROL_PACKETS_PER_PROBE;
 use crate::wire::{Ack, Control};
 use crate::{Instant, PathId};
 
 /// A few packets overtaken on their own path and then delivered switch that test off; real losses switch it back on.
 pub(super) const ORDER_TRUST_MAX: i8 = 16;
 const ORDER_TRUST_PENALTY: i8 = 4;
-
-/// Packets of controls that one tail probe sends again.
-const CONTROL_PACKETS_PER_PROBE: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Outcome {

@@ -6,13 +6,7 @@
 use std::time::Duration;
 
 use crate::Instant;
-
-/// The shortest way back is let rise by one part in this many of the time that passes. Two crystals drift apart by
-/// less, so drift can hide a little queueing but never passes for some.
-const DRIFT: u128 = 4096;
-
-/// After this long the drift could have wrapped the clock's 32 bits.
-const MEMORY: Duration = Duration::from_secs(600);
+use crate::tuning::return_delay::{DRIFT, MEMORY};
 
 #[derive(Debug, Default)]
 pub(super) struct ReturnDelay {

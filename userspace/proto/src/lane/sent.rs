@@ -2,10 +2,8 @@
 
 use crate::ids::PacketNumber;
 use crate::piece::Piece;
+use crate::tuning::sent::WEIGHT_MIN;
 use crate::{Instant, PathId};
-
-/// The least that a packet of data counts for in a window: about what the kernel charges a socket for an empty one.
-const WEIGHT_MIN: u64 = 768;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Contents {

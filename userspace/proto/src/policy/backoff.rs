@@ -2,15 +2,8 @@
 //!
 //! Each loss frees window or credit, so without this a lane would repeat its data at full speed for nothing.
 
-use std::time::Duration;
-
 use super::{Feedback, Instant, Lane};
-
-/// Fruitless round trips in a row that chance or a dead path can explain.
-const GRACE: u32 = 3;
-
-/// Short enough that a lane is back to work soon after the fault has gone.
-const PAUSE_MAX: Duration = Duration::from_millis(50);
+use crate::tuning::backoff::{GRACE, PAUSE_MAX};
 
 #[derive(Debug, Default)]
 pub(super) struct Backoff {

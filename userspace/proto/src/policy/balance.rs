@@ -3,21 +3,7 @@
 use std::collections::VecDeque;
 
 use super::{Balancing, Feedback, Lane, PathId, Paths};
-
-/// Enough returned paths for a whole window of chunks.
-const RETURNED_MAX: usize = 128;
-
-/// One chunk in this many explores, also among the paths that were slow, so that a healed link is found. Beside a
-/// bad link chunks are half the size, and half as many explore.
-const EXPLORE_EVERY: u32 = 32;
-
-/// Beside a bad link, one in this many goes back to it. That shows when it heals, and `braid diagnose` blames only paths
-/// that were slow twice.
-const RETRY_EVERY: u32 = 256;
-
-/// Distinct paths that are remembered to have come back fast. Fewer than the least might miss some good links.
-const PROVEN_MAX: usize = 64;
-const PROVEN_MIN: usize = 16;
+use crate::tuning::balance::{EXPLORE_EVERY, PROVEN_MAX, PROVEN_MIN, RETRY_EVERY, RETURNED_MAX};
 
 #[derive(Debug)]
 pub(super) struct Balancer {
@@ -72,10 +58,8 @@ impl Balancer {
         }
         self.proven.retain(|&path| paths.is_sound(path));
         // Those of the other link stay, for its next message.
-        if self.proven.iter().filter(|&&path| paths.is_usable(path)).count() < PROVEN_MIN {
-            return None;
-        }
-        let oldest = self.proven.iter().position(|&path| paths.is_usable(path))?;
+        let mut usable = (0..self.proven.len()).filter(|&at| paths.is_usable(self.proven[at]));
+        let oldest = usable.next().filter(|_| usable.count() + 1 >= PROVEN_MIN)?;
         self.proven.remove(oldest).inspect(|&path| self.proven.push_back(path))
     }
 

@@ -8,6 +8,7 @@
 use std::time::Duration;
 
 use super::{Instant, Lane};
+use crate::tuning::floor::{DRAIN_MIN, PERIOD_MIN_NANOS, PERIOD_ROUND_TRIPS};
 
 #[derive(Debug)]
 pub(super) struct Floor {
@@ -18,14 +19,6 @@ pub(super) struct Floor {
     pub drained: Instant,
     draining: bool,
 }
-
-/// Drains come at multiples of a power of two nanoseconds, so lanes with different periods still meet. The period is at
-/// least about half a second and this many round trips; in a data centre a drain then costs under 1% of the rate.
-const PERIOD_MIN_NANOS: u64 = 1 << 29;
-const PERIOD_ROUND_TRIPS: u64 = 12;
-
-/// Longer than the error of a cloud's time service, so that hosts overlap.
-const DRAIN_MIN: Duration = Duration::from_millis(1);
 
 impl Default for Floor {
     fn default() -> Self {

@@ -9,57 +9,11 @@ use std::time::Duration;
 
 use super::overflow::Overflow;
 use super::{Feedback, Instant, Lane};
-
-/// Loss that is accepted on top of one and a half times the background. Less could not be told from none in a trial.
-const TOLERANCE: f64 = 0.03;
-
-/// The same while a queue seems full. Four TCP flows in a shallow queue cause nearly this much; loss that window cuts
-/// leave above it is more likely a policer's, behind a queue.
-const OVERFLOW_TOLERANCE: f64 = 0.08;
-
-/// Packets lost beyond the tolerance that count as significant. At a third of the tolerance, chance gives this less
-/// than once in a million packets.
-const ALARM: f64 = 8.0;
-
-/// One round trip's losses count for at most this many of them. A policer goes on dropping; a burst that overflowed a
-/// queue does not, nor do packets that a paused host made late.
-const ROUND_EXCESS_MAX: f64 = 3.0;
-
-/// A trial's share of the goodput, and its length in packets: 5% loss then shows as 13 packets, give or take 4.
-const TRIAL_RATE: f64 = 0.6;
-const TRIAL_PACKETS: f64 = 256.0;
-
-/// A trial with no loss at all ends this early. 5% loss spares so many packets less than once in a hundred.
-const CLEAN_TRIAL_PACKETS: f64 = 96.0;
-
-/// Loss above this is more likely a policer whose first burst flattered the goodput, so it gets further trials.
-const PLAUSIBLE_BACKGROUND: f64 = 0.12;
-const TRIALS_MAX: u32 = 4;
-
-/// The cap's share of the goodput at a known limit, and the first step up from there.
-const CAP_RATE: f64 = 0.95;
-const FIRST_STEP: f64 = 0.005;
-
-/// The first step after a trial. Its loss may have passed by itself, as a dead path's does, so the cap lifts fast.
-const BOLD_STEP: f64 = 0.125;
-
-/// Acknowledged packets that make a usable measure of goodput.
-const MEASURE_PACKETS: f64 = 64.0;
-
-/// In a data centre a round trip this long is a queue, and other flows' overflow there looks like a policer that no rate
-/// satisfies. So the cap then leaves a lane this many packets a round trip, and the window rules below that.
-const QUEUED_ROUND_TRIP: Duration = Duration::from_millis(2);
-const QUEUED_PACKETS: f64 = 16.0;
-
-/// Alarms further apart than this are taken to have different causes.
-const CYCLE_MAX: Duration = Duration::from_secs(2);
-
-/// The background is forgotten over this many packets, so that it is tested again at a cost of under 1%.
-const FORGET_PACKETS: f64 = 32_768.0;
-
-/// Silence longer than this and eight round trips is an outage or a descheduled host, and only this much of it counts as
-/// sending time.
-const SILENCE: Duration = Duration::from_millis(10);
+use crate::tuning::loss_guard::{
+    ALARM, BOLD_STEP, CAP_RATE, CLEAN_TRIAL_PACKETS, CYCLE_MAX, FIRST_STEP, FORGET_PACKETS, MEASURE_PACKETS,
+    OVERFLOW_TOLERANCE, QUEUED_PACKETS, QUEUED_ROUND_TRIP, ROUND_EXCESS_MAX, SILENCE, TOLERANCE, TRIAL_PACKETS,
+    TRIAL_RATE,
+};
 
 #[derive(Debug, Default)]
 enum State {
@@ -69,7 +23,7 @@ enum State {
         cap: f64,
         /// The goodput before the trial.
         goodput: f64,
-        round: u32,
+        is_first: bool,
     },
     Capped {
         cap: f64,
@@ -155,10 +109,10 @@ impl LossGuard {
         self.background *= 1.0 - (news.acked / packet / FORGET_PACKETS).min(1.0);
 
         let measured = self.current.acked >= MEASURE_PACKETS * packet && self.current.busy >= 2 * lane.smoothed_rtt;
-        if let State::Trial { goodput, round, .. } = self.state {
+        if let State::Trial { goodput, is_first, .. } = self.state {
             let length = if self.current.lost > 0.0 { TRIAL_PACKETS } else { CLEAN_TRIAL_PACKETS };
             if measured && self.current.acked + self.current.lost >= length * packet {
-                self.judge(lane, goodput, round);
+                self.judge(lane, goodput, is_first);
             }
         } else if self.excess > ALARM * packet {
             let mut recent = self.current;
@@ -204,21 +158,21 @@ impl LossGuard {
                 let strikes = if step > 4.0 * FIRST_STEP { 0 } else { strikes + 1 };
                 State::Capped { cap: CAP_RATE * goodput, step: FIRST_STEP, strikes }
             }
-            _ => State::Trial { cap: TRIAL_RATE * goodput, goodput, round: 1 },
+            _ => State::Trial { cap: TRIAL_RATE * goodput, goodput, is_first: true },
         };
         self.enter(lane, state);
     }
 
-    fn judge(&mut self, lane: &Lane, goodput: f64, round: u32) {
+    fn judge(&mut self, lane: &Lane, goodput: f64, is_first: bool) {
         let loss = self.current.loss();
         let cured = loss <= self.background / 2.0 + TOLERANCE / 3.0;
         // A first verdict of random loss lifts every limit, so it must hold at a second, lower rate.
-        let unproven = loss > PLAUSIBLE_BACKGROUND || (round == 1 && self.background < TOLERANCE / 3.0);
+        let unproven = is_first && self.background < TOLERANCE / 3.0;
         let state = if cured {
             State::Capped { cap: CAP_RATE * goodput, step: BOLD_STEP, strikes: 0 }
-        } else if unproven && round < TRIALS_MAX {
+        } else if unproven {
             let goodput = self.current.goodput().min(goodput);
-            State::Trial { cap: TRIAL_RATE * goodput, goodput, round: round + 1 }
+            State::Trial { cap: TRIAL_RATE * goodput, goodput, is_first: false }
         } else {
             self.background = loss;
             State::Free

@@ -8,24 +8,7 @@ use std::time::Duration;
 
 use super::spill::Spill;
 use super::{Feedback, Instant, Lane, window};
-
-/// What is kept at a loss, and the packets added each round trip after it. These and the next three were set beside four
-/// CUBIC flows in queues of 64 KiB, 256 KiB and 2 MiB, so that each side keeps over a fifth of a long run.
-const KEPT: f64 = 0.8;
-const INCREASE: f64 = 0.43;
-
-/// Below this many packets the increase shrinks with the window, or small windows would overflow in every round.
-const FULL_INCREASE_PACKETS: f64 = 16.0;
-
-/// Loss never cuts a receiver's senders together below this. TCP keeps a shallow queue overflowing whatever this lane
-/// does, and a smaller window would not grow back between two losses.
-const CEILING_MIN_PACKETS: f64 = 6.0;
-
-/// Above this round trip the increase grows with it, as TCP Hybla's does, since CUBIC's growth goes by the clock.
-const LONG_ROUND_TRIP: Duration = Duration::from_millis(10);
-
-/// A delay this close to the lowest shows no queue at all.
-const QUEUED: f64 = 1.05;
+use crate::tuning::overflow::{CEILING_MIN_PACKETS, FULL_INCREASE_PACKETS, INCREASE, KEPT, LONG_ROUND_TRIP, QUEUED};
 
 #[derive(Debug)]
 pub(super) struct Overflow {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::{Feedback, Instant, Lane, Permit, window};
 use crate::Class;
+use crate::tuning::scavenger::{CHUNKS_PER_WINDOW_MIN, GROWTH, JOB_MEMORY, RATE_BYTES, RATE_HALF_LIFE, SAMPLES};
 
 /// What a class may keep queued.
 #[derive(Clone, Copy)]
@@ -22,9 +23,6 @@ struct Allowance {
     memory: Duration,
 }
 
-/// Several of the drains in which every lane holds back, so that a lane that is often idle still sees one.
-const JOB_MEMORY: Duration = Duration::from_secs(2);
-
 /// Each class tolerates half the queue of the one above it, the least that keeps them apart under a host's jitter.
 /// Background has less: in the lab, a quarter lengthens a small collective's tail, and an eighth leaves links idle.
 fn allowance(lane: &Lane) -> Option<Allowance> {
@@ -36,21 +34,6 @@ fn allowance(lane: &Lane) -> Option<Allowance> {
     };
     Some(Allowance { tolerated, delay_max: Duration::from_micros(micros), guaranteed, memory })
 }
-
-/// The delay is the median of this many samples, which ignores a slow path and a late wake-up.
-const SAMPLES: usize = 7;
-
-/// A rate is measured over this much, so that the credit of a shaper that was idle adds little to it.
-const RATE_BYTES: u64 = 768 * 1024;
-
-/// The best rate fades, since the network may have become slower.
-const RATE_HALF_LIFE: Duration = Duration::from_secs(30);
-
-/// Growth is damped, since its effect shows a round trip late. Cuts are not.
-const GROWTH: f64 = 0.5;
-
-/// A small window must still cover several paths: in the lab, four chunks fill 92% of four, and eight 96%.
-const CHUNKS_PER_WINDOW_MIN: f64 = 8.0;
 
 #[derive(Debug)]
 pub(super) struct Scavenger {

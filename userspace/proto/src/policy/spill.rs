@@ -6,10 +6,7 @@
 use std::time::Duration;
 
 use super::{Feedback, Instant, Lane};
-
-/// A round trip's loss is heavy from this many packets, and this share of the window.
-const HEAVY_PACKETS: f64 = 6.0;
-const HEAVY_SHARE: f64 = 0.1;
+use crate::tuning::spill::{HEAVY_PACKETS, HEAVY_SHARE};
 
 #[derive(Debug, Default)]
 pub(super) struct Spill {

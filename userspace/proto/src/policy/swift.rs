@@ -13,18 +13,7 @@ use super::loss_guard::LossGuard;
 use super::overflow::Overflow;
 use super::pacer::Pacer;
 use super::{Feedback, Instant, Lane, Permit, window};
-
-/// Swift's published values: the cut per unit of excess delay, and the deepest cut.
-const BETA: f64 = 0.8;
-const DEEPEST_CUT: f64 = 0.5;
-
-/// The smallest window, in packets.
-const WINDOW_MIN: f64 = 1.0 / 64.0;
-
-const DELAYS_MAX: usize = 256;
-
-/// What a paced sender may catch up after a late wake-up, which takes about this long on a VM.
-const PACING_SLACK: Duration = Duration::from_micros(250);
+use crate::tuning::swift::{BETA, DEEPEST_CUT, DELAYS_MAX, PACING_SLACK, WINDOW_MIN};
 
 #[derive(Debug)]
 pub(super) struct Swift {

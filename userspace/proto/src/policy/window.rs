@@ -2,10 +2,11 @@
 
 use super::{Instant, Lane, Permit};
 use crate::Class;
-
-/// The bytes that all senders to one receiver together keep queued in the network and at that receiver: six full
-/// chunks, so that several links stay busy while a host is briefly descheduled.
-const QUEUE_BUDGET: u64 = 192 * 1024;
+use crate::tuning::window::{
+    CHUNK_MAX, CHUNKS_PER_WINDOW, CHUNKS_PER_WINDOW_MIN, FULL_CHUNK_LOAD, QUEUE_BUDGET, STRETCH_MAX,
+    STRETCHED_CHUNK_SECONDS,
+};
+pub(super) use crate::tuning::window::{FLOOR_FACTOR, INITIAL, MAX};
 
 /// The budget at a receiver that can hold `receive_buffer` unread, leaving room there for other packets.
 pub(crate) fn queue_budget(receive_buffer: u64) -> u64 {
@@ -17,35 +18,6 @@ pub(super) fn class_budget(window: f64, lane: &Lane) -> f64 {
     let budget = if lane.class == Class::High { 2 * QUEUE_BUDGET } else { QUEUE_BUDGET };
     (budget as f64 * stretch(window, lane)).min((lane.peer_buffer * 3 / 4) as f64)
 }
-
-/// The target's multiple of the floor. Where other traffic makes the floor, this claims a third of its queue.
-pub(super) const FLOOR_FACTOR: f64 = 1.25;
-
-/// Two full chunks; one eager message goes without waiting.
-pub(super) const INITIAL: f64 = 64.0 * 1024.0;
-
-/// Half of what an acknowledgement can describe at the smallest packet size.
-pub(super) const MAX: f64 = 32.0 * 1024.0 * 1024.0;
-
-/// UCCL-Tran's chunk: large enough to spread the cost of a decision, an acknowledgement and a GSO call.
-const CHUNK_MAX: f64 = 32.0 * 1024.0;
-
-/// The finer the spraying, the fewer the collisions: on a simulated fat tree at full load, the slowest flow takes about
-/// 1.4 times a lone one's time with 16 chunks a window, and 1.2 with this many.
-const CHUNKS_PER_WINDOW: f64 = 64.0;
-
-/// But each chunk costs the host, so chunks grow with the share of a core that the lane needs, to full size at this.
-const FULL_CHUNK_LOAD: f64 = 0.5;
-
-/// They stay this many to a window all the same, or one chunk on a slow link would hold up the end of a message.
-/// They are twice as many while such a link is known.
-const CHUNKS_PER_WINDOW_MIN: f64 = 16.0;
-
-/// A fast lane that is short of CPU takes chunks of this long, up to [`STRETCH_MAX`] full ones.
-const STRETCHED_CHUNK_SECONDS: f64 = 200e-6;
-
-/// With their headers and an acknowledgement, this many bytes still fit in one GSO send at MTU 1500, 3498 or 9000.
-const STRETCH_MAX: f64 = 63_300.0 / CHUNK_MAX;
 
 /// The lane's bytes a second, and the share of a core that sending them takes.
 fn rate_and_load(window: f64, lane: &Lane) -> (f64, f64) {

@@ -6,29 +6,9 @@
 use std::time::Duration;
 
 use crate::Instant;
-
-/// A round ends once it has both this many bytes and this much time with bulk in flight.
-const ROUND_BYTES: u64 = 1 << 20;
-const ROUND_TIME: Duration = Duration::from_millis(1);
-
-/// A way's rate is the best of this many rounds, since a pause of either host spoils one, and so does warming up.
-const ROUNDS: usize = 4;
-
-/// The other way must be this much faster to take over.
-const MARGIN: f64 = 1.1;
-
-/// Below this many bytes a second, 1 Gb/s, datagrams leave a core time to spare, and the first trial is in no hurry.
-const FAST: f64 = 125e6;
-const SLOW_GAP: u32 = 1024;
-
-/// Rounds between trials, which grow fourfold while the answer stays the same. New sockets are slow, so their first loss
-/// counts for little.
-const GAP_FIRST: u32 = 8;
-const GAP_MIN: u32 = 128;
-const GAP_MAX: u32 = 8192;
-
-/// Sockets gain with a message's length, so where they have lost, one this many times as long gets them another trial.
-const LONGER: u64 = 4;
+use crate::tuning::choice::{
+    FAST, GAP_FIRST, GAP_MAX, GAP_MIN, LONGER, MARGIN, ROUND_BYTES, ROUND_TIME, ROUNDS, SLOW_GAP,
+};
 
 #[derive(Debug, Default)]
 pub(crate) struct Choice {

@@ -16,23 +16,9 @@ use self::socket::{Socket, State};
 use crate::lane::Outcome;
 use crate::limits::{CHUNK_MAX, SOCKETS_MAX};
 use crate::piece::Piece;
+use crate::tuning::sockets::{DIALS_MAX, PATIENCE_MIN, REST_MAX, REST_MIN, WINDOW, WINDOW_TIME};
 use crate::wire::ChunkHeader;
 use crate::{Instant, PathReport, SocketId};
-
-/// All sockets together hold this much for each [`WINDOW_TIME`] of round trip, and one more. That fills 80 Gb/s, and what
-/// waits for a busy receiver is still in its cache.
-const WINDOW: u64 = 1 << 20;
-const WINDOW_TIME: Duration = Duration::from_micros(100);
-
-/// Sockets that connect at once. One of them may be on a dead path.
-const DIALS_MAX: usize = 4;
-
-/// After sockets that delivered nothing, the next waits for a time that doubles between these.
-const REST_MIN: Duration = Duration::from_millis(1);
-const REST_MAX: Duration = Duration::from_secs(60);
-
-/// No chunk is doubted sooner. A peer that computes looks at its sockets about this often.
-const PATIENCE_MIN: Duration = Duration::from_millis(6);
 
 /// What the driver is asked to do.
 #[derive(Clone, Copy, Debug)]

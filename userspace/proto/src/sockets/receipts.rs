@@ -1,12 +1,8 @@
 //! Which chunks have come by each of the peer's sockets, and when to say so.
 
-use std::time::Duration;
-
+use crate::tuning::receipts::REPLY_WAIT;
 use crate::wire::{ChunkHeader, Receipt};
 use crate::{Instant, SocketId};
-
-/// How long the receipt for a small message waits to ride on a chunk that answers it.
-const REPLY_WAIT: Duration = Duration::from_micros(50);
 
 #[derive(Debug, Default)]
 pub(crate) struct Receipts {

@@ -7,14 +7,8 @@ use super::Route;
 use crate::lane::Outcome;
 use crate::limits::{CHUNK_MAX, CUT};
 use crate::piece::Piece;
+use crate::tuning::socket::{REPLACED_AFTER, WINDOW_INITIAL, WINDOW_MIN};
 use crate::{Instant, PathReport, PathState};
-
-/// Two chunks, so that one's loss is shown by the next and not by TCP's timer.
-const WINDOW_MIN: u64 = 16 << 10;
-const WINDOW_INITIAL: u64 = 64 << 10;
-
-/// A stalled socket gets this many times the lane's patience to catch up.
-const REPLACED_AFTER: u32 = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum State {

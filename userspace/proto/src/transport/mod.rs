@@ -25,15 +25,13 @@ use crate::ids::Token;
 use crate::key::key_check;
 use crate::limits::{DATAGRAM_MIN, PATHS_MAX};
 use crate::policy::Policy;
+use crate::tuning::transport::SUSPENSION;
 use crate::{
     Address, Bond, ConnectionId, Division, Event, Failure, Instant, Key, OpId, PeerReport, Rail, Settings, Stream,
 };
 
 /// The largest UDP payload.
 const DATAGRAM_MAX: usize = 65_507;
-
-/// A pause of the driver this long was a suspension, in which peers could not be heard.
-const SUSPENSION: Duration = Duration::from_millis(100);
 
 /// The protocol state of one endpoint.
 ///

@@ -8,11 +8,9 @@ use crate::ids::Token;
 use crate::key::key_check;
 use crate::limits::CONNECTIONS_MAX;
 use crate::policy::Policy;
+use crate::tuning::opening::PATHS_PER_PEER_MIN;
 use crate::wire::Hello;
 use crate::{Address, Bond, ConnectionId, Discard, Event, Failure, Instant};
-
-/// However many peers there are, each keeps enough paths to route around a dead link.
-const PATHS_PER_PEER_MIN: usize = 8;
 
 /// The newest connection to one endpoint.
 #[derive(Clone, Copy)]

@@ -3,16 +3,10 @@
 use super::Transport;
 use crate::connection::{Context, Receiving, Sending};
 use crate::policy::Policy;
+pub(super) use crate::tuning::packets::QUANTUM;
+use crate::tuning::packets::{CROWD, CROWDED_QUANTUM};
 use crate::wire::{Header, HeaderError, Hello, Kind};
 use crate::{Arrival, ConnectionId, Discard, Failure, Instant, Placement, Transmit};
-
-/// What a connection may send in one turn of the deficit round robin: a full chunk.
-pub(super) const QUANTUM: i64 = 32 * 1024;
-
-/// Among this many busy connections, each one's state has left the cache by its next turn. Fetching it costs as much as
-/// sending ten packets, so turns are then longer.
-const CROWD: usize = 64;
-const CROWDED_QUANTUM: i64 = 3 * QUANTUM;
 
 pub(super) enum Prediction {
     None,

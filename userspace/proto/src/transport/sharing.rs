@@ -4,11 +4,8 @@ use std::time::Duration;
 
 use super::Transport;
 use crate::policy::Policy;
+use crate::tuning::sharing::BURST_GAP;
 use crate::{Address, Class, ConnectionId, Instant, PathId};
-
-/// A pause this long ends a burst: longer than the gaps between the steps of a collective, and shorter than the
-/// computation of a training iteration.
-const BURST_GAP: Duration = Duration::from_millis(10);
 
 /// An endpoint's use of the network since it opened. Shared memory does not count.
 #[derive(Clone, Debug, Default)]

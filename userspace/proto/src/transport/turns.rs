@@ -2,10 +2,8 @@
 
 use std::collections::VecDeque;
 
+use crate::tuning::turns::WAIT_MAX;
 use crate::{Class, ConnectionId};
-
-/// A class that has waited this many turns takes the next, so it keeps about a sixteenth of a busy link.
-const WAIT_MAX: u8 = 15;
 
 #[derive(Debug, Default)]
 pub(super) struct Turns {

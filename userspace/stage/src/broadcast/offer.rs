@@ -9,8 +9,8 @@ use crate::wire::{Reader, put_name};
 
 /// A rank passes a batch on only once it has all of it, so each adds this much to the chain's delay: 21 ms at 400 Mb/s.
 pub(super) const BATCH: usize = 1 << 20;
-/// The largest message that braid sends without waiting for its receive.
-pub(super) const OFFER_MAX: usize = 64 << 10;
+/// So that an offer never waits for its receive.
+pub(super) const OFFER_MAX: usize = braid::EAGER_MAX;
 /// An offer of this length may have no room for another file and its first piece.
 pub(super) const OFFER_FULL: usize = OFFER_MAX - NAME_MAX - 128;
 /// Set-user-id, set-group-id and sticky bits are not copied, since the owner is not.

@@ -19,13 +19,8 @@ pub(super) use self::open::{Host, Links};
 use super::state::{LinkEvent, State};
 use super::{Lease, Operation};
 use crate::engine::DeviceMemory;
+use crate::engine::tuning::links::{BATCH_BYTES, BATCH_PACKETS};
 use crate::{PeerStats, Result, Stats};
-
-/// Packets sent between two looks at the receive ring: about 100 µs of a copy-mode link.
-const BATCH_PACKETS: usize = 40;
-
-/// A batch ends at this many bytes too, which only shared memory's datagrams and chunks reach.
-const BATCH_BYTES: usize = 384 << 10;
 
 /// What one call of the engine has sent so far.
 pub(super) struct Batch {

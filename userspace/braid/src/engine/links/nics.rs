@@ -5,22 +5,15 @@
 
 use std::collections::HashSet;
 use std::os::fd::RawFd;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use braid_link::{Envelope, Link, LinkError, Route};
 use braid_proto::{Address, Arrival, ConnectionId, PeerReport, Rail, Transmit, wire};
 
 use super::{DatagramLink, LinkEvent};
 use crate::engine::state::State;
+use crate::engine::tuning::nics::{GSO_BATCH_BYTES, STALL};
 use crate::{PeerStats, Stats};
-
-/// A link that stays full this long is down, not busy, and no longer holds up the others. A full ring of the slowest
-/// cloud NIC drains in a few milliseconds.
-const STALL: Duration = Duration::from_millis(10);
-
-/// GSO makes packets cheap, so a batch of long sends goes on to this many bytes: three sends, as at MTU 3498. At 1500 one
-/// would fill it, and a pass for each costs about 4%.
-const GSO_BATCH_BYTES: usize = 128 << 10;
 
 struct Nic {
     link: Link,

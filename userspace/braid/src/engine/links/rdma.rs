@@ -15,12 +15,9 @@ use crate::engine::DeviceMemory;
 use crate::engine::lease::{Lease, Leased};
 use crate::engine::seal::Seal;
 use crate::engine::state::State;
+use crate::engine::tuning::rdma::STAGING_MAX;
 use crate::engine::{Action, Operation};
 use crate::{Config, LinkKind, PeerStats, Region, Result, Stats};
-
-/// Buffers from which receives are combined, all together: two windows of a ring's segments. Past this, or for a
-/// receive larger than a quarter of it, the bytes come in datagrams.
-const STAGING_MAX: usize = 64 << 20;
 
 #[derive(Default)]
 struct PeerLink {

@@ -16,25 +16,14 @@ use super::{DatagramLink, LinkEvent, PlacementLink};
 use crate::engine::presence::{Call, Dialled, Notice};
 use crate::engine::seal::Seal;
 use crate::engine::state::State;
+use crate::engine::tuning::tcp::{COPIED_BELOW, GIVEN_UP_MAX, REDIAL_AFTER, TUNNELS};
 use crate::{LinkKind, PathState, PathStats, PeerStats, Stats};
 
 /// A chunk with its headers and tag.
 const PACKET_MAX: usize = CHUNK_MAX as usize + 256;
 
-/// A peer's datagrams have sockets of their own, where they wait behind no chunk. One of so many avoids a dead path.
-const TUNNELS: u8 = 4;
-
-/// Between two attempts to open one of them.
-const REDIAL_AFTER: Duration = Duration::from_millis(50);
-
 /// What every route carries. TCP finds a hop that drops more only by ICMP, and a peer's datagrams have no other way.
 const TUNNEL_SEGMENT: u32 = braid_proto::limits::DATAGRAM_MIN as u32;
-
-/// A shorter chunk is cheaper to copy than to give a system call of its own.
-const COPIED_BELOW: usize = 16 << 10;
-
-/// A peer's sockets that are remembered after their routes failed, since `braid diagnose` has no other sign of those.
-const GIVEN_UP_MAX: usize = 16;
 
 pub(super) struct Streams {
     tcp: Tcp,

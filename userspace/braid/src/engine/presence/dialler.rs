@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use braid_fork::Descriptor;
 use braid_link::Outlet;
@@ -16,9 +16,7 @@ use slab::Slab;
 
 use super::DIALLER;
 use super::socket::{Counted, Sockets, port_of};
-
-/// A connection that the peer's kernel has not accepted by then may be on a dead path. TCP's own repeat would take the same.
-const CONNECT_LIMIT: Duration = Duration::from_millis(900);
+use crate::engine::tuning::dialler::CONNECT_LIMIT;
 
 /// A socket that a shard wants.
 #[derive(Clone)]

@@ -17,28 +17,9 @@ use nix::sys::socket::{MsgFlags, SockType, recv, send};
 use super::socket::{self, Counted, Sockets};
 use super::{HOLD, KNOCK};
 use crate::Presence;
-
-/// How long the first connection of a silence gets to bring a name. Each further one gets that much more.
-const ANSWER_TIME: Duration = Duration::from_millis(200);
-const ANSWER_TIME_MAX: Duration = Duration::from_secs(2);
-
-/// An answer is asked for again at this age.
-const ANSWER_LIFE: Duration = Duration::from_secs(1);
-
-/// A dying process may accept a connection or two more, so one that closes is replaced at once, but not for ever.
-const REDIALS: u8 = 3;
-
-/// A peer that holds too many connections has closed a further one by then.
-const HELD_AFTER: Duration = Duration::from_millis(200);
-
-/// A kernel refuses by its own routes, which may be dead where the named interface is not. So silence this soon after a
-/// hang-up counts as a refusal.
-const HANG_UP_LIFE: Duration = Duration::from_secs(2);
-
-/// Linux sends one ICMP error a second to a host, for whichever packet comes next. So at first these come far more
-/// often than the engine's repeats.
-const KNOCK_INTERVAL: Duration = Duration::from_millis(5);
-const KNOCKING_TIME: Duration = Duration::from_secs(3);
+use crate::engine::tuning::probe::{
+    ANSWER_LIFE, ANSWER_TIME, ANSWER_TIME_MAX, HANG_UP_LIFE, HELD_AFTER, KNOCK_INTERVAL, KNOCKING_TIME, REDIALS,
+};
 
 pub(super) struct Probe {
     token: Token,

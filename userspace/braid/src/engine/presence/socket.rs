@@ -16,18 +16,11 @@ use nix::sys::socket::{
     self, AddressFamily, Backlog, SockFlag, SockType, SockaddrLike, SockaddrStorage, UnixAddr, setsockopt, sockopt,
 };
 
+use crate::engine::tuning::socket::{
+    ATTEMPTS, KEEP_ALIVE_COUNT, KEEP_ALIVE_IDLE_SECONDS, KEEP_ALIVE_INTERVAL_SECONDS, SOURCES_TRIED,
+};
+
 pub(super) const FLAGS: SockFlag = SockFlag::SOCK_NONBLOCK.union(SockFlag::SOCK_CLOEXEC);
-
-/// A connection to a host that has gone silent breaks within 20 s.
-const KEEP_ALIVE_IDLE_SECONDS: u32 = 10;
-const KEEP_ALIVE_INTERVAL_SECONDS: u32 = 2;
-const KEEP_ALIVE_COUNT: u32 = 5;
-
-/// A port that the kernel finds free on one NIC may be taken on another.
-const ATTEMPTS: usize = 8;
-
-/// Source ports that are tried for one connection. A port serves many, but only one to each peer.
-const SOURCES_TRIED: usize = 32;
 
 /// How many connections are held in each direction. The rest of the descriptors are the application's.
 pub(in crate::engine) fn budget() -> usize {

@@ -9,13 +9,8 @@ use braid_proto::{Address, Bond, ConnectionId, Division};
 use slab::Slab;
 
 use super::Shard;
-
-/// A shorter message stays on the first shard. This is the least segment of a collective.
-pub(crate) const DEALT_MIN: usize = 128 << 10;
-
-/// Another shard costs a round trip and a wake-up, in which time the first moves about this much. So no range is shorter,
-/// and the first shard counts as having this much less to do.
-const RANGE_MIN: u64 = 256 << 10;
+pub(crate) use crate::engine::tuning::bonding::DEALT_MIN;
+use crate::engine::tuning::bonding::RANGE_MIN;
 
 pub(crate) struct Bonding {
     pub bond: Bond,

@@ -3,15 +3,7 @@
 use braid_link::{LinkInfo, LinkKind};
 use braid_proto::limits::SHARDS_MAX;
 
-/// In Mb/s: what one core moves each way by TCP, with the reduction.
-const CORE_SPEED: usize = 25_000;
-
-/// What a NIC that does not say is taken to have for each core, up to the most that is common. Clouds size them so.
-const SPEED_A_CORE: usize = 1000;
-const ASSUMED_MAX: usize = 100_000;
-
-/// The rest are the application's.
-const CORES_A_SHARD: usize = 4;
+use crate::engine::tuning::count::{ASSUMED_MAX, CORE_SPEED, CORES_A_SHARD, SPEED_A_CORE};
 
 /// `ranks` share the NICs and the cores that this process may use.
 pub(in crate::engine) fn default_count(nics: &[LinkInfo], ranks: usize) -> usize {

@@ -21,10 +21,8 @@ use super::handover::Handover;
 use super::queue::Queue;
 use super::sleeper::{self, Sleeper};
 use super::{Operation, Submission};
+use crate::engine::tuning::shards::PASSED_MAX;
 use crate::{Error, Presence};
-
-/// Orders that a shard may be behind by and still be passed datagrams: about what an AF_XDP ring holds.
-const PASSED_MAX: usize = 4096;
 
 pub(super) enum Order {
     Post(Submission),

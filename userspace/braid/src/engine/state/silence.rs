@@ -9,17 +9,7 @@ use crate::Presence;
 use crate::engine::peers::Silence;
 use crate::engine::presence::Notice;
 use crate::engine::shards::Task;
-
-/// Longer than a busy host keeps a process waiting, and short enough to reach someone who is watching the log.
-const WARNING_AFTER: Duration = Duration::from_secs(5);
-
-/// A peer that has answered over TCP for this long, and never over UDP, will not do so later.
-const BLOCKED_AFTER: Duration = Duration::from_secs(8);
-
-/// Under `auto`, TCP takes over after this long of that. An open connection waits longer, since its peer's engine may only
-/// be held up.
-const TUNNEL_AFTER: Duration = Duration::from_millis(500);
-const OPEN_TUNNEL_AFTER: Duration = Duration::from_secs(3);
+use crate::engine::tuning::silence::{BLOCKED_AFTER, OPEN_TUNNEL_AFTER, TUNNEL_AFTER, WARNING_AFTER};
 
 impl State {
     pub(super) fn on_overdue(&mut self, id: ConnectionId, since: Instant) {

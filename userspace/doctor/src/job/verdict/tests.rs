@@ -47,7 +47,7 @@ fn a_blocked_host_is_named_with_all_of_its_ranks() {
             cut(pair)
         }
     });
-    assert_blames(&blocked, Check::Reachability, &[2, 3], "ranks 2-3 (node1, 192.0.2.1)");
+    assert_blames(&blocked, Check::Reachability, &[2, 3], "ranks 2, 3 (node1, 192.0.2.1)");
 }
 
 #[test]
