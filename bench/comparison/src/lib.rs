@@ -1,6 +1,6 @@
 //! Starts braid and its peers in turn, and saves and reports what they print: `braid evaluate`, and `cargo xtask bench`.
 //!
-//! It times nothing itself, and links none of braid's transport. `docs/comparison.md` has the method.
+//! It times nothing itself, and links none of braid's transport. `docs/contributing/benchmarks.md` has the method.
 
 mod contender;
 mod files;
