@@ -1,4 +1,4 @@
-# See docs/agent.md.
+# See docs/reference/agent.md.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:

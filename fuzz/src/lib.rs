@@ -1,6 +1,6 @@
 //! The `packet` fuzz target: a peer that knows the token and sends anything.
 //!
-//! It uses only the public side of `braid-proto`, and builds its packets as `docs/protocol.md` describes them.
+//! It uses only the public side of `braid-proto`, and builds its packets as `docs/internals/protocol.md` describes them.
 
 mod driver;
 mod frames;

@@ -1,4 +1,4 @@
--- A Wireshark dissector for braid's protocol, version 3, as docs/protocol.md gives it. See README.md beside this file.
+-- A Wireshark dissector for braid's protocol, version 3, as docs/internals/protocol.md gives it. See README.md beside this file.
 
 local braid = Proto("braid", "braid multipath transport")
 

@@ -10,7 +10,7 @@ use std::{env, fs};
 
 use braid_protocol_bench::{Rig, Setup};
 
-/// For each data packet, in a release build for x86-64: a little above the counts in `docs/performance.md`.
+/// For each data packet, in a release build for x86-64: about a tenth above the measured counts.
 const BUDGETS: [(&str, u64); 3] = [("send_path", 280), ("receive_path", 310), ("ack_path", 220)];
 
 /// A count under this share of its budget means that the budget is stale, or that the path was not found.

@@ -109,9 +109,7 @@ fn under_the_launcher_it_prints_the_matrices_and_names_a_host_with_a_smaller_mtu
     shell(&cluster.testbed, 1, "ip link set eth0 mtu 1500");
     let end = run(&mut cluster.launch("--hosts node0,node1,node2 --no-label doctor --link udp --strict"));
     assert_eq!(end.status.code(), Some(3), "{end:#?}");
-    for text in
-        ["   1      yes        .      yes\n", "198.18.1.2) has MTU 1500, where others have 3498", "Bandwidth (Gb/s)"]
-    {
+    for text in ["  1  yes    .  yes\n", "198.18.1.2) has MTU 1500, where others have 3498", "Bandwidth (Gb/s)"] {
         assert!(end.stdout.contains(text), "{}", end.stdout);
     }
 }

@@ -119,3 +119,15 @@ fn no_rank_starts_unless_every_host_lets_the_launcher_in() {
     assert_failed(&unanswered, 255, "cannot start rank 0 on node1: no login in 1 s");
     assert!(!cluster.directory().join("started").exists());
 }
+
+#[test]
+#[ignore = "needs root and sshd"]
+fn the_guides_commands_check_and_time_two_hosts() {
+    let (cluster, guide) = (Cluster::start(Settings::pair()), include_str!("../../../docs/start.md"));
+    let commands: Vec<_> = guide.lines().filter_map(|line| line.strip_prefix("braid launch --hosts a,b ")).collect();
+    assert_eq!(commands.len(), 2);
+    for command in commands {
+        let end = run(&mut cluster.launch(&format!("--hosts node0,node1 {command}")));
+        assert!(end.status.success(), "{command}: {end:#?}");
+    }
+}

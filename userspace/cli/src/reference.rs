@@ -45,9 +45,8 @@ fn describe(command: &Command, parent: &str, page: &mut String) {
     let own = command.get_arguments().filter(|arg| !arg.is_hide_set() && arg.get_id() != "help" && !is_setting(arg));
     let rows: String = own.map(describe_argument).collect();
     let about = command.get_about().map(ToString::to_string).unwrap_or_default();
-    *page += &format!("\n### {name}\n\n{about}.\n");
     if !rows.is_empty() {
-        *page += &format!("\n{HEADINGS}{rows}");
+        *page += &format!("\n### {name}\n\n{about}.\n\n{HEADINGS}{rows}");
     }
     command.get_subcommands().for_each(|command| describe(command, &name, page));
 }
@@ -63,13 +62,65 @@ fn describe_argument(arg: &Arg) -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
+    use std::path::{Path, PathBuf};
 
-    use clap::CommandFactory;
+    use clap::{CommandFactory, Parser};
+
+    /// The repository's root, and each page of the manual with its text.
+    fn manual() -> (PathBuf, Vec<(PathBuf, String)>) {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+        let folders = ["", "docs", "docs/reference", "docs/internals", "docs/contributing", "tools/wireshark"];
+        let files = folders.iter().flat_map(|it| root.join(it).read_dir().unwrap()).map(|it| it.unwrap().path());
+        let pages = files.filter(|path| path.extension().is_some_and(|it| it == "md"));
+        (root.clone(), pages.map(|path| (path.clone(), std::fs::read_to_string(path).unwrap())).collect())
+    }
+
+    #[test]
+    fn every_link_in_the_manual_leads_to_a_file_and_a_heading() {
+        let anchor = |heading: &str| {
+            let kept = heading
+                .trim_start_matches(['#', ' '])
+                .replace(|c: char| !c.is_alphanumeric() && !" -_".contains(c), "");
+            kept.to_lowercase().replace(' ', "-")
+        };
+        for (page, text) in manual().1 {
+            for link in text.split("](").skip(1).filter_map(|it| it.split(')').next()).filter(|it| !it.contains("://"))
+            {
+                let (file, heading) = link.split_once('#').unwrap_or((link, ""));
+                let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+                let has_heading = |text: String| text.lines().any(|it| it.starts_with('#') && anchor(it) == heading);
+                let is_there =
+                    std::fs::read_to_string(&target).is_ok_and(|text| heading.is_empty() || has_heading(text));
+                assert!(is_there, "{} links to {link}", page.display());
+            }
+        }
+    }
+
+    /// The lab runs those that need hosts.
+    #[test]
+    fn every_command_in_the_manual_parses_and_those_that_only_simulate_run() {
+        let ((root, pages), mut counts) = (manual(), [0, 0]);
+        let scripts =
+            pages.iter().flat_map(|(_, text)| text.split("```sh").skip(1).filter_map(|it| it.split("```").next()));
+        for line in scripts.flat_map(str::lines).map(|line| line.trim_start_matches("sudo ")) {
+            let words = shell_words::split(line).unwrap_or_default().into_iter().take_while(|word| word != ">");
+            let in_root = |word: String| if word.starts_with("userspace/") { root.join(word) } else { word.into() };
+            if line.starts_with("braid ") {
+                let cli =
+                    crate::Cli::try_parse_from(words.map(in_root)).unwrap_or_else(|error| panic!("{line}: {error}"));
+                counts[0] += 1;
+                if ["braid sim", "braid sched plan", "braid sched simulate"].iter().any(|it| line.starts_with(it)) {
+                    crate::run(cli.command).unwrap();
+                    counts[1] += 1;
+                }
+            }
+        }
+        assert!(counts[0] > 20 && counts[1] > 2, "{counts:?}");
+    }
 
     #[test]
     fn the_committed_page_is_current_and_has_every_variable_that_the_source_reads() {
-        let (root, page) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."), super::page(crate::Cli::command()));
+        let (root, page) = (manual().0, super::page(crate::Cli::command()));
         let committed = std::fs::read_to_string(root.join("docs/reference/flags.md")).unwrap();
         assert!(page == committed, "run: cargo run -q -p braid-cli -- reference > docs/reference/flags.md");
         let mut directories = vec![root.join("userspace")];

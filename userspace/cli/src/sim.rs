@@ -25,7 +25,7 @@ pub struct Args {
     /// Run this many random fault scenarios instead, and check the protocol's invariants
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     faults: Option<u64>,
-    /// The seed of the run [default: the scenario's], or of the first fault scenario [default: 0]
+    /// The seed of the run, or of the first fault scenario [default: the scenario's, or 0]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// Threads for --faults [default: one for each core]

@@ -5,6 +5,7 @@ use braid_link::LinkConfig;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// attach or detach
     action: Action,
     /// The interface, or several with commas between [default: the default route's]
     #[arg(long, env = "BRAID_IFNAME", value_name = "IF", value_delimiter = ',')]

@@ -121,7 +121,7 @@ fn bad_input_is_one_line_that_names_the_cause() {
         ("allreduce --device tpu", "cuda"),
         ("allreduce --device cuda:4096", "--device cuda"),
         ("stream --frobnicate", "--frobnicate"),
-        ("stream --sizes 1X", "K, M or G"),
+        ("stream --sizes 1X", "256KiB"),
         ("stream --iters 0", "--iters"),
         ("stream --paths 257", "--paths"),
         ("stream --peer-timeout -1", "--peer-timeout"),

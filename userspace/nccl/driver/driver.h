@@ -1,4 +1,4 @@
-// A stand-in for NCCL's proxy thread: it loads a net plugin and drives it. See docs/nccl.md.
+// A stand-in for NCCL's proxy thread: it loads a net plugin and drives it. See docs/contributing/testing.md.
 #pragma once
 
 #include <stdbool.h>

@@ -182,7 +182,7 @@ mod tests {
     #[test]
     fn another_version_is_an_error_that_names_both() {
         let error = "braid7/anything".parse::<Address>().unwrap_err().to_string();
-        assert!(error.contains("protocol 7") && error.contains("speaks 2"), "{error}");
+        assert!(error.contains("protocol 7") && error.contains("speaks 3"), "{error}");
     }
 
     #[test]

@@ -2,7 +2,7 @@
 //!
 //! A [`Transport`] takes packet headers and the time, and gives headers, byte ranges and its next deadline. It owns
 //! reliability, matching, paths and congestion. It has no socket, clock or thread and never touches a payload, so the
-//! engine, the tests and the simulator all drive the same code. `docs/protocol.md` is the specification.
+//! engine, the tests and the simulator all drive the same code. `docs/internals/protocol.md` is the specification.
 //!
 //! This crate is internal: only what the `braid` crate re-exports is stable.
 #![forbid(unsafe_code)]

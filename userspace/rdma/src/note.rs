@@ -1,4 +1,4 @@
-//! What two ends tell each other in order to connect their queue pairs. `docs/protocol.md` has the layout.
+//! What two ends tell each other in order to connect their queue pairs. `docs/internals/protocol.md` has the layout.
 
 use std::net::Ipv6Addr;
 

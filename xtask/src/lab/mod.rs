@@ -1,7 +1,7 @@
 //! A network of namespaces: hosts, two leaves, and spines between them chosen by a hash of the 5-tuple.
 //!
 //! Everything is made inside the lab's own namespaces, so the machine's interfaces, routes and firewall are untouched.
-//! Even hosts are on leaf 0 and odd hosts on leaf 1; a host's interface is `eth0`. `docs/lab.md` is the manual.
+//! Even hosts are on leaf 0 and odd hosts on leaf 1; a host's interface is `eth0`. `docs/contributing/lab.md` is the manual.
 
 mod fault;
 mod middlebox;

@@ -15,7 +15,7 @@ const OTHER_FILES: u64 = 32;
 /// About as many as the protocol keeps in use toward one peer.
 const ENOUGH_PATHS: u64 = 32;
 
-const START_THE_AGENT: &str = "sudo braid agent --users \"$USER\" (docs/agent.md has its service)";
+const START_THE_AGENT: &str = "sudo braid agent --users \"$USER\" (docs/reference/agent.md has its service)";
 
 impl Judge<'_> {
     pub(super) fn kernel(&mut self) {

@@ -1,4 +1,4 @@
-//! Reading a trace from TOML and CSV files. `docs/scheduling.md` is the formats' reference.
+//! Reading a trace from TOML and CSV files. `docs/reference/scheduling.md` is the formats' reference.
 
 mod cluster;
 mod csv_file;

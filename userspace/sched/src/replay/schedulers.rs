@@ -1,4 +1,7 @@
-//! The schedulers that are compared. `docs/scheduling.md` says where each departs from its paper.
+//! The schedulers that are compared, and where each departs from its paper.
+//!
+//! A job's flows advance together, as a ring's do. Sincronia and Varys were designed for flows that advance separately, and
+//! can fall below ECMP here. With `Spray` in its name, a scheduler keeps its order and uses all paths.
 
 use std::cmp::Reverse;
 use std::str::FromStr;
@@ -13,16 +16,23 @@ use crate::trace::Moment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scheduler {
+    /// Hashed paths, and no order.
     Ecmp,
+    /// braid without a scheduler.
     Spray,
+    /// Orders whole iterations, by the links on which jobs contend and not the hosts' ports. A job weighs its GPUs.
     Sincronia,
+    /// Reorders at every event, at no cost. A job that got nothing for 2 s goes first for 0.2 s.
     Varys,
+    /// Shifts jobs in time, by a greedy search over pairs. It does not choose placements, which the trace fixes.
     Cassini,
+    /// Keeps only TACCL's routing by load and its order by distance, and sees other jobs' load.
     Taccl,
     Crux,
     SincroniaSpray,
     VarysSpray,
     CassiniSpray,
+    /// What `plan` and `serve` do.
     CruxSpray,
 }
 

@@ -12,7 +12,7 @@ pub(crate) struct Workload {
 }
 
 /// A family of models, trained in data parallel. The gradients follow from a well-known member's parameters; the times
-/// and overlaps are round guesses. `docs/scheduling.md` has the same table.
+/// and overlaps are round guesses. `docs/reference/scheduling.md` has the same table.
 pub(crate) struct Model {
     pub name: &'static str,
     /// A model whose name holds one of these is of the family.

@@ -1,4 +1,4 @@
-//! Scenarios: a network, its faults and its traffic, read from TOML. `docs/simulator.md` is the format's reference.
+//! Scenarios: a network, its faults and its traffic, read from TOML. `docs/reference/simulator.md` is the format's reference.
 
 mod fabric;
 mod file;
