@@ -14,13 +14,13 @@ const UNPRIVILEGED: [&str; 6] = ["sim", "help", "--help", "-h", "--version", "-V
 /// Jobs for which `auto` may attach the XDP program on any NIC.
 const ATTACHING: [&str; 2] = ["bench", "stage"];
 
-fn build() -> Result<Programs> {
-    cargo::build(&["--release", "--package", "braid-cli"])
+fn build(profile: &str) -> Result<Programs> {
+    cargo::build(&["--profile", profile, "--package", "braid-cli"])
 }
 
 /// Compares braid with kernel TCP.
 pub fn comparison() -> Result<()> {
-    let programs = build()?;
+    let programs = build("demo")?;
     let privilege = Privilege::acquire("build a lab of network namespaces and attach XDP programs in it");
     if privilege != Privilege::Unavailable {
         packages::ensure_installed(packages::LAB)?;
@@ -31,7 +31,7 @@ pub fn comparison() -> Result<()> {
 
 /// Runs `braid` on this host.
 pub fn braid(arguments: &[OsString]) -> Result<()> {
-    let programs = build()?;
+    let programs = build("release")?;
     let needs_root = !UNPRIVILEGED.iter().any(|&harmless| arguments[0] == harmless);
     let privilege = if needs_root { Privilege::acquire("attach braid's XDP program") } else { Privilege::Unavailable };
     if needs_root && privilege == Privilege::Unavailable {

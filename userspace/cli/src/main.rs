@@ -27,8 +27,8 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
-use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 /// A multipath transport for distributed training on ordinary NICs
 #[derive(Parser)]
@@ -113,14 +113,10 @@ fn run(command: Command) -> anyhow::Result<()> {
 }
 
 fn start_logging() -> anyhow::Result<()> {
-    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).with_env_var("BRAID_LOG");
-    tracing_subscriber::fmt()
-        .with_env_filter(filter.from_env().context("bad BRAID_LOG; expected a level, such as warn or debug")?)
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+    let asked = std::env::var("BRAID_LOG").ok().filter(|text| !text.is_empty()).unwrap_or("info".into());
+    let filter: Targets = asked.parse().context("bad BRAID_LOG; expected a level, such as warn or debug")?;
+    let log = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_ansi(io::stderr().is_terminal());
+    tracing_subscriber::registry().with(filter).with(log.with_target(false).log_internal_errors(false)).init();
     Ok(())
 }
 
