@@ -21,7 +21,21 @@ struct Environment {
 
 const NEWEST_TORCH: Environment = Environment {
     name: "torch-2.16.0",
-    requirements: &["torch==2.16.0", "numpy", "pytest>=8.3", "transformers>=5,<6"],
+    requirements: &[
+        "torch==2.16.0",
+        "numpy",
+        "pytest>=8.3",
+        "transformers>=5,<6",
+        "accelerate>=1.16,<2",
+        "lightning>=2.6,<3",
+        "ray[train]>=2.61,<3",
+        // For PyTorch's own tests.
+        "expecttest",
+        "hypothesis",
+        // torchft does not import with a newer OpenTelemetry.
+        "torchft>=0.2,<0.3",
+        "opentelemetry-sdk==1.39.1",
+    ],
 };
 /// The oldest that the backend supports.
 const OLDEST_TORCH: Environment =

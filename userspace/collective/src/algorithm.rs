@@ -21,18 +21,19 @@ pub enum Algorithm {
     Tree,
     /// Within each host or rack, then between them, then within again.
     Hierarchical,
-    /// Each block goes straight to its destination. All-to-all, gather and scatter have no other.
+    /// Each block goes straight to its destination. All-to-all, gather and scatter have no other. A sum or an average of
+    /// 16-bit floats is then taken in 32 bits, and rounded once.
     Direct,
 }
 
 impl Algorithm {
     /// The algorithms of all-reduce. In each of these lists, the first wins a tie.
     pub const FOR_ALL_REDUCE: &[Self] =
-        &[Self::Ring, Self::RecursiveDoubling, Self::HalvingDoubling, Self::Hierarchical, Self::Tree];
+        &[Self::Ring, Self::RecursiveDoubling, Self::HalvingDoubling, Self::Hierarchical, Self::Tree, Self::Direct];
     /// Those of all-gather.
     pub const FOR_ALL_GATHER: &[Self] = &[Self::Ring, Self::RecursiveDoubling];
     /// Those of reduce-scatter.
-    pub const FOR_REDUCE_SCATTER: &[Self] = &[Self::Ring, Self::HalvingDoubling];
+    pub const FOR_REDUCE_SCATTER: &[Self] = &[Self::Ring, Self::HalvingDoubling, Self::Direct];
     /// Those of broadcast and of reduce.
     pub const FOR_BROADCAST_AND_REDUCE: &[Self] = &[Self::Ring, Self::Tree];
 

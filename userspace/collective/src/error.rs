@@ -46,6 +46,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn cut_short() -> Self {
+        Self::Aborted("a collective was cut short by a panic".into())
+    }
+
     /// News that is already second-hand goes on unchanged. A preamble from each rank that passed it on would push the
     /// first cause out of the few hundred bytes that a close carries.
     pub(crate) fn cause_for_peers(&self, own: Rank) -> String {
@@ -106,7 +110,7 @@ impl fmt::Display for Absence<'_> {
 #[non_exhaustive]
 pub struct Failure<Buffers = Region> {
     pub error: Error,
-    /// Always present: a call has let go of its buffers by the time that it fails.
+    /// Present unless the call panicked: a call has let go of its buffers by the time that it fails.
     pub buffers: Option<Buffers>,
 }
 

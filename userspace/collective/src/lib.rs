@@ -1,7 +1,7 @@
 //! Collective operations, and tagged messages between ranks, over a [`braid::Group`].
 //!
 //! This crate owns who sends what to whom (`schedule`, pure data), which schedule to use (`model`, fed by `survey`), the
-//! one loop that carries a schedule out (`run`) and the arithmetic (`reduce`). It uses only `braid`'s public API, and
+//! order of calls and the loop that carries each out (`run`) and the arithmetic (`reduce`). It uses only `braid`'s public API, and
 //! knows nothing of packets or links.
 //!
 //! ```no_run
@@ -18,18 +18,22 @@
 #![allow(clippy::result_large_err, reason = "a failure hands back the regions that a success would")]
 
 mod algorithm;
+mod call;
 mod communicator;
 mod element;
 mod error;
 mod members;
 mod messenger;
 mod model;
+mod operation;
+mod planner;
 mod reduce;
 mod run;
 mod schedule;
 mod signature;
 mod survey;
 mod tuning;
+mod work;
 
 pub use algorithm::Algorithm;
 pub use communicator::Communicator;
@@ -37,3 +41,5 @@ pub use element::{DataType, Factor, ReduceOp, TypeName};
 pub use error::{Error, Failure};
 pub use members::AbortHandle;
 pub use messenger::{Delivery, Messenger, Request};
+pub use operation::{Collective, Operation};
+pub use work::{Progress, Work};

@@ -16,12 +16,17 @@ pub(crate) const TICK: Duration = Duration::from_millis(50);
 /// How long a close waits for sends that nobody waited for; the same as an endpoint's.
 const LINGER: Duration = Duration::from_secs(2);
 
+/// Calls that can run at once. Each has the tags of the lane that its number gives it.
+pub(crate) const LANES: u32 = 64;
+
 /// The uses of a communicator's channel. Tags from `FIRST_MESSAGE` up are the messenger's.
 pub(crate) mod tag {
-    pub const AGREEMENT: u32 = 0;
-    pub const DATA: u32 = 1;
+
     pub const ROLL_CALL: u32 = 2;
     pub const PROBE: u32 = 3;
+    /// This and the next are the first of a tag for each lane.
+    pub const AGREEMENT: u32 = super::LANES;
+    pub const DATA: u32 = 2 * super::LANES;
     pub const FIRST_MESSAGE: u32 = 1 << 31;
 }
 
@@ -33,6 +38,7 @@ pub(crate) enum Scope {
 }
 
 type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
+type BusyThreads = Arc<dyn Fn() -> Vec<String> + Send + Sync>;
 
 pub(crate) struct Members {
     channels: Box<[OnceLock<Channel>]>,
@@ -43,6 +49,7 @@ pub(crate) struct Members {
     process: Owner,
     pub name: Mutex<String>,
     pub interrupt: Mutex<Option<Interrupt>>,
+    pub busy_threads: Mutex<Option<BusyThreads>>,
     pub abandoned_sends: Mutex<Vec<Transfer>>,
     /// The communicators that fail when this one does.
     pub followers: Mutex<Vec<Weak<Members>>>,
@@ -66,6 +73,7 @@ impl Members {
             process: Owner::this_process(),
             name: Mutex::default(),
             interrupt: Mutex::default(),
+            busy_threads: Mutex::default(),
             abandoned_sends: Mutex::default(),
             followers: Mutex::default(),
             log: group.endpoint().recorder().group(number, &job_ranks),
@@ -136,6 +144,10 @@ impl Members {
         self.ensure_open()?;
         let interrupt = lock(&self.interrupt).clone();
         if interrupt.is_some_and(|interrupt| interrupt()) { Err(Error::Interrupted) } else { Ok(()) }
+    }
+
+    pub fn heed_interrupt(&self) {
+        let _ = self.ensure_uninterrupted().map_err(|error| self.fail(error));
     }
 
     /// Ends the communicator on every rank, and returns its first failure, which this one may only be an echo of.

@@ -3,8 +3,8 @@
 use crate::algorithm::Algorithm::{self, *};
 use crate::run::CARGO_LIMIT;
 use crate::schedule::{Layout, SEGMENT};
-use crate::signature::Collective;
-use crate::tuning::model::{COPY, SWAPPED_MAX};
+use crate::signature::Kind;
+use crate::tuning::model::{COPY, DIRECT_RANKS_MAX, MESSAGE_SHARE, SWAPPED_MAX, TIE};
 
 /// α in seconds, and β in seconds a byte while every rank is sending.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,14 +30,14 @@ pub(crate) struct Model {
     largest_cluster: usize,
 }
 
-pub(crate) fn algorithms(collective: Collective) -> &'static [Algorithm] {
+pub(crate) fn algorithms(collective: Kind) -> &'static [Algorithm] {
     match collective {
-        Collective::AllReduce => Algorithm::FOR_ALL_REDUCE,
-        Collective::Reduce | Collective::Broadcast => Algorithm::FOR_BROADCAST_AND_REDUCE,
-        Collective::AllGather => Algorithm::FOR_ALL_GATHER,
-        Collective::ReduceScatter => Algorithm::FOR_REDUCE_SCATTER,
-        Collective::AllToAll | Collective::Gather | Collective::Scatter => &[Direct],
-        Collective::Barrier | Collective::Survey => &[RecursiveDoubling],
+        Kind::AllReduce => Algorithm::FOR_ALL_REDUCE,
+        Kind::Reduce | Kind::Broadcast => Algorithm::FOR_BROADCAST_AND_REDUCE,
+        Kind::AllGather => Algorithm::FOR_ALL_GATHER,
+        Kind::ReduceScatter => Algorithm::FOR_REDUCE_SCATTER,
+        Kind::AllToAll | Kind::Gather | Kind::Scatter => &[Direct],
+        Kind::Barrier | Kind::Survey => &[RecursiveDoubling],
     }
 }
 
@@ -53,32 +53,37 @@ impl Model {
         Self { layout, costs, smallest_cluster, largest_cluster }
     }
 
-    /// `len` is the whole buffer's, or that of all blocks together.
-    pub fn choose(&self, collective: Collective, len: usize) -> Algorithm {
-        if collective == Collective::AllReduce && self.layout.order.len() == 2 {
+    /// `len` is the whole buffer's, or that of all blocks together. If a reduction `rounds` at each step, the direct one wins a tie.
+    pub fn choose(&self, collective: Kind, len: usize, rounds: bool) -> Algorithm {
+        if collective == Kind::AllReduce && self.layout.order.len() == 2 {
             return if len <= SWAPPED_MAX { RecursiveDoubling } else { Ring };
         }
-        let timed = algorithms(collective).iter().map(|&algorithm| (algorithm, self.time(collective, algorithm, len)));
-        timed.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(Direct, |(algorithm, _)| algorithm)
+        let stepwise = algorithms(collective).iter().filter(|&&algorithm| algorithm != Direct);
+        let timed = stepwise.map(|&algorithm| (algorithm, self.time(collective, algorithm, len)));
+        let Some((best, time)) = timed.min_by(|a, b| a.1.total_cmp(&b.1)) else { return Direct };
+        let may_be_direct = rounds && (3..=DIRECT_RANKS_MAX).contains(&self.layout.order.len());
+        if may_be_direct && self.time(collective, Direct, len) <= TIE * time { Direct } else { best }
     }
 
-    fn time(&self, collective: Collective, algorithm: Algorithm, len: usize) -> f64 {
+    fn time(&self, collective: Kind, algorithm: Algorithm, len: usize) -> f64 {
         let Costs { alpha, ring, far, .. } = self.costs;
         let (world, bytes, segment) = (self.layout.order.len(), len as f64, len.min(SEGMENT) as f64);
         let (rounds, depth) = (f64::from(doubling_rounds(world)), f64::from(world.ilog2()));
         let others_share = bytes * (world - 1) as f64 / world as f64;
         let moving = match (collective, algorithm) {
-            (Collective::AllReduce, RecursiveDoubling) if len <= CARGO_LIMIT => return rounds * (alpha + bytes * far),
-            (Collective::AllReduce, RecursiveDoubling) => rounds * (alpha + bytes * far) + depth * bytes * COPY,
-            (Collective::AllReduce, Ring) => 2.0 * self.ring_pass(world, bytes, ring),
-            (Collective::AllReduce, HalvingDoubling) => self.halving_doubling(bytes),
-            (Collective::AllReduce, Hierarchical) => self.hierarchical(bytes),
+            (Kind::AllReduce, RecursiveDoubling) if len <= CARGO_LIMIT => return rounds * (alpha + bytes * far),
+            (Kind::AllReduce, RecursiveDoubling) => rounds * (alpha + bytes * far) + depth * bytes * COPY,
+            (Kind::AllReduce, Ring) => 2.0 * self.ring_pass(world, bytes, ring),
+            (Kind::AllReduce, HalvingDoubling) => self.halving_doubling(bytes),
+            (Kind::AllReduce, Hierarchical) => self.hierarchical(bytes),
+            (Kind::AllReduce, Direct) => 2.0 * self.direct_pass(others_share),
+            (_, Direct) => self.direct_pass(others_share),
             // A rank in the middle of a tree sends to its parent and to both children.
-            (Collective::AllReduce, _) => 2.0 * depth * (alpha + segment * far) + 3.0 * bytes * ring,
-            (Collective::Reduce | Collective::Broadcast, Ring) => {
+            (Kind::AllReduce, _) => 2.0 * depth * (alpha + segment * far) + 3.0 * bytes * ring,
+            (Kind::Reduce | Kind::Broadcast, Ring) => {
                 (world - 1) as f64 * (alpha + segment * ring) + (bytes - segment) * ring
             }
-            (Collective::Reduce | Collective::Broadcast, _) => {
+            (Kind::Reduce | Kind::Broadcast, _) => {
                 depth * (alpha + 2.0 * segment * ring) + 2.0 * (bytes - segment) * ring
             }
             (_, Ring) => self.ring_pass(world, bytes, ring),
@@ -91,6 +96,13 @@ impl Model {
     /// A reduce-scatter or an all-gather of `bytes` round a ring.
     fn ring_pass(&self, ranks: usize, bytes: f64, beta: f64) -> f64 {
         (ranks - 1) as f64 * (self.costs.alpha + bytes / ranks as f64 * beta)
+    }
+
+    /// Each rank sends `bytes` in all, to every other at once. Only what leaves a cluster is slowed by its uplink.
+    fn direct_pass(&self, bytes: f64) -> f64 {
+        let (Costs { alpha, ring, far, .. }, world) = (self.costs, self.layout.order.len());
+        let leaving = (world - self.smallest_cluster) as f64 / (world - 1) as f64;
+        alpha * (1.0 + MESSAGE_SHARE * (world - 2) as f64) + bytes * ring.max(far * leaving)
     }
 
     fn halving_doubling(&self, bytes: f64) -> f64 {
@@ -129,34 +141,44 @@ mod tests {
     fn latency_rules_small_buffers_and_bandwidth_large_ones() {
         for world in 2..=64 {
             let model = clustered(1, world, Costs::ASSUMED);
-            assert_eq!(model.choose(Collective::AllReduce, 1024), RecursiveDoubling, "{world}");
-            assert_eq!(model.choose(Collective::AllReduce, 1 << 30), Ring, "{world}");
-            assert_eq!(model.choose(Collective::Broadcast, 1 << 30), Ring, "{world}");
+            assert_eq!(model.choose(Kind::AllReduce, 1024, false), RecursiveDoubling, "{world}");
+            assert_eq!(model.choose(Kind::AllReduce, 1 << 30, false), Ring, "{world}");
+            assert_eq!(model.choose(Kind::Broadcast, 1 << 30, false), Ring, "{world}");
         }
         let model = clustered(1, 64, Costs::ASSUMED);
-        assert_eq!(model.choose(Collective::AllReduce, 1 << 20), HalvingDoubling);
-        assert_eq!(model.choose(Collective::Broadcast, 1024), Tree);
-        assert_eq!(model.choose(Collective::AllGather, 1024), RecursiveDoubling);
-        assert_eq!(model.choose(Collective::ReduceScatter, 1024), HalvingDoubling);
+        assert_eq!(model.choose(Kind::AllReduce, 1 << 20, false), HalvingDoubling);
+        assert_eq!(model.choose(Kind::Broadcast, 1024, false), Tree);
+        assert_eq!(model.choose(Kind::AllGather, 1024, false), RecursiveDoubling);
+        assert_eq!(model.choose(Kind::ReduceScatter, 1024, false), HalvingDoubling);
+    }
+
+    #[test]
+    fn a_sum_that_rounds_goes_direct_unless_that_crowds_an_uplink() {
+        for (kind, len) in [(Kind::AllReduce, 1 << 20), (Kind::AllReduce, 1 << 30), (Kind::ReduceScatter, 1 << 20)] {
+            let flat = clustered(1, 8, Costs::ASSUMED);
+            assert!(flat.choose(kind, len, true) == Direct && flat.choose(kind, len, false) != Direct);
+            let thin_spines = Costs { alpha: 100e-6, near: 20e-9, ring: 20e-9, far: 80e-9 };
+            assert_ne!(clustered(2, 4, thin_spines).choose(kind, len, true), Direct);
+        }
     }
 
     #[test]
     fn two_ranks_swap_what_a_cache_holds_and_take_a_ring_above_that() {
-        let choose = |len| clustered(1, 2, Costs::ASSUMED).choose(Collective::AllReduce, len);
+        let choose = |len| clustered(1, 2, Costs::ASSUMED).choose(Kind::AllReduce, len, false);
         assert_eq!([256 << 10, 1 << 20, 2 << 20].map(choose), [RecursiveDoubling, RecursiveDoubling, Ring]);
     }
 
     #[test]
     fn the_same_size_takes_another_algorithm_on_another_network() {
         let thin_spines = Costs { alpha: 100e-6, near: 20e-9, ring: 20e-9, far: 40e-9 };
-        assert_eq!(clustered(2, 2, thin_spines).choose(Collective::AllReduce, 4 << 20), Ring);
+        assert_eq!(clustered(2, 2, thin_spines).choose(Kind::AllReduce, 4 << 20, false), Ring);
         let distant = Costs { alpha: 50e-3, ..Costs::ASSUMED };
-        assert_eq!(clustered(2, 2, distant).choose(Collective::AllReduce, 4 << 20), RecursiveDoubling);
+        assert_eq!(clustered(2, 2, distant).choose(Kind::AllReduce, 4 << 20, false), RecursiveDoubling);
     }
 
     #[test]
     fn many_hosts_of_six_ranks_reduce_within_each_first() {
         let shared_nics = Costs { alpha: 20e-6, near: 0.1e-9, ring: 0.32e-9, far: 6.0 * 0.32e-9 };
-        assert_eq!(clustered(32, 6, shared_nics).choose(Collective::AllReduce, 4 << 20), Hierarchical);
+        assert_eq!(clustered(32, 6, shared_nics).choose(Kind::AllReduce, 4 << 20, false), Hierarchical);
     }
 }

@@ -10,11 +10,11 @@ use crate::error::{SAME_CALLS, SAME_ORIGINS};
 
 pub(crate) const SIGNATURE_LEN: usize = size_of::<Signature>();
 /// Raised whenever a change to the signature or to a schedule would stop two releases from working together.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 const NONE: u8 = u8::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Collective {
+pub(crate) enum Kind {
     AllReduce,
     Reduce,
     Broadcast,
@@ -27,7 +27,7 @@ pub(crate) enum Collective {
     Survey,
 }
 
-impl Collective {
+impl Kind {
     const NAMES: [&str; 10] = [
         "all_reduce",
         "reduce",
@@ -43,6 +43,11 @@ impl Collective {
 
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize]
+    }
+
+    /// Blocks that are equal here may not be on another rank, so the record of an all-to-all always says that they can vary.
+    pub fn recorded_name(self) -> &'static str {
+        if self == Self::AllToAll { "all_to_all_v" } else { self.name() }
     }
 }
 
@@ -74,7 +79,7 @@ pub(crate) struct Signature {
 }
 
 impl Signature {
-    pub fn new(collective: Collective) -> Self {
+    pub fn new(collective: Kind) -> Self {
         Self { version: VERSION, collective: collective as u8, ..bytemuck::pod_read_unaligned(&[NONE; SIGNATURE_LEN]) }
     }
 
@@ -113,7 +118,7 @@ impl Signature {
     }
 
     pub fn name(&self) -> &'static str {
-        name_in(&Collective::NAMES, self.collective).unwrap_or("an unknown collective")
+        name_in(&Kind::NAMES, self.collective).unwrap_or("an unknown collective")
     }
 
     /// Whether the two differ at most in their schedules.
@@ -162,6 +167,10 @@ fn name_in(names: &[&'static str], code: u8) -> Option<&'static str> {
     names.get(usize::from(code)).copied()
 }
 
+pub(crate) fn digest_of_name(name: &str) -> u64 {
+    digest(name.bytes().map(usize::from))
+}
+
 /// The same on every host and in every release, as the standard library's hashers are not.
 pub(crate) fn digest(words: impl IntoIterator<Item = usize>) -> u64 {
     /// 2⁶⁴ over the golden ratio.
@@ -175,13 +184,13 @@ mod tests {
     use super::*;
 
     fn example() -> Signature {
-        Signature::new(Collective::Reduce).of(DataType::BF16).sized(6).reducing(ReduceOp::Max).rooted(braid::Rank(2))
+        Signature::new(Kind::Reduce).of(DataType::BF16).sized(6).reducing(ReduceOp::Max).rooted(braid::Rank(2))
     }
 
     #[test]
     fn a_call_is_described_by_the_fields_that_apply() {
         assert_eq!(example().call(), "reduce (max) of 6 bytes of bf16 with root 2");
-        assert_eq!(Signature::new(Collective::Barrier).call(), "barrier");
+        assert_eq!(Signature::new(Kind::Barrier).call(), "barrier");
     }
 
     #[test]

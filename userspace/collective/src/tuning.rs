@@ -6,18 +6,41 @@ pub mod model {
     /// Two ranks move the same bytes by any algorithm. Swapping whole buffers saves the ring's second phase and costs a copy,
     /// which measures cheaper while it stays in a core's cache.
     pub const SWAPPED_MAX: usize = 1 << 20;
+    /// A direct reduction connects every pair, so it is not chosen among more ranks than this.
+    pub const DIRECT_RANKS_MAX: usize = 64;
+    /// What each further message that a rank sends at once adds, as a share of one message's whole time.
+    pub const MESSAGE_SHARE: f64 = 0.1;
+    /// Predictions that are this close count as equal: surveys of one network differ by as much.
+    pub const TIE: f64 = 1.1;
+}
+
+pub mod planner {
+    /// The cache of plans is emptied past this weight: about 10 MiB, and room for every bucket of a large model.
+    pub const CACHED_STEPS: usize = 1 << 16;
+    /// The large collectives that measure the network: the first, and later ones if the result was doubtful. Hosts are at
+    /// their busiest while a job starts, and a few training steps later they may not be.
+    pub const MEASURED_AT: [u64; 3] = [1, 64, 1024];
+}
+
+pub mod queue {
+    /// A collective of up to a few packets takes as long as an empty one, by any schedule that suits its latency.
+    pub const TINY: usize = 4 << 10;
+    /// The bytes of like-sized collectives that may be under way when another starts: over a round trip at 100 Gb/s.
+    pub const TAIL: usize = 4 << 20;
+    /// A collective overtakes those that are this many times as large, which it then delays by little.
+    pub const OVERTAKING: usize = 8;
 }
 
 pub mod executor {
     /// Steps in flight to or from one peer. In segments that is at least 16 MiB, over 1 ms of a 100 Gb/s link.
     pub const WINDOW: usize = 128;
-    /// Routes that are looked at after each packet; the rest wait their turn, or the next tick. Halving-doubling among
-    /// 65,536 ranks has this many, so only all-to-all and its kin have more, and their steps free no others.
-    pub const WATCHED: usize = 32;
+    /// Routes that are looked at after each packet; the rest wait their turn, or the next tick. A direct reduction that
+    /// braid chooses has fewer, so only all-to-all and its kin have more, and their steps free no others.
+    pub const WATCHED: usize = 128;
 }
 
 pub mod run {
-    /// More scratch memory than this is freed after the call that needed it. Rings and trees need under 7 MiB.
+    /// The scratch memory that is kept between calls. Rings and trees need under 7 MiB each.
     pub const SCRATCH_KEPT: usize = 32 << 20;
 }
 

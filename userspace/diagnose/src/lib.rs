@@ -60,6 +60,10 @@ pub fn diagnose(options: &Options) -> Result<Report> {
         notes.push("Give the directory of the records, or run the job with BRAID_RECORD_DIR set.".into());
         bail!("no flight record found. {}", printable(&notes.join(" ")));
     }
+    // An earlier group can be examined alone.
+    let is_wanted = |group: &mut Run| options.run.as_ref().is_some_and(|wanted| group.id.starts_with(wanted));
+    let alone: Vec<_> = runs.iter_mut().flat_map(|run| run.earlier.extract_if(.., is_wanted)).collect();
+    runs.extend(alone);
     let run = runs.remove(choose(&runs, options.run.as_deref())?);
     if let Some(path) = &options.trace {
         write_trace(&run, path, &mut notes).with_context(|| format!("cannot write {}", path.display()))?;
@@ -103,17 +107,25 @@ fn write_trace(run: &Run, path: &Path, notes: &mut Vec<String>) -> io::Result<()
     file.flush()
 }
 
-/// What stopped the job comes first, and then what slowed it.
+/// A rank that is gone also leaves the others stuck and failed, so only the deepest of these is told.
+fn stoppages(group: &Run) -> Vec<Finding> {
+    let checks = [silence::never_joined, silence::silent, stuck::examine, silence::failures];
+    checks.iter().map(|check| check(group)).find(|found| !found.is_empty()).unwrap_or_default()
+}
+
+/// What stopped the job comes first, then what ended its earlier groups, and then what slowed it.
 fn examine(run: &Run, notes: &mut Vec<String>) -> Vec<Finding> {
-    // A rank that is gone also leaves the others stuck and failed, so only the deepest of these is told.
-    let stoppages = [silence::never_joined, silence::silent, stuck::examine, silence::failures];
-    let mut findings = stoppages.iter().map(|check| check(run)).find(|found| !found.is_empty()).unwrap_or_default();
+    let mut findings = stoppages(run);
     let has_stopped = !findings.is_empty();
+    let mut earlier: Vec<_> = run.earlier.iter().flat_map(stoppages).collect();
+    earlier.extend(silence::restarts(run).filter(|_| earlier.is_empty()));
+    earlier.retain(|old| findings.iter().all(|new| new.summary != old.summary));
+    earlier.iter_mut().for_each(|old| old.summary.insert_str(0, "before the last group formed, "));
     let mut slowness = slow::examine(run);
     // The pause of a rank that was given up for dead is not a second fault.
     slowness
         .retain(|slow| !findings.iter().any(|stoppage| slow.ranks.iter().all(|rank| stoppage.ranks.contains(rank))));
-    findings.extend(slowness);
+    findings.extend(earlier.into_iter().chain(slowness));
     findings.extend(paths::examine(run));
     if findings.is_empty() {
         findings.extend(paths::even_loss(run, notes));

@@ -33,6 +33,8 @@ struct Summary {
     records: usize,
     ranks: Vec<usize>,
     written_unix_s: u64,
+    /// The ids of the groups that the job had before.
+    earlier: Vec<String>,
 }
 
 impl Summary {
@@ -43,6 +45,7 @@ impl Summary {
             world: run.world(),
             records: run.records.len(),
             ranks: run.ranks().collect(),
+            earlier: run.earlier.iter().map(|group| group.id.clone()).collect(),
             written_unix_s: run.written_unix_us() / 1_000_000,
         }
     }
@@ -58,7 +61,12 @@ impl Summary {
             Some(world) => format!("{} of {world}", ranks(self.ranks.iter().copied())),
             None => count(self.records, "endpoint"),
         };
-        format!("{} ({}), {whose}, recorded {age} ago", self.id, self.program)
+        let earlier = if self.earlier.is_empty() {
+            String::new()
+        } else {
+            format!(", after {}", count(self.earlier.len(), "earlier group"))
+        };
+        format!("{} ({}), {whose}, recorded {age} ago{earlier}", self.id, self.program)
     }
 }
 

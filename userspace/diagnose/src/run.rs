@@ -9,6 +9,8 @@ use braid_observe::record::{Operation, Record};
 pub struct Run {
     pub id: String,
     pub records: Vec<Record>,
+    /// The groups that the job had before this one, as with an elastic restart; the newest first.
+    pub earlier: Vec<Run>,
 }
 
 /// What tells one group from another on every rank: its channel and its members.
@@ -123,9 +125,27 @@ pub fn separate(records: Vec<Record>) -> Vec<Run> {
         records.sort_by_cached_key(|record| (who(record), Reverse(written_unix_us(record))));
         records.dedup_by_key(|record| who(record));
         let first = &records[0].status.endpoint;
-        Run { id: first.job.clone().unwrap_or_else(|| first.id.clone()), records }
+        Run { id: first.job.clone().unwrap_or_else(|| first.id.clone()), records, earlier: Vec::new() }
     };
     let mut runs: Vec<_> = runs.into_values().map(run).collect();
     runs.sort_by_key(|run| Reverse(run.written_unix_us()));
+    join_successors(runs)
+}
+
+/// Groups are of one run if they share a launcher or a process, or if an elastic one still knows a rank of the other.
+fn join_successors(groups: Vec<Run>) -> Vec<Run> {
+    let mut families = Families::default();
+    for (group, status) in groups.iter().flat_map(|group| group.records.iter().map(move |it| (group, &it.status))) {
+        let peers = status.peers.iter().filter(|_| status.endpoint.is_elastic).map(|peer| &peer.id);
+        let own = status.endpoint.origin.iter().chain(status.endpoint.is_elastic.then_some(&status.endpoint.id));
+        own.chain(peers).for_each(|name| families.unite(&group.id, name));
+    }
+    let mut runs: Vec<Run> = Vec::new();
+    for group in groups {
+        match runs.iter_mut().find(|run| families.head(&run.id) == families.head(&group.id)) {
+            Some(run) => run.earlier.push(group),
+            None => runs.push(group),
+        }
+    }
     runs
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use braid_observe::record::{Reason, Record};
 use braid_observe::status::{Peer, PeerState};
-use braid_text::show::ranks;
+use braid_text::show::{count, ranks};
 
 use super::finding::{Cause, Finding};
 use super::run::Run;
@@ -66,7 +66,11 @@ struct Lost<'a> {
 
 impl Lost<'_> {
     fn name(&self, run: &Run) -> String {
-        self.peer.rank.map_or_else(|| format!("{} ({})", self.peer.name, self.peer.address), |rank| run.locate(rank))
+        // Its number may have gone to another since.
+        let rank =
+            self.peer.rank.filter(|&rank| run.of_rank(rank).is_some_and(|it| it.status.endpoint.id == self.peer.id));
+        let name = self.peer.rank.map_or(self.peer.name.clone(), |rank| format!("rank {rank}"));
+        rank.map_or_else(|| format!("{name} ({})", self.peer.address), |rank| run.locate(rank))
     }
 
     /// Its own record shows that it ran all along, and failed because of its peers.
@@ -118,7 +122,9 @@ pub fn silent(run: &Run) -> Vec<Finding> {
     let by_id: BTreeMap<_, _> = run.records.iter().map(|record| (&record.status.endpoint.id, record)).collect();
     let mut lost = BTreeMap::new();
     // A peer that is lost once nobody needs it is no fault.
-    let is_troubled = |record: &&Record| record.failure.is_some() || record.status.operations.running.is_some();
+    let is_troubled = |record: &&Record| {
+        record.failure.is_some() || record.status.operations.running.is_some() || record.status.endpoint.is_elastic
+    };
     for record in run.records.iter().filter(is_troubled) {
         for peer in record.status.peers.iter().filter(|peer| is_lost(peer)) {
             let new = || Lost { peer, own: by_id.get(&peer.id).copied(), witnesses: Vec::new() };
@@ -134,6 +140,14 @@ pub fn silent(run: &Run) -> Vec<Finding> {
     let next =
         "The network or a firewall drops braid's UDP. `braid doctor` across the ranks shows between which hosts.";
     vec![Finding::new(Cause::Unreachable, summary, alive.iter().map(Lost::seen), next)]
+}
+
+/// For when no record of the attempts before says why they ended.
+pub fn restarts(run: &Run) -> Option<Finding> {
+    let restarts = run.records.iter().map(|record| record.status.endpoint.restarts).max().filter(|&count| count > 0)?;
+    let summary = format!("torchrun restarted the job {}", count(restarts as usize, "time"));
+    let evidence = ["no rank recorded a failure before that, as when one is killed between collectives".into()];
+    Some(Finding::new(Cause::Failure, summary, evidence, "Read torchrun's log, which names the rank that ended first."))
 }
 
 pub fn failures(run: &Run) -> Vec<Finding> {

@@ -34,6 +34,7 @@ pub(crate) struct Inbox {
     pub rank: Option<usize>,
     pub world: Option<usize>,
     pub job: Option<String>,
+    pub is_elastic: bool,
     pub ranks: Arc<HashMap<Address, usize>>,
     pub failure: Option<String>,
     pub never_joined: Vec<usize>,
@@ -42,6 +43,16 @@ pub(crate) struct Inbox {
     /// Calls for the watcher, and how many of them it has dealt with.
     pub calls: u64,
     pub answered: u64,
+}
+
+impl Inbox {
+    fn enter(&mut self, rank: Rank, members: &[(Rank, Address)]) {
+        let mut members = members.to_vec();
+        members.sort_by_key(|&(rank, _)| rank);
+        self.job = Some(redact::fingerprint(members.iter().map(|(_, address)| address)));
+        Arc::make_mut(&mut self.ranks).extend(members.iter().map(|&(rank, address)| (address, rank.0)));
+        (self.rank, self.world) = (Some(rank.0), members.last().map(|(last, _)| last.0.saturating_add(1)));
+    }
 }
 
 /// Nothing under these locks can be left half done.
@@ -126,14 +137,18 @@ impl Recorder {
     /// Says that this rank is one of `members`. The largest such group is the job.
     pub fn joined(&self, rank: Rank, members: &[(Rank, Address)]) {
         let mut inbox = self.0.inbox();
-        if members.len() > inbox.ranks.len() {
-            let mut members = members.to_vec();
-            members.sort_by_key(|&(rank, _)| rank);
-            inbox.job = Some(redact::fingerprint(members.iter().map(|(_, address)| address)));
-            inbox.ranks = Arc::new(members.iter().map(|&(rank, address)| (address, rank.0)).collect());
-            inbox.rank = Some(rank.0);
-            inbox.world = inbox.world.max(members.last().map(|(last, _)| last.0.saturating_add(1)));
+        if members.len() > inbox.ranks.len() && !inbox.is_elastic {
+            let known = inbox.world;
+            inbox.enter(rank, members);
+            inbox.world = inbox.world.max(known);
         }
+    }
+
+    /// Says that the job goes on as `members`, having lost or gained ranks. One that has left keeps its last number.
+    pub fn rejoined(&self, rank: Rank, members: &[(Rank, Address)]) {
+        let mut inbox = self.0.inbox();
+        inbox.enter(rank, members);
+        inbox.is_elastic = true;
     }
 
     /// Writes the record of a job that `ranks` never joined.

@@ -1,14 +1,15 @@
 //! Text that leaves the process holds no secret.
 
-use braid_proto::Address;
+use std::fmt::Display;
+
 use sha2::{Digest, Sha256};
 
 /// Characters kept of a name or a cause.
 const TEXT_MAX: usize = 1000;
 
 /// Stands for one endpoint, or a set of them, without giving away the secret that lets its holder connect.
-pub(crate) fn fingerprint<'a>(addresses: impl IntoIterator<Item = &'a Address>) -> String {
-    let hash = |hash: Sha256, address: &Address| hash.chain_update(format!("{address}\n"));
+pub(crate) fn fingerprint(addresses: impl IntoIterator<Item = impl Display>) -> String {
+    let hash = |hash: Sha256, address| hash.chain_update(format!("{address}\n"));
     let digest = addresses.into_iter().fold(Sha256::new_with_prefix("braid observe\n"), hash).finalize();
     digest[..6].iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -1,9 +1,11 @@
 //! All that is known of one endpoint, as a status or a record.
 
 use std::cmp::Reverse;
+use std::env;
 use std::fs;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 use braid_counters::Stats;
@@ -40,11 +42,21 @@ fn starved() -> Duration {
     Duration::from_nanos(counters.split(' ').nth(1).and_then(|nanos| nanos.parse().ok()).unwrap_or(0))
 }
 
+/// torchrun's run id is "none" unless the user gives one, but each agent has a random directory, with one for each attempt in it.
+fn origin() -> String {
+    static FIRST_OPENED: LazyLock<SystemTime> = LazyLock::new(SystemTime::now);
+    let error_file = env::var("TORCHELASTIC_ERROR_FILE").unwrap_or_default();
+    let process = || format!("{} {:?}", std::process::id(), *FIRST_OPENED);
+    redact::fingerprint([error_file.rsplit_once("/attempt_").map_or_else(process, |(agent, _)| agent.into())])
+}
+
 impl Sampler {
     pub fn new(shared: Arc<Shared>, source: Arc<dyn Source>, metrics: Option<SocketAddr>) -> Self {
         let identity = Identity {
             id: redact::fingerprint([&source.address()]),
             host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
+            origin: Some(origin()),
+            restarts: env::var("TORCHELASTIC_RESTART_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0),
             pid: std::process::id(),
             program: fs::read_to_string("/proc/self/comm").unwrap_or_default().trim_end().into(),
             address: source.address().socket_addr().to_string(),
@@ -96,8 +108,13 @@ impl Sampler {
 
     fn describe(&self, at: Duration) -> Status {
         let inbox = self.shared.inbox();
-        let endpoint =
-            Identity { job: inbox.job.clone(), rank: inbox.rank, world: inbox.world, ..self.identity.clone() };
+        let endpoint = Identity {
+            job: inbox.job.clone(),
+            is_elastic: inbox.is_elastic,
+            rank: inbox.rank,
+            world: inbox.world,
+            ..self.identity.clone()
+        };
         let ranks = inbox.ranks.clone();
         drop(inbox);
         let operations = self.shared.journal().summary(self.shared.now_ns());

@@ -34,6 +34,12 @@ pub struct Identity {
     pub id: String,
     /// A hash of all the ranks' endpoints, once they have met.
     pub job: Option<String>,
+    /// A hash of what outlasts one group of ranks: torchrun's agent, or else the process.
+    pub origin: Option<String>,
+    /// How often torchrun had restarted the job.
+    pub restarts: u32,
+    /// Whether its group may lose and gain ranks as it runs.
+    pub is_elastic: bool,
     pub rank: Option<usize>,
     pub world: Option<usize>,
     pub host: String,

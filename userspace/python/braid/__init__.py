@@ -44,10 +44,14 @@ def register() -> None:
 
 
 def _create(options: Any, _backend_options: object) -> Any:
-    from braid._torch.classes import create
+    from braid._torch import classes
 
+    if getattr(options, "enable_reconfigure", False):
+        from braid._torch import elastic
+
+        return elastic.create(options)
     # Only the caller's frame tells whether other backends are to share the group.
-    return create(options, sys._getframe(1).f_locals.get("backend_config"))
+    return classes.create(options, sys._getframe(1).f_locals.get("backend_config"))
 
 
 def __getattr__(name: str) -> str:

@@ -41,7 +41,7 @@ def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata
         cargo = ["cargo-zigbuild", "zigbuild", "--target", f"{target}.{_GLIBC}"]
         options = ["--zig", "--target", target, "--compatibility", f"manylinux_{_GLIBC.replace('.', '_')}"]
     os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
-    
+
     name: str = maturin.build_wheel(wheel_directory, {"maturin.build-args": options})
     built = _build([*cargo, "--release", "-p", "braid-cli", "-p", "braid-nccl"])
     add_programs(Path(wheel_directory, name), built["braid"], built["libnccl_net_braid.so"])

@@ -1,50 +1,103 @@
-//! One group's operations. Collectives block without the GIL; the package sees to it that they take turns.
+//! One group's operations.
 //!
-//! A group has two orders of collectives, each on a channel of its own. The second, *aside*, is for callbacks on the
-//! futures of other groups, which have no place in the first. A failure of either is the other's too.
+//! A call takes its number with the GIL held and no Python code run, so no thread or signal handler can come between.
+//! A group has three orders of collectives, each on a channel of its own: the program's, and two for callbacks, which
+//! run at different moments on different ranks. A failure of one is the others' too.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use braid::Rank;
-use braid_collective::{AbortHandle, Messenger};
+use braid_collective::{AbortHandle, Messenger, Operation, Progress};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
-use crate::cuda::{Stream, on_device};
+use crate::call::Call;
 use crate::endpoint::Endpoint;
 use crate::interrupt::seconds;
-use crate::memory::{Span, lend};
+use crate::memory::{Footprint, Span, leave_in_place};
 use crate::message::Message;
-use crate::names::{Reduction, Type};
+use crate::names::What;
+use crate::queue::Queue;
 use crate::unforked::Unforked;
 use crate::{interrupt, raise};
 
-/// Set in the number of the channel aside.
-const ASIDE: u32 = 1 << 31;
+/// The top two bits of a channel's number are its order's.
+const ORDER_SHIFT: u32 = 30;
 
-/// What changes between two calls: the time-out, torch's deterministic mode, whether the call is aside, and the names of
-/// the callback and the thread that make it.
+/// Numbers the process's calls and callbacks, in the order in which the program starts and attaches them.
+#[pyfunction]
+pub fn next_moment() -> u64 {
+    static MOMENTS: AtomicU64 = AtomicU64::new(1);
+    MOMENTS.fetch_add(1, Relaxed)
+}
+
+/// What changes between two calls: the time-out, torch's deterministic mode, the order, and the names of the callback and
+/// the thread that make it.
 #[derive(FromPyObject)]
-struct Call(Option<f64>, bool, bool, Option<PyBackedStr>, PyBackedStr);
+struct Settings(Option<f64>, bool, usize, Option<PyBackedStr>, PyBackedStr);
 
-struct Order {
-    collectives: Unforked<braid_collective::Communicator>,
-    threads_differed: AtomicBool,
+/// A call of the program's order that may not have ended.
+struct Unfinished {
+    progress: Progress,
+    footprint: Footprint,
+    moment: u64,
+    is_reserved: bool,
+}
+
+struct Orders {
+    all: [braid_collective::Communicator; 3],
+    unfinished: Vec<Unfinished>,
+}
+
+impl Orders {
+    fn prepare(
+        &mut self,
+        Settings(timeout, deterministic, order, callback, thread): &Settings,
+    ) -> &braid_collective::Communicator {
+        interrupt::forget_earlier();
+        self.unfinished.retain(|call| !call.progress.is_done());
+        let group = &mut self.all[*order];
+        group.set_timeout(seconds(*timeout));
+        group.set_deterministic(*deterministic);
+        group.set_origin(callback.as_deref(), thread);
+        group
+    }
+
+    fn note(
+        &mut self,
+        order: usize,
+        progress: Progress,
+        footprint: Footprint,
+        reserved: Option<braid_collective::Communicator>,
+    ) -> Call {
+        let moment = next_moment();
+        if order == 0 {
+            self.unfinished.push(Unfinished {
+                progress: progress.clone(),
+                footprint,
+                moment,
+                is_reserved: reserved.is_some(),
+            });
+        }
+        Call::new(progress, reserved, self.all[order].started(), moment)
+    }
 }
 
 #[pyclass(frozen, module = "braid._native")]
 pub struct Communicator {
-    orders: [Order; 2],
+    orders: Unforked<Orders>,
     messenger: Unforked<Messenger>,
     abort: Unforked<AbortHandle>,
-    rank: usize,
+    rank: Rank,
 }
 
-// With a `stream` the spans are CUDA memory, which that stream is the last to have written.
 #[pymethods]
 #[allow(clippy::too_many_arguments, reason = "one flat call is the cheapest that Python can make")]
 impl Communicator {
+    /// If it `succeeds` the job's group, records give this rank its new number. `busy_threads` lists threads' names.
     #[new]
     fn new(
         py: Python<'_>,
@@ -52,190 +105,127 @@ impl Communicator {
         members: Vec<(usize, String)>,
         channel: u32,
         name: &str,
+        succeeds: bool,
+        busy_threads: Py<PyAny>,
     ) -> PyResult<Self> {
+        let busy_threads = Arc::new(busy_threads);
         py.detach(|| {
-            let group = endpoint.group(&members)?;
-            let rank = group.rank().0;
-            let open = |channel| braid_collective::Communicator::on_channel(group.clone(), channel).map_err(raise);
-            let (mut first, mut aside) = (open(channel)?, open(channel | ASIDE)?);
-            first.fail_with(&mut aside);
-            let order = |mut collectives: braid_collective::Communicator| {
+            let group = endpoint.group(&members, succeeds)?;
+            let open = |order: u32| {
+                let channel = channel | order << ORDER_SHIFT;
+                let mut collectives =
+                    braid_collective::Communicator::on_channel(group.clone(), channel).map_err(raise)?;
+                let busy_threads = busy_threads.clone();
                 collectives.set_name(name);
                 collectives.set_interrupt(interrupt::is_interrupted);
-                Order { collectives: Unforked::new(collectives), threads_differed: AtomicBool::new(false) }
+                collectives.set_busy_threads(move || interrupt::call_without_handlers(&busy_threads));
+                PyResult::Ok(collectives)
             };
+            let (mut first, mut second, mut third) = (open(0)?, open(1)?, open(2)?);
+            first.fail_with(&mut second);
+            first.fail_with(&mut third);
             Ok(Self {
                 messenger: Unforked::new(first.messenger()),
                 abort: Unforked::new(first.abort_handle()),
-                orders: [first, aside].map(order),
-                rank,
+                orders: Unforked::new(Orders { all: [first, second, third], unfinished: Vec::new() }),
+                rank: group.rank(),
             })
         })
     }
 
-    /// With no root, an all-reduce.
-    fn reduce(
+    /// Starts a collective on host memory that `owner` keeps allocated, and if it is `blocking` waits for its end. Returns
+    /// `None`, having done nothing, if it would write what it or an unfinished call uses, or read what one writes.
+    fn start(
         &self,
         py: Python<'_>,
-        call: Call,
-        stream: Option<Stream>,
-        data: Span,
-        kind: Type,
-        op: Reduction,
-        root: Option<usize>,
-    ) -> PyResult<()> {
-        self.run(py, call, |group| match (stream, root.map(Rank)) {
-            (None, None) => data.write(|data| group.all_reduce_in_place(data, kind.0, op.0)).map_err(raise),
-            (None, Some(root)) => data.write(|data| group.reduce(data, kind.0, op.0, root)).map_err(raise),
-            (Some(stream), None) => on_device(group, stream, &[], &[data], |group, _, data| {
-                braid_gpu::collective::all_reduce(group, &data[0], kind.0, op.0)
-            }),
-            (Some(stream), Some(root)) => on_device(group, stream, &[], &[data], |group, _, data| {
-                braid_gpu::collective::reduce(group, &data[0], kind.0, op.0, root)
-            }),
+        settings: Settings,
+        what: What,
+        mut inputs: Vec<Span>,
+        mut outputs: Vec<Span>,
+        owner: Py<PyAny>,
+        blocking: bool,
+    ) -> PyResult<Option<Call>> {
+        let What(collective, data_type) = what;
+        leave_in_place(collective, self.rank, &mut inputs, &mut outputs);
+        let (footprint, owner) = (Footprint::of(&inputs, &outputs), Arc::new(owner));
+        let start = |orders: &mut Orders| {
+            orders.prepare(&settings);
+            // A callback comes before the later calls that are still waiting.
+            let mut others = orders.unfinished.iter().filter(|call| settings.2 == 0 || !call.is_reserved);
+            if footprint.overlaps_itself() || others.any(|call| call.footprint.clashes_with(&footprint)) {
+                return None;
+            }
+            let [inputs, outputs] = [inputs, outputs].map(|spans| spans.iter().map(|it| it.region(&owner)).collect());
+            let (group, operation) = (&orders.all[settings.2], Operation { collective, data_type, inputs, outputs });
+            let work = if blocking { group.start_attended(operation) } else { group.start(operation) };
+            Some(orders.note(settings.2, Progress::clone(&work), footprint, None))
+        };
+        let Some(call) = self.orders.with(start)? else { return Ok(None) };
+        if blocking {
+            self.finish(py, &call)?;
+        }
+        Ok(Some(call))
+    }
+
+    /// Numbers a collective of `size` bytes that the package will run, and puts it with `job` in `queue`.
+    fn reserve<'py>(
+        &self,
+        py: Python<'py>,
+        settings: Settings,
+        what: What,
+        size: usize,
+        reads: Vec<Span>,
+        writes: Vec<Span>,
+        queue: Option<&Queue>,
+        job: Py<PyAny>,
+    ) -> PyResult<Bound<'py, Call>> {
+        let footprint = Footprint::of(&reads, &writes);
+        let reserve = |orders: &mut Orders| {
+            let (reserved, progress) = orders.prepare(&settings).reserve(what.0, size);
+            let mut running = orders.unfinished.iter().filter(|call| settings.2 != 0 && !call.is_reserved);
+            if running.any(|call| call.footprint.clashes_with(&footprint)) {
+                reserved.abort(
+                    "a callback's collective shares a tensor with one that was started after the callback was attached; \
+                     wait for the callback before you start that one",
+                );
+            }
+            orders.note(settings.2, progress, footprint, Some(reserved))
+        };
+        let call = Bound::new(py, self.orders.with(reserve)?)?;
+        queue.map_or(Ok(()), |queue| queue.put((&call, job).into_pyobject(py)?.into_any().unbind()))?;
+        Ok(call)
+    }
+
+    /// Waits for a call whose caller cannot leave it behind. What a signal handler raises fails the group.
+    fn finish(&self, py: Python<'_>, call: &Call) -> PyResult<()> {
+        if let Err(raised) = call.wait(py, None) {
+            self.abort(py, &braid_collective::Error::Interrupted.to_string())?;
+            return call.wait(py, None).and(Err(raised));
+        }
+        call.failure().map_or(Ok(()), |cause| Err(raise(cause)))
+    }
+
+    /// A call of the program's that was made before `moment` and has not ended.
+    fn older_than(&self, moment: u64) -> PyResult<Option<Call>> {
+        self.orders.with(|orders| {
+            let older = orders.unfinished.iter().rfind(|call| call.moment < moment && !call.progress.is_done())?;
+            Some(Call::new(older.progress.clone(), None, 0, older.moment))
         })
     }
 
-    fn broadcast(
-        &self,
-        py: Python<'_>,
-        call: Call,
-        stream: Option<Stream>,
-        data: Span,
-        kind: Type,
-        root: usize,
-    ) -> PyResult<()> {
-        self.run(py, call, |group| match stream {
-            None => data.write(|data| group.broadcast(data, kind.0, Rank(root))).map_err(raise),
-            Some(stream) => on_device(group, stream, &[], &[data], |group, _, data| {
-                braid_gpu::collective::broadcast(group, &data[0], kind.0, Rank(root))
-            }),
-        })
-    }
-
-    fn all_gather(
-        &self,
-        py: Python<'_>,
-        call: Call,
-        stream: Option<Stream>,
-        input: Span,
-        outputs: Vec<Span>,
-        kind: Type,
-    ) -> PyResult<()> {
-        let own = outputs.get(self.rank).filter(|own| own.len == input.len);
-        let in_place = *own.ok_or_else(|| raise("this rank's output must be as long as its input"))? == input;
-        self.run(py, call, |group| match stream {
-            None => lend(if in_place { &[] } else { std::slice::from_ref(&input) }, &outputs, |inputs, outputs| {
-                inputs.iter().for_each(|input| outputs[self.rank].copy_from_slice(input));
-                group.all_gather_blocks(outputs, kind.0).map_err(raise)
-            }),
-            Some(stream) => on_device(group, stream, &[input], &outputs, |group, input, outputs| {
-                braid_gpu::collective::all_gather(group, &input[0], outputs, kind.0)
-            }),
-        })
-    }
-
-    fn reduce_scatter(
-        &self,
-        py: Python<'_>,
-        call: Call,
-        stream: Option<Stream>,
-        inputs: Vec<Span>,
-        output: Span,
-        kind: Type,
-        op: Reduction,
-    ) -> PyResult<()> {
-        self.run(py, call, |group| match stream {
-            None => lend(&inputs, &[output], |inputs, output| {
-                group.reduce_scatter(inputs, output[0], kind.0, op.0).map_err(raise)
-            }),
-            Some(stream) => on_device(group, stream, &inputs, &[output], |group, inputs, output| {
-                braid_gpu::collective::reduce_scatter(group, inputs, &output[0], kind.0, op.0)
-            }),
-        })
-    }
-
-    fn all_to_all(
-        &self,
-        py: Python<'_>,
-        call: Call,
-        stream: Option<Stream>,
-        inputs: Vec<Span>,
-        outputs: Vec<Span>,
-        kind: Type,
-    ) -> PyResult<()> {
-        self.run(py, call, |group| match stream {
-            None => lend(&inputs, &outputs, |inputs, outputs| {
-                group.all_to_all_blocks(inputs, outputs, kind.0).map_err(raise)
-            }),
-            Some(stream) => on_device(group, stream, &inputs, &outputs, |group, inputs, outputs| {
-                braid_gpu::collective::all_to_all(group, inputs, outputs, kind.0)
-            }),
-        })
-    }
-
-    fn gather(
-        &self,
-        py: Python<'_>,
-        call: Call,
-        stream: Option<Stream>,
-        input: Span,
-        outputs: Vec<Span>,
-        kind: Type,
-        root: usize,
-    ) -> PyResult<()> {
-        self.run(py, call, |group| match stream {
-            None => lend(&[input], &outputs, |input, outputs| {
-                group.gather(input[0], outputs, kind.0, Rank(root)).map_err(raise)
-            }),
-            Some(stream) => on_device(group, stream, &[input], &outputs, |group, input, outputs| {
-                braid_gpu::collective::gather(group, &input[0], outputs, kind.0, Rank(root))
-            }),
-        })
-    }
-
-    fn scatter(
-        &self,
-        py: Python<'_>,
-        call: Call,
-        stream: Option<Stream>,
-        inputs: Vec<Span>,
-        output: Span,
-        kind: Type,
-        root: usize,
-    ) -> PyResult<()> {
-        self.run(py, call, |group| match stream {
-            None => lend(&inputs, &[output], |inputs, output| {
-                group.scatter(inputs, output[0], kind.0, Rank(root)).map_err(raise)
-            }),
-            Some(stream) => on_device(group, stream, &inputs, &[output], |group, inputs, output| {
-                braid_gpu::collective::scatter(group, inputs, &output[0], kind.0, Rank(root))
-            }),
-        })
-    }
-
-    fn barrier(&self, py: Python<'_>, call: Call) -> PyResult<()> {
-        self.run(py, call, |group| group.barrier().map_err(raise))
-    }
-
-    fn monitored_barrier(&self, py: Python<'_>, call: Call) -> PyResult<()> {
-        let timeout = seconds(call.0).unwrap_or(Duration::MAX);
-        self.run(py, call, |group| group.monitored_barrier(timeout).map_err(raise))
-    }
-
-    /// Whether the ranks made the last collective of that order on threads with different names.
-    fn threads_differed(&self, is_aside: bool) -> bool {
-        self.orders[usize::from(is_aside)].threads_differed.load(Ordering::Relaxed)
+    /// The calls that the program has made.
+    fn count(&self) -> PyResult<u64> {
+        self.orders.with(|orders| orders.all[0].started())
     }
 
     /// `owner` keeps `data` allocated.
     fn send(&self, py: Python<'_>, data: Span, owner: Py<PyAny>, to: usize, tag: u32) -> PyResult<Message> {
-        let region = data.region(owner);
+        let region = data.region(&Arc::new(owner));
         py.detach(|| self.messenger.with(|messenger| messenger.send(Rank(to), tag, region).into()))
     }
 
     fn recv(&self, py: Python<'_>, data: Span, owner: Py<PyAny>, source: Option<usize>, tag: u32) -> PyResult<Message> {
-        let region = data.region(owner);
+        let region = data.region(&Arc::new(owner));
         py.detach(|| self.messenger.with(|messenger| messenger.recv(source.map(Rank), tag, region).into()))
     }
 
@@ -244,32 +234,19 @@ impl Communicator {
         py.detach(|| self.abort.with(|handle| handle.abort(cause)))
     }
 
-    /// Waits for a collective that another thread is in, and for the peers to have the last one's messages.
-    fn close(&self, py: Python<'_>) -> PyResult<()> {
-        interrupt::released(py, || {
-            drop((self.messenger.take(), self.orders.each_ref().map(|order| order.collectives.take())));
-            Ok(())
-        })
+    fn failure(&self) -> PyResult<Option<String>> {
+        self.abort.with(|handle| handle.failure().map(|error| error.to_string()))
     }
-}
 
-impl Communicator {
-    fn run(
-        &self,
-        py: Python<'_>,
-        Call(timeout, deterministic, is_aside, callback, thread): Call,
-        work: impl FnOnce(&mut braid_collective::Communicator) -> PyResult<()> + Send,
-    ) -> PyResult<()> {
-        let (order, callback, thread) = (&self.orders[usize::from(is_aside)], callback.as_deref(), &*thread);
+    /// Waits for the collectives that are running, and then, for at most `linger`, for the peers to have their last messages.
+    fn close(&self, py: Python<'_>, linger: Option<f64>) -> PyResult<()> {
         interrupt::released(py, || {
-            order.collectives.with_alone(|group| {
-                group.set_timeout(seconds(timeout));
-                group.set_deterministic(deterministic);
-                group.set_origin(callback, thread);
-                work(group)?;
-                order.threads_differed.store(group.threads_differed(), Ordering::Relaxed);
-                Ok(())
-            })?
+            let (messenger, mut orders) = (self.messenger.take(), self.orders.take());
+            if let Some((orders, linger)) = orders.as_mut().zip(linger) {
+                orders.all.iter_mut().for_each(|order| order.set_timeout(Some(Duration::from_secs_f64(linger))));
+            }
+            drop((messenger, orders));
+            Ok(())
         })
     }
 }

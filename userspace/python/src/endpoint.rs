@@ -86,11 +86,16 @@ impl Endpoint {
     }
 
     /// `members` are ranks in the whole job, with their addresses.
-    pub fn group(&self, members: &[(usize, String)]) -> PyResult<Group> {
+    pub fn group(&self, members: &[(usize, String)], succeeds: bool) -> PyResult<Group> {
         let parse = |(rank, text): &(usize, String)| match text.parse::<Address>() {
             Ok(address) => Ok((Rank(*rank), address)),
             Err(cause) => Err(raise(format!("rank {rank} gave a bad address: {cause}"))),
         };
-        Group::over(self.shared()?, &members.iter().map(parse).collect::<PyResult<Vec<_>>>()?).map_err(raise)
+        let (endpoint, members) = (self.shared()?, members.iter().map(parse).collect::<PyResult<Vec<_>>>()?);
+        let group = Group::over(endpoint, &members).map_err(raise)?;
+        if succeeds {
+            group.endpoint().recorder().rejoined(members[group.rank().0].0, &members);
+        }
+        Ok(group)
     }
 }

@@ -1,23 +1,25 @@
 //! Ends a wait on Ctrl-C.
 //!
 //! Python runs signal handlers only on its main thread, and only between bytecodes. A wait on that thread runs them
-//! itself. But DDP's main thread waits inside torch for a future that the worker completes, so a wait on any other
+//! itself. But DDP's main thread waits inside torch for a future that another thread completes, so a wait on any other
 //! thread looks at a count of SIGINTs.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::time::Duration;
-use std::{mem, ptr};
+use std::{mem, ptr, thread};
 
 use pyo3::prelude::*;
 
 static SIGINTS: AtomicU32 = AtomicU32::new(0);
+/// Those that came before the newest call, which the program has evidently survived.
+static EARLIER_SIGINTS: AtomicU32 = AtomicU32::new(0);
 /// The address of Python's own C handler; 0 until `on_sigint` is put in front of it.
 static PYTHON_HANDLER: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
-    static SIGINTS_BEFORE_WAIT: Cell<u32> = const { Cell::new(0) };
+
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
 
@@ -53,16 +55,27 @@ pub fn is_interrupted() -> bool {
     // SAFETY: neither call has arguments or can fail.
     let is_main_thread = unsafe { libc::syscall(libc::SYS_gettid) == libc::c_long::from(libc::getpid()) };
     if !is_main_thread {
-        return SIGINTS.load(Ordering::Relaxed) != SIGINTS_BEFORE_WAIT.get();
+        return SIGINTS.load(Ordering::Relaxed) != EARLIER_SIGINTS.load(Ordering::Relaxed);
     }
     let Some(Err(raised)) = Python::try_attach(|py| py.check_signals()) else { return false };
     RAISED.set(Some(raised));
     true
 }
 
+pub fn forget_earlier() {
+    EARLIER_SIGINTS.store(SIGINTS.load(Ordering::Relaxed), Ordering::Relaxed);
+}
+
+/// Calls `list` on a new thread, since on the main one a signal handler could run inside a collective.
+pub fn call_without_handlers(list: &Py<PyAny>) -> Vec<String> {
+    let call = || Python::try_attach(|py| list.call0(py).ok()?.extract(py).ok())?;
+    let names = thread::scope(|scope| thread::Builder::new().spawn_scoped(scope, call).ok()?.join().ok()?);
+    names.unwrap_or_default()
+}
+
 /// Runs `wait` without the GIL. What a signal handler raised meanwhile takes the place of its outcome.
 pub fn released<T: Send>(py: Python<'_>, wait: impl FnOnce() -> PyResult<T> + Send) -> PyResult<T> {
-    SIGINTS_BEFORE_WAIT.set(SIGINTS.load(Ordering::Relaxed));
+    forget_earlier();
     let outcome = py.detach(wait);
     RAISED.take().map_or(outcome, Err)
 }

@@ -3,6 +3,7 @@
 //! It knows nothing of tensors or of torch's store, and holds the GIL neither while it waits nor on the engine's thread.
 //! It is private to the package, which answers for every address that it passes in.
 
+mod call;
 mod communicator;
 mod cuda;
 mod dataset;
@@ -12,6 +13,7 @@ mod log;
 mod memory;
 mod message;
 mod names;
+mod queue;
 mod unforked;
 
 use std::fmt::Display;
@@ -30,6 +32,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("Error", module.py().get_type::<Error>())?;
     module.add_class::<endpoint::Endpoint>()?;
     module.add_class::<communicator::Communicator>()?;
+    module.add_class::<call::Call>()?;
+    module.add_class::<queue::Queue>()?;
+    module.add_function(wrap_pyfunction!(communicator::next_moment, module)?)?;
     module.add_class::<message::Message>()?;
     module.add_class::<dataset::Dataset>()?;
     module.add_class::<dataset::LocalFile>()?;

@@ -18,9 +18,14 @@ impl From<Request> for Message {
 
 #[pymethods]
 impl Message {
-    /// Only before `wait`.
-    fn is_done(&self) -> PyResult<bool> {
-        self.0.with(|request| request.is_done())
+    /// False once `wait` has begun.
+    fn is_done(&self) -> bool {
+        self.0.with(|request| request.is_done()).unwrap_or(false)
+    }
+
+    /// Lets it run on, with nothing here to keep the endpoint open.
+    fn abandon(&self, py: Python<'_>) {
+        py.detach(|| drop(self.0.take()));
     }
 
     /// Only once. Returns the peer's rank in the group.

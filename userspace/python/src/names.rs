@@ -1,11 +1,37 @@
-//! Types and reductions, by the names that torch gives them.
+//! Collectives, types and reductions, by the names that torch gives them.
 
-use braid_collective::{DataType, ReduceOp};
+use braid::Rank;
+use braid_collective::{Collective, DataType, ReduceOp};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-pub struct Type(pub DataType);
+/// In Python: a collective's name, its type, its reduction if it has one, and its root.
+#[derive(Clone, Copy)]
+pub struct What(pub Collective, pub DataType);
+
+impl FromPyObject<'_, '_> for What {
+    type Error = PyErr;
+
+    fn extract(what: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let (name, Type(data_type), op, root): (Bound<'_, PyString>, _, Option<Reduction>, usize) = what.extract()?;
+        let collective = match (name.to_str()?, op.map(|op| op.0), Rank(root)) {
+            ("all_reduce", Some(op), _) => Collective::AllReduce(op),
+            ("reduce", Some(op), root) => Collective::Reduce(op, root),
+            ("broadcast", _, root) => Collective::Broadcast(root),
+            ("all_gather", ..) => Collective::AllGather,
+            ("reduce_scatter", Some(op), _) => Collective::ReduceScatter(op),
+            ("all_to_all", ..) => Collective::AllToAll,
+            ("gather", _, root) => Collective::Gather(root),
+            ("scatter", _, root) => Collective::Scatter(root),
+            ("barrier", ..) => Collective::Barrier,
+            (other, ..) => return Err(PyValueError::new_err(format!("braid has no collective {other}"))),
+        };
+        Ok(Self(collective, data_type))
+    }
+}
+
+struct Type(DataType);
 
 impl FromPyObject<'_, '_> for Type {
     type Error = PyErr;
@@ -33,7 +59,7 @@ impl FromPyObject<'_, '_> for Type {
 }
 
 /// In Python, a name and the factor that only `PREMUL_SUM` uses.
-pub struct Reduction(pub ReduceOp);
+struct Reduction(ReduceOp);
 
 impl FromPyObject<'_, '_> for Reduction {
     type Error = PyErr;

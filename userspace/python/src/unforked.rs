@@ -4,7 +4,7 @@
 
 use std::mem;
 
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use braid_fork::Owner;
 use pyo3::prelude::*;
@@ -27,22 +27,6 @@ impl<T> Unforked<T> {
         self.lock().as_mut().map(work).ok_or_else(closed)
     }
 
-    /// For callers that take turns already, where a second user can only be a signal handler inside the first.
-    pub fn with_alone<R>(&self, work: impl FnOnce(&mut T) -> R) -> PyResult<R> {
-        self.check()?;
-        let mut value = match self.value.try_lock() {
-            Ok(value) => value,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => {
-                return Err(raise(
-                    "a signal handler used a group that is in the middle of a collective; set a flag in the handler, \
-                     and act on it in the training loop",
-                ));
-            }
-        };
-        value.as_mut().map(work).ok_or_else(closed)
-    }
-
     /// `None` the second time, and in a child.
     pub fn take(&self) -> Option<T> {
         if self.is_inherited() { None } else { self.lock().take() }
@@ -58,7 +42,7 @@ impl<T> Unforked<T> {
 
     fn check(&self) -> PyResult<()> {
         if self.is_inherited() {
-            return Err(raise("this process was forked from the one that made the group; communicate in that one"));
+            return Err(inherited());
         }
         Ok(())
     }
@@ -70,6 +54,10 @@ impl<T> Drop for Unforked<T> {
             mem::forget(self.value.get_mut().unwrap_or_else(PoisonError::into_inner).take());
         }
     }
+}
+
+pub fn inherited() -> PyErr {
+    raise("this process was forked from the one that made the group; communicate in that one")
 }
 
 fn closed() -> PyErr {

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from braid import _native
 
 COUNT = 1000
-CALL, SUM = (300.0, False, False, None, ""), ("SUM", 1.0)
+CALL, SUM = (300.0, False, 0, None, ""), ("SUM", 1.0)
 cuda = ctypes.CDLL("libcuda.so.1")
 endpoints = [_native.Endpoint(rank, 2, "127.0.0.1", None) for rank in range(2)]
 
@@ -30,25 +30,29 @@ def play(rank):
     context = ctypes.c_void_p()
     assert not (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), rank))
     assert cuda.cuCtxSetCurrent(context) == 0
-    group = _native.Communicator(endpoints[rank], [(n, each.address) for n, each in enumerate(endpoints)], 0, "test")
-    start, seen = (CALL, (rank, 0)), []
+    members, seen = [(n, each.address) for n, each in enumerate(endpoints)], []
+    group = _native.Communicator(endpoints[rank], members, 0, "test", False, list)
+
+    def run(name, inputs, outputs, root=0):
+        what = (name, "int32", SUM, root)
+        call = group.reserve(CALL, what, 4 * COUNT, [], [], None, None)
+        call.run((rank, 0), what, inputs, outputs)
+        call.end()
+
     # Each gets its own blocks `a`, `b`, `c` and `d`, which hold 1 to 4 on rank 0 and 11 to 14 on rank 1.
     for operation in [
-        lambda a, b, c, d: group.reduce(*start, a, "int32", SUM, None),
-        lambda a, b, c, d: group.reduce(*start, a, "int32", SUM, 1),
-        lambda a, b, c, d: group.broadcast(*start, a, "int32", 1),
-        lambda a, b, c, d: group.all_gather(*start, a, [c, d], "int32"),
-        lambda a, b, c, d: group.reduce_scatter(*start, [a, b], c, "int32", SUM),
-        lambda a, b, c, d: group.all_to_all(*start, [a, b], [c, d], "int32"),
-        lambda a, b, c, d: (
-            group.gather(*start, a, [c, d] * rank, "int32", 1),
-            group.scatter(*start, [d, c] * rank, b, "int32", 1),
-        ),
+        lambda a, b, c, d: run("all_reduce", [], [a]),
+        lambda a, b, c, d: run("reduce", [], [a], 1),
+        lambda a, b, c, d: run("broadcast", [], [a], 1),
+        lambda a, b, c, d: run("all_gather", [a], [c, d]),
+        lambda a, b, c, d: run("reduce_scatter", [a, b], [c]),
+        lambda a, b, c, d: run("all_to_all", [a, b], [c, d]),
+        lambda a, b, c, d: (run("gather", [a], [c, d] * rank, 1), run("scatter", [d, c] * rank, [b], 1)),
     ]:
         blocks = [on_device(10 * rank + n) for n in range(1, 5)]
         operation(*blocks)
         seen.append([value_of(block) for block in blocks])
-    group.close()
+    group.close(None)
     return seen
 
 

@@ -235,11 +235,34 @@ def test_callbacks_on_other_futures_that_run_in_different_orders_are_an_error():
     run(2, body)
 
 
-def test_ranks_that_attach_at_different_points_get_an_error():
-    def body(rank):
-        return skewed(rank, "attached", WAYS["then"], is_first=rank == 0)
+def test_ranks_that_attach_at_different_points_get_the_right_sums():
+    assert run(2, lambda rank: skewed(rank, "attached", WAYS["then"], is_first=rank == 0)) == [[20, 2000]] * 2
 
-    assert all("same points" in each for outcomes in run(2, body) for each in outcomes)
+
+def test_ranks_that_attach_to_different_calls_get_an_error():
+    def body(rank):
+        parents = [start(full(1)) for _ in range(2)]
+        with pytest.raises(RuntimeError, match="same points"):
+            parents[rank].get_future().then(lambda _: start(full(1))).wait()
+
+    run(2, body)
+
+
+def test_a_callback_that_races_a_later_collective_for_its_tensor_gets_an_error():
+    def body(rank):
+        if rank == 1:
+            store().wait(["started"])
+        parent, tensor = start(full(1)), full(1)
+        if rank == 1:
+            return store().wait(["failed"])
+        child = parent.get_future().then(lambda _: start(tensor))
+        start(tensor)
+        store().set("started", "")
+        with pytest.raises(RuntimeError, match="shares a tensor"):
+            child.wait()
+        store().set("failed", "")
+
+    run(2, body)
 
 
 @pytest.mark.parametrize("async_op", [False, True])

@@ -79,8 +79,11 @@ def test_device_memory_without_a_driver_is_a_clear_error_on_every_rank():
             return failure_of(dist.all_reduce, torch.ones(1))
         # torch cannot make a CUDA tensor here, so this is the call that one would lead to.
         communicator = dist.group.WORLD._get_backend(torch.device("cpu"))._communicator
+        what = ("all_reduce", "float32", ("SUM", 1.0), 0)
+        call = communicator.reserve((None, False, 0, None, ""), what, 4, [], [], None, None)
         with pytest.raises(_native.Error) as raised:
-            communicator.reduce((None, False, False, None, ""), (0, 0), (4096, 4), "float32", ("SUM", 1.0), None)
+            call.run((0, 0), what, [], [(4096, 4)])
+        call.end()
         return str(raised.value)
 
     assert all("driver" in message for message in run(2, body))

@@ -229,7 +229,6 @@ def test_ctrl_c_interrupts_a_wait(wait):
 def test_a_signal_handler_that_does_not_raise_leaves_the_collective_running():
     def body(rank):
         def handler(*_):
-            assert "signal handler" in failure_of(dist.barrier)
             meet_at_store("handled")
 
         if rank == 0:

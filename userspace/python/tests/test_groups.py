@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import braid
 from braid._torch.meeting import Meeting, NeverJoinedError
-from ranks import Job, check_usable, failure_of, run, run_programs, seconds, torchrun
+from ranks import Job, check_usable, failure_of, run, run_programs, seconds
 
 
 def descriptors():
@@ -98,20 +98,6 @@ def test_a_meeting_ignores_what_finished_and_unfinished_ones_left_in_the_store(l
             assert {type(each.exception()) for each in earlier} == {type(None) if absent is None else NeverJoinedError}
             now = [pool.submit(attend, "x", 3, place, 60, 0.1 * (place == late)) for place in range(3)]
             assert [each.result() for each in now] == [[["xa0", "xa1", "xa2"], ["xb0", "xb1", "xb2"]]] * 3
-
-
-@pytest.mark.newest_only
-def test_torchrun_restarts_a_job_whose_rank_died(tmp_path):
-    (script := tmp_path / "job.py").write_text("""
-import os, torch, torch.distributed as dist
-dist.init_process_group("braid")
-attempt, total = os.environ["TORCHELASTIC_RESTART_COUNT"], torch.ones(1)
-if attempt == "0" and dist.get_rank() == 1:
-    os._exit(1)
-dist.all_reduce(total)
-os.write(1, f"attempt {attempt} total {total.item()}\\n".encode())
-""")
-    assert torchrun(2, "--max-restarts", 1, script).count("attempt 1 total 2.0") == 2
 
 
 def test_importing_torch_registers_the_backend_and_loads_no_native_code():

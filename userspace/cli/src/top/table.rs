@@ -5,7 +5,7 @@ use braid_observe::rates::{EndpointRow, Frame, PathRow, PeerRow};
 use braid_observe::status::PathState;
 use braid_text::printable;
 
-use braid_text::show::{bytes, percent, rate, time};
+use braid_text::show::{bytes, percent, ranks, rate, time};
 
 /// Of a peer's hundreds of paths, this many of the busiest and of the worst are listed unasked.
 const NOTABLE: usize = 2;
@@ -21,9 +21,13 @@ pub struct Detail {
 type Row = [String; 7];
 
 /// Nothing that a process said can move the cursor.
-pub fn lines(frame: &Frame, detail: Detail) -> Vec<String> {
+pub fn lines<'a>(frame: &'a Frame, detail: Detail) -> Vec<String> {
     let silent = frame.silent.iter().map(|silent| vec![format!("pid {}: {}", silent.pid, silent.error)]);
-    let blocks: Vec<_> = silent.chain(frame.endpoints.iter().map(|endpoint| block(endpoint, detail))).collect();
+    let jobs = frame.endpoints.chunk_by(|one, other| one.identity.job == other.identity.job);
+    let job = |endpoints: &'a [EndpointRow]| {
+        [vec![heading(endpoints)]].into_iter().chain(endpoints.iter().map(|it| block(it, detail)))
+    };
+    let blocks: Vec<_> = silent.chain(jobs.flat_map(job)).collect();
     if blocks.is_empty() {
         let hint = match nix::unistd::geteuid().is_root() {
             true => "",
@@ -32,6 +36,14 @@ pub fn lines(frame: &Frame, detail: Detail) -> Vec<String> {
         return vec![format!("no braid process found{hint}")];
     }
     blocks.join(&String::new()).iter().map(|line| printable(line)).collect()
+}
+
+fn heading(endpoints: &[EndpointRow]) -> String {
+    let (first, here) = (&endpoints[0].identity, ranks(endpoints.iter().filter_map(|it| it.identity.rank)));
+    match first.job.as_ref().zip(first.world) {
+        Some((job, world)) => format!("== job {job} ({}): {here} of {world} here", first.program),
+        None => "== in no job".into(),
+    }
 }
 
 fn block(endpoint: &EndpointRow, detail: Detail) -> Vec<String> {

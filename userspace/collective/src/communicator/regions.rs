@@ -2,10 +2,11 @@
 
 use braid::Region;
 
-use super::{Communicator, ensure_equal};
+use super::Communicator;
+use crate::call::ensure_equal;
 use crate::element::{DataType, ReduceOp};
 use crate::error::{Error, Failure};
-use crate::signature::Collective;
+use crate::signature::Kind;
 
 impl Communicator {
     /// [`all_reduce_in_place`](Self::all_reduce_in_place) of a region.
@@ -18,7 +19,7 @@ impl Communicator {
     pub fn all_gather(&mut self, mut buffer: Region) -> Result<Region, Failure> {
         let outcome = match self.equal_blocks(&mut buffer) {
             Ok(mut blocks) => self.all_gather_blocks(&mut blocks, DataType::U8),
-            Err(error) => self.call(Collective::AllGather.name(), 0, |_| Err(error)),
+            Err(error) => self.refuse(Kind::AllGather, error),
         };
         conclude(outcome, buffer)
     }
@@ -36,9 +37,13 @@ impl Communicator {
                 let inputs: Vec<_> = (0..outputs.len()).map(|rank| &source[rank * len..][..len]).collect();
                 self.all_to_all_blocks(&inputs, &mut outputs, DataType::U8)
             }
-            Err(error) => self.call(super::moving::RECORDED_ALL_TO_ALL, 0, |_| Err(error)),
+            Err(error) => self.refuse(Kind::AllToAll, error),
         };
         conclude(outcome, (source, destination))
+    }
+
+    fn refuse(&mut self, kind: Kind, error: Error) -> Result<(), Error> {
+        self.block_on(kind, 0, async |call| call.runner.conclude(Err(error)))
     }
 
     fn equal_blocks<'a>(&self, buffer: &'a mut [u8]) -> Result<Vec<&'a mut [u8]>, Error> {

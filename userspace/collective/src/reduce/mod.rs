@@ -3,6 +3,7 @@
 #[cfg(target_arch = "x86_64")]
 mod f16c;
 mod float;
+mod fold;
 mod mean;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use braid::Region;
 use multiversion::multiversion;
 
 use self::float::{brain, double, half, single};
+use self::fold::{Fold, fold};
 pub(crate) use self::mean::Counts;
 use self::widen::{Widening, widening};
 use crate::element::{DataType, ReduceOp};
@@ -41,6 +43,8 @@ impl Kernel {
 #[derive(Clone, Copy)]
 pub(crate) struct Reduction {
     pub kernel: Kernel,
+    /// There is one where the kernel would round each partial sum to 16 bits.
+    pub fold: Option<Fold>,
     premultiply: Option<(Scale, f64)>,
     /// If there is one, the kernel works on widened copies.
     widening: Option<Widening>,
@@ -88,6 +92,28 @@ macro_rules! floating {
             ReduceOp::BitAnd | ReduceOp::BitOr | ReduceOp::BitXor => None,
         }
     }};
+}
+
+macro_rules! folding {
+    ($op:expr, $format:ident) => {
+        match $op {
+            ReduceOp::Sum | ReduceOp::PremultipliedSum(_) => {
+                Some((|own, others| fold(own, others, false, $format::load, $format::store)) as Fold)
+            }
+            ReduceOp::Average => Some((|own, others| fold(own, others, true, $format::load, $format::store)) as Fold),
+            _ => None,
+        }
+    };
+}
+
+macro_rules! in_f32 {
+    ($format:ident) => {
+        Widening {
+            growth: 2,
+            widen: |from, to| widen::convert(from, to, |x| $format::load(x).to_ne_bytes()),
+            divide: |from, to, _| widen::convert(from, to, |x| $format::store(f32::from_ne_bytes(x))),
+        }
+    };
 }
 
 macro_rules! integer {
@@ -145,13 +171,16 @@ fn complex(op: ReduceOp, part: DataType, product: Combine) -> Option<Reduction> 
 
 impl Reduction {
     fn plain(kernel: Combine) -> Self {
-        Self { kernel: Kernel::Plain(kernel), premultiply: None, widening: None }
+        Self { kernel: Kernel::Plain(kernel), fold: None, premultiply: None, widening: None }
     }
 
     pub fn of(data_type: DataType, op: ReduceOp) -> Result<Self, Error> {
         let reduction = match data_type {
-            DataType::F16 => floating!(op, half, single, mean::of_f32).map(|portable| accelerated_f16(op, portable)),
-            DataType::BF16 => floating!(op, brain, single, mean::of_f32),
+            DataType::F16 => floating!(op, half, single, mean::of_f32)
+                .map(|it| Self { fold: folding!(op, half), ..accelerated_f16(op, it) }),
+            DataType::BF16 => {
+                floating!(op, brain, single, mean::of_f32).map(|it| Self { fold: folding!(op, brain), ..it })
+            }
             DataType::F32 => floating!(op, single, single, mean::of_f32),
             DataType::F64 => floating!(op, double, double, mean::of_f64),
             DataType::I8 => integer!(op, i8, i32),
@@ -180,21 +209,31 @@ impl Reduction {
         Ok(Some(copy))
     }
 
-    /// Has `reduce` leave the reduction of `world` ranks in `buffer`. It is given what the kernel is to work on, which
-    /// has this rank's input if `buffer` does.
-    pub fn in_buffer(
-        &self,
-        buffer: &mut [u8],
-        world: usize,
-        reduce: impl FnOnce(&mut [u8]) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        if let Some(widening) = self.widening {
-            let mut sums = widening.copy_of(buffer)?;
-            return reduce(&mut sums).map(|()| (widening.divide)(&sums, buffer, world));
+    /// The same reduction on `f32` copies, if that saves it from rounding at each step. Only for [`prepare`](Self::prepare).
+    pub fn in_32_bits(self, data_type: DataType, op: ReduceOp) -> Result<Self, Error> {
+        if self.fold.is_none() {
+            return Ok(self);
         }
-        if let Some((multiply, factor)) = self.premultiply {
-            multiply(buffer, factor);
+        let widening = Some(if data_type == DataType::F16 { in_f32!(half) } else { in_f32!(brain) });
+        Ok(Self { kernel: Self::of(DataType::F32, op)?.kernel, fold: None, widening, ..self })
+    }
+
+    /// Readies a buffer that has this rank's input, and returns what the kernel is to work on if not the buffer itself.
+    pub fn prepare(&self, buffer: &mut [u8]) -> Result<Option<Region>, Error> {
+        self.premultiply.into_iter().for_each(|(multiply, factor)| multiply(buffer, factor));
+        self.widening.map(|widening| widening.copy_of(buffer)).transpose()
+    }
+
+    /// Leaves the reduction of `world` ranks in the buffer that `wide` was [prepared](Self::prepare) from.
+    pub fn finish(&self, wide: Option<Region>, buffer: &mut [u8], world: usize) {
+        wide.zip(self.widening).into_iter().for_each(|(sums, widening)| (widening.divide)(&sums, buffer, world));
+    }
+
+    /// `others` are blocks as long as `own`, each of one rank.
+    pub fn fold_into(&self, own: &mut [u8], others: &[u8]) {
+        match self.fold {
+            Some(fold) => fold(own, others),
+            None => (1..).zip(others.chunks(own.len())).for_each(|(count, it)| self.kernel.apply(own, it, [count, 1])),
         }
-        reduce(buffer)
     }
 }

@@ -13,11 +13,10 @@ const OPS: [ReduceOp; 8] = [Sum, Product, Min, Max, Average, BitAnd, BitOr, BitX
 fn reduced<T: Pod>(data_type: DataType, op: ReduceOp, a: &[T], b: &[T]) -> Vec<T> {
     let (reduction, mut a, b) = (Reduction::of(data_type, op).unwrap(), a.to_vec(), cast_slice(b));
     let prepared = reduction.prepare_copy(b).unwrap();
-    let reduce = |own: &mut [u8]| {
-        reduction.kernel.apply(own, prepared.as_deref().unwrap_or(b), [1, 1]);
-        Ok(())
-    };
-    reduction.in_buffer(cast_slice_mut(&mut a), 2, reduce).unwrap();
+    let own: &mut [u8] = cast_slice_mut(&mut a);
+    let mut wide = reduction.prepare(own).unwrap();
+    reduction.kernel.apply(wide.as_deref_mut().unwrap_or(own), prepared.as_deref().unwrap_or(b), [1, 1]);
+    reduction.finish(wide, own, 2);
     a
 }
 

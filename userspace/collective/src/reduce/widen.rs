@@ -1,4 +1,4 @@
-//! Averages of integers. They are summed in a wider type, which cannot wrap, and divided once.
+//! Reductions in a wider type. Integers to be averaged are summed in one that cannot wrap, and divided once.
 
 use braid::Region;
 
@@ -8,7 +8,7 @@ use crate::error::Error;
 pub(super) struct Widening {
     pub growth: usize,
     pub widen: fn(&[u8], &mut [u8]),
-    /// Makes the sums of so many ranks into their means, rounded towards zero.
+    /// Narrows the result of so many ranks. Integers' sums become their means, rounded towards zero.
     pub divide: fn(&[u8], &mut [u8], usize),
 }
 

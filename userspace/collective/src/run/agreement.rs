@@ -58,6 +58,7 @@ pub(super) struct Agreement<'a> {
     thread: u64,
     payload: Payload<'a>,
     call: u64,
+    tag: u32,
     hops_done: usize,
     awaited: Option<Transfer>,
 }
@@ -74,9 +75,17 @@ impl Payload<'_> {
 }
 
 impl<'a> Agreement<'a> {
-    pub fn new(signature: Signature, origin: Origin, payload: Payload<'a>, call: u64) -> Self {
+    pub fn new(signature: Signature, origin: Origin, payload: Payload<'a>, call: u64, lane: u32) -> Self {
         let signature = signature.made_by(origin.callback);
-        Self { signature, thread: origin.thread, payload, call, hops_done: 0, awaited: None }
+        Self {
+            signature,
+            thread: origin.thread,
+            payload,
+            call,
+            tag: tag::AGREEMENT + lane,
+            hops_done: 0,
+            awaited: None,
+        }
     }
 
     /// The same on every rank, at the end.
@@ -94,11 +103,11 @@ impl<'a> Agreement<'a> {
             match hop {
                 Hop::Send(peer) => {
                     let parts = [bytemuck::bytes_of(&self.signature), &self.thread.to_ne_bytes(), self.payload.bytes()];
-                    pool.send(members, peer, tag::AGREEMENT, &parts)?;
+                    pool.send(members, peer, self.tag, &parts)?;
                 }
                 Hop::Combine(peer, _) | Hop::Adopt(peer) => {
                     if self.awaited.is_none() {
-                        self.awaited = Some(members.channel(peer)?.recv(tag::AGREEMENT, pool.take(EAGER_MAX)?));
+                        self.awaited = Some(members.channel(peer)?.recv(self.tag, pool.take(EAGER_MAX)?));
                     }
                     let Some(transfer) = self.awaited.take_if(|transfer| transfer.is_done()) else { return Ok(false) };
                     let message = transfer.wait().map_err(braid::Error::from)?;

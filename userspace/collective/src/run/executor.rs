@@ -10,7 +10,7 @@ use super::memory::Memory;
 use super::pool::Pool;
 use crate::error::{Error, filled, is_orderly_close};
 use crate::members::{Members, tag};
-use crate::reduce::Kernel;
+use crate::reduce::{Kernel, Reduction};
 use crate::schedule::{Action, Plan, Step};
 use crate::tuning::executor::{WATCHED, WINDOW};
 
@@ -27,7 +27,11 @@ pub(super) struct Execution<'a> {
     members: &'a Members,
     plan: &'a Plan,
     memory: Memory<'a>,
-    kernel: Option<Kernel>,
+    tag: u32,
+    reduction: Option<Reduction>,
+    /// Of the sends and receives that have not ended.
+    pub bytes_left: usize,
+
     blockers: Vec<usize>,
     unfinished: usize,
     routes: Vec<Route>,
@@ -38,11 +42,18 @@ pub(super) struct Execution<'a> {
 }
 
 impl<'a> Execution<'a> {
-    pub fn new(members: &'a Members, plan: &'a Plan, memory: Memory<'a>, kernel: Option<Kernel>) -> Self {
+    pub fn new(
+        members: &'a Members,
+        lane: u32,
+        plan: &'a Plan,
+        memory: Memory<'a>,
+        reduction: Option<Reduction>,
+    ) -> Self {
         let (blockers, unfinished) = (plan.blockers.clone(), plan.steps.len());
         let routes = plan.routes.iter().map(|_| Route::default()).collect();
         let (stirred, busy) = ((0..plan.routes.len()).collect(), VecDeque::new());
-        Self { members, plan, memory, kernel, blockers, unfinished, routes, stirred, busy }
+        let (tag, bytes_left) = (tag::DATA + lane, plan.steps.iter().map(Step::bytes_moved).sum());
+        Self { members, plan, memory, tag, reduction, bytes_left, blockers, unfinished, routes, stirred, busy }
     }
 
     pub fn can_advance(&self) -> bool {
@@ -88,6 +99,7 @@ impl<'a> Execution<'a> {
 
     fn end(&mut self, index: usize) {
         self.unfinished -= 1;
+        self.bytes_left -= self.plan.steps[index].bytes_moved();
         for &dependent in &self.plan.dependents[index] {
             self.blockers[dependent] -= 1;
             if self.blockers[dependent] == 0 {
@@ -97,12 +109,16 @@ impl<'a> Execution<'a> {
     }
 
     fn copy(&mut self, index: usize) -> usize {
+        let (action, reduction) = (self.plan.steps[index].action, self.reduction);
         let mut regions = self.start(index);
         let (from, mut to) = regions.next().zip(regions.next()).expect("a copy reads and writes");
-        to.copy_from_slice(&from);
+        match action {
+            Action::Fold(_) => reduction.expect("given to reduce").fold_into(&mut to, &from),
+            _ => to.copy_from_slice(&from),
+        }
         drop(regions);
         self.end(index);
-        to.len()
+        from.len()
     }
 
     fn post(&mut self, pool: &mut Pool) -> Result<(), Error> {
@@ -114,16 +130,16 @@ impl<'a> Execution<'a> {
                 let region = self.start(index).next().expect("every step has a span");
                 let transfer = match action {
                     Action::Send(_) if span.len <= COPIED_MAX && pool.has_room() => {
-                        pool.send(self.members, peer, tag::DATA, &[&region])?;
+                        pool.send(self.members, peer, self.tag, &[&region])?;
                         self.end(index);
                         continue;
                     }
-                    Action::Send(_) => channel.send(tag::DATA, region),
-                    Action::Reduce(_, counts) => match self.kernel.expect("given to reduce") {
-                        Kernel::Plain(combine) => channel.recv_with(tag::DATA, region, combine),
-                        Kernel::Weighted(combine) => channel.recv_weighted(tag::DATA, region, combine, counts),
+                    Action::Send(_) => channel.send(self.tag, region),
+                    Action::Reduce(_, counts) => match self.reduction.expect("given to reduce").kernel {
+                        Kernel::Plain(combine) => channel.recv_with(self.tag, region, combine),
+                        Kernel::Weighted(combine) => channel.recv_weighted(self.tag, region, combine, counts),
                     },
-                    _ => channel.recv(tag::DATA, region),
+                    _ => channel.recv(self.tag, region),
                 };
                 if self.routes[route].in_flight.is_empty() {
                     self.busy.push_back(route);
@@ -171,7 +187,7 @@ impl Drop for Execution<'_> {
     fn drop(&mut self) {
         for (_, transfer) in self.routes.iter_mut().flat_map(|route| route.in_flight.drain(..)) {
             if !self.members.has_failed() {
-                self.members.fail(Error::Aborted("a collective was cut short by a panic".into()));
+                self.members.fail(Error::cut_short());
             }
             drop(transfer.wait());
         }

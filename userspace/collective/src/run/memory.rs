@@ -18,6 +18,11 @@ pub(super) struct Memory<'a> {
     borrow: PhantomData<&'a mut [u8]>,
 }
 
+// SAFETY: the pointers stand for borrowed byte slices, which any thread may use, and a shared `Memory` only copies them.
+unsafe impl Send for Memory<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Memory<'_> {}
+
 impl<'a> Memory<'a> {
     pub fn new(inputs: &'a [&'a [u8]], outputs: &'a mut [&mut [u8]], scratch: &'a mut [u8]) -> Self {
         let outputs = outputs.iter_mut().map(|output| NonNull::from(&mut **output)).collect();

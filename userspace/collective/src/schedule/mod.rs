@@ -32,6 +32,8 @@ pub(crate) enum Action {
     Reduce(Rank, Counts),
     /// Overwrites the span with this one.
     Copy(Span),
+    /// Combines into the span every other rank's data for it, which lie end to end in this one.
+    Fold(Span),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,6 +108,7 @@ pub(crate) fn build(task: &Task, algorithm: Algorithm, layout: &Layout, rank: Ra
         &Task::AllReduce { len } => match algorithm {
             Algorithm::RecursiveDoubling => doubling::all_reduce(&mut steps, team, whole(len)),
             Algorithm::HalvingDoubling => doubling::halving_all_reduce(&mut steps, team, whole(len)),
+            Algorithm::Direct => direct::all_reduce(&mut steps, team, whole(len)),
             Algorithm::Tree => tree::all_reduce(&mut steps, team, whole(len)),
             Algorithm::Hierarchical => hierarchical::all_reduce(&mut steps, layout, rank, whole(len)),
             _ => ring::all_reduce(&mut steps, team, whole(len)),
@@ -123,6 +126,7 @@ pub(crate) fn build(task: &Task, algorithm: Algorithm, layout: &Layout, rank: Ra
             }
             match algorithm {
                 Algorithm::Ring => ring::reduce_scatter(&mut steps, team, &inputs, output),
+                Algorithm::Direct => direct::reduce(&mut steps, team, &inputs, output, false),
                 _ => doubling::reduce_scatter(&mut steps, team, &inputs, output),
             }
         }

@@ -24,9 +24,13 @@ struct History {
 }
 
 impl Step {
+    pub fn bytes_moved(&self) -> usize {
+        if matches!(self.action, Action::Copy(_) | Action::Fold(_)) { 0 } else { self.span.len }
+    }
+
     /// The spans that it touches, each with whether it writes there.
     pub fn accesses(&self) -> impl Iterator<Item = (Span, bool)> {
-        let source = if let Action::Copy(from) = self.action { Some((from, false)) } else { None };
+        let source = if let Action::Copy(from) | Action::Fold(from) = self.action { Some((from, false)) } else { None };
         source.into_iter().chain([(self.span, !matches!(self.action, Action::Send(_)))])
     }
 }
@@ -77,7 +81,7 @@ fn routes(steps: &[Step]) -> (Vec<Vec<usize>>, Vec<usize>) {
         let direction = match step.action {
             Action::Send(peer) => Some((peer, true)),
             Action::Receive(peer) | Action::Reduce(peer, _) => Some((peer, false)),
-            Action::Copy(_) => None,
+            Action::Copy(_) | Action::Fold(_) => None,
         };
         let route = *numbers.entry(direction).or_insert(routes.len());
         routes.resize_with(numbers.len(), Vec::new);

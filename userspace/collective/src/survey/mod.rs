@@ -25,14 +25,10 @@ use crate::model::{Costs, Model};
 use crate::reduce::Reduction;
 use crate::run::{Payload, Runner};
 use crate::schedule::Layout;
-use crate::signature::{Collective, Signature, digest};
+use crate::signature::{Kind, Signature, digest};
 
 /// The surveys that this process's communicators hold. A subgroup of one that was surveyed needs none of its own.
 static SURVEYS: Mutex<Vec<Weak<Survey>>> = Mutex::new(Vec::new());
-
-/// A doubtful survey is repeated after this many large collectives. Hosts are at their busiest while a job starts, and
-/// a few training steps later they may not be.
-const REPEATED_AFTER: [u64; 2] = [64, 1024];
 
 pub(crate) struct Survey {
     /// The same on every rank that took part, and never 0.
@@ -40,7 +36,7 @@ pub(crate) struct Survey {
     /// Each endpoint's cluster, and its place in the ring.
     places: HashMap<Address, (usize, usize)>,
     costs: Costs,
-    is_doubtful: bool,
+    pub is_doubtful: bool,
 }
 
 fn addresses(group: &Group) -> impl Iterator<Item = Address> {
@@ -48,20 +44,20 @@ fn addresses(group: &Group) -> impl Iterator<Item = Address> {
 }
 
 /// A survey that covers the group: one that every rank has already, or else a new one.
-pub(crate) fn obtain(runner: &mut Runner, accepts_doubt: bool) -> Result<Arc<Survey>, Error> {
-    let group = runner.members.group.clone();
+pub(crate) async fn obtain(runner: &mut Runner, accepts_doubt: bool) -> Result<Arc<Survey>, Error> {
+    let group = runner.members().group.clone();
     let covers = |survey: &Arc<Survey>| addresses(&group).all(|address| survey.places.contains_key(&address));
     let is_usable = |survey: &Arc<Survey>| (accepts_doubt || !survey.is_doubtful) && covers(survey);
     let merit = |survey: &Arc<Survey>| (!survey.is_doubtful, survey.places.len(), survey.id);
     let held = lock(&SURVEYS).iter().filter_map(Weak::upgrade).filter(is_usable).max_by_key(merit);
     let id = held.as_ref().map_or(0, |survey| survey.id);
     let mut extremes = [id, !id];
-    maximise(runner, &mut extremes)?;
+    maximise(runner, &mut extremes).await?;
     if let Some(survey) = held.filter(|_| extremes[0] == !extremes[1]) {
         return Ok(survey);
     }
     let hosts = Hosts::of(addresses(&group).map(|address| address.socket_addr().ip()));
-    let timings = timing::run(runner, &hosts)?;
+    let timings = timing::run(runner, &hosts).await?;
     let (clusters, costs) = interpret(&hosts, &timings);
     tracing::debug!("measured {costs:?}, and the clusters {clusters:?}");
     let ranks = clusters.iter().enumerate().flat_map(|(cluster, ranks)| ranks.iter().map(move |&rank| (cluster, rank)));
@@ -76,9 +72,9 @@ pub(crate) fn obtain(runner: &mut Runner, accepts_doubt: bool) -> Result<Arc<Sur
 }
 
 /// Replaces each of a few words with the greatest that any rank has.
-fn maximise(runner: &mut Runner, words: &mut [u64]) -> Result<(), Error> {
+async fn maximise(runner: &mut Runner, words: &mut [u64]) -> Result<(), Error> {
     let kernel = Reduction::of(DataType::U64, ReduceOp::Max)?.kernel;
-    runner.agree(Signature::new(Collective::Survey), Payload::Reduced(bytemuck::cast_slice_mut(words), kernel))
+    runner.agree(Signature::new(Kind::Survey), Payload::Reduced(bytemuck::cast_slice_mut(words), kernel)).await
 }
 
 /// Uses only arithmetic that IEEE 754 fixes to the bit, so that every rank comes to the same answer.
@@ -118,10 +114,6 @@ fn interpret(hosts: &Hosts, timings: &Timings) -> (Vec<Vec<Rank>>, Costs) {
 }
 
 impl Survey {
-    pub fn is_due_again(&self, uses: u64) -> bool {
-        self.is_doubtful && REPEATED_AFTER.contains(&uses)
-    }
-
     /// Noise only slows a probe, so of two doubtful surveys the quicker saw less of it.
     pub fn betters(&self, other: &Self) -> bool {
         !self.is_doubtful || self.costs.near + self.costs.far < other.costs.near + other.costs.far

@@ -74,20 +74,20 @@ fn a_flat_network_keeps_rank_order() {
 fn two_leaves_of_two_take_the_ring_for_a_large_all_reduce() {
     for racks in [[0, 1, 0, 1], [0, 0, 1, 1], [0, 1, 1, 0]] {
         let (clusters, costs) = surveyed(&racks, |host| host, 1.0, 0.2);
-        assert_eq!(Model::new(Layout::new(clusters), costs).choose(Collective::AllReduce, 4 << 20), Algorithm::Ring);
+        assert_eq!(Model::new(Layout::new(clusters), costs).choose(Kind::AllReduce, 4 << 20, false), Algorithm::Ring);
     }
 }
 
 #[test]
-fn only_a_doubtful_survey_is_repeated_and_only_twice() {
+fn a_survey_is_repeated_at_most_twice_and_replaced_by_a_steadier_or_quicker_one() {
     let survey = |is_doubtful, far| Survey {
         id: 1,
         places: HashMap::new(),
         costs: Costs { far, ..Costs::ASSUMED },
         is_doubtful,
     };
-    let repeats = |is_doubtful| (0..100_000).filter(|&uses| survey(is_doubtful, 1.0).is_due_again(uses)).count();
-    assert_eq!([false, true].map(repeats), [0, 2]);
+    let planner = crate::planner::Planner::new(3);
+    assert_eq!((0..100_000).filter(|_| planner.count_use()).count(), 3);
     let old = survey(true, 1.0);
     assert_eq!(
         [(false, 2.0), (true, 0.5), (true, 2.0)].map(|(doubt, far)| survey(doubt, far).betters(&old)),

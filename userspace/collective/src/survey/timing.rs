@@ -17,7 +17,7 @@ use crate::model::doubling_rounds;
 use crate::reduce::Reduction;
 use crate::run::{Buffers, Payload, Runner};
 use crate::schedule::{self, Layout, Plan, Task};
-use crate::signature::{Collective, Signature};
+use crate::signature::{Kind, Signature};
 use crate::tuning::timing::{BARRIERS, CLOSE_PERCENT, CLOSE_RUNS, PASSES_MAX, SPAN_WANTED, TIME_LIMIT, TRAFFIC_LIMIT};
 
 /// A probe starts at this length, which is past the bursts that switches and shapers let through,
@@ -73,12 +73,12 @@ fn nanos(duration: Duration) -> u64 {
     duration.as_nanos() as u64
 }
 
-fn barrier(runner: &mut Runner) -> Result<(), Error> {
-    maximise(runner, &mut [0])
+async fn barrier(runner: &mut Runner) -> Result<(), Error> {
+    maximise(runner, &mut [0]).await
 }
 
-pub(super) fn run(runner: &mut Runner, hosts: &Hosts) -> Result<Timings, Error> {
-    let (started, probes) = (Instant::now(), hosts.partners(runner.members.group.rank()));
+pub(super) async fn run(runner: &mut Runner, hosts: &Hosts) -> Result<Timings, Error> {
+    let (started, probes) = (Instant::now(), hosts.partners(runner.members().group.rank()));
     let (len_max, passes_max) =
         if hosts.ranks.len() == 1 { (LEN_MAX_IN_ONE_HOST, CLOSE_RUNS) } else { (LEN_MAX, PASSES_MAX) };
     let (mut len, mut passes, mut traffic) = (LEN_MIN, 0, 0);
@@ -88,15 +88,15 @@ pub(super) fn run(runner: &mut Runner, hosts: &Hosts) -> Result<Timings, Error> 
         if passes == 0 && probes.iter().any(Option::is_some) {
             regions = Some([touched(len)?, touched(len)?]);
         }
-        barrier(runner)?;
+        barrier(runner).await?;
         for &partners in &probes {
             let began = Instant::now();
-            flows.push(partners.map_or(Ok(0), |partners| flow(runner, partners, &mut regions))?);
-            barrier(runner)?;
+            flows.push(if let Some(partners) = partners { flow(runner, partners, &mut regions).await? } else { 0 });
+            barrier(runner).await?;
             spans.push(nanos(began.elapsed()));
         }
         spans.push(nanos(started.elapsed()));
-        maximise(runner, &mut spans)?;
+        maximise(runner, &mut spans).await?;
         records.iter_mut().zip(&spans).zip(flows).for_each(|((record, &span), flow)| record.add(span, flow));
         (passes, traffic) = (passes + 1, traffic + len * probes.len());
 
@@ -111,7 +111,7 @@ pub(super) fn run(runner: &mut Runner, hosts: &Hosts) -> Result<Timings, Error> 
             break;
         }
     }
-    let (samples, hop) = (share(runner, hosts, &probes, &records)?, time_hop(runner)?);
+    let (samples, hop) = (share(runner, hosts, &probes, &records).await?, time_hop(runner).await?);
     let spans: Vec<_> = records.iter().map(Record::span).collect();
     tracing::debug!("probes of {len} bytes took {spans:?} ns in {passes} passes, {:.0?} in all", started.elapsed());
     let is_doubtful = !records[..hosts.shifts().len()].iter().all(Record::is_trusted);
@@ -127,38 +127,42 @@ fn touched(len: usize) -> braid::Result<Region> {
 }
 
 /// Sends one region while it receives the other, and returns how long the send took.
-fn flow(runner: &mut Runner, Partners { to, from }: Partners, regions: &mut Option<[Region; 2]>) -> Result<u64, Error> {
+async fn flow(
+    runner: &mut Runner,
+    Partners { to, from }: Partners,
+    regions: &mut Option<[Region; 2]>,
+) -> Result<u64, Error> {
     let ([outgoing, incoming], began) = (regions.take().expect("a rank with partners has regions"), Instant::now());
-    let receive = runner.members.channel(from)?.recv(tag::PROBE, incoming);
-    let send = runner.members.channel(to)?.send(tag::PROBE, outgoing);
-    let signature = Signature::new(Collective::Survey);
-    runner.finish(&signature, &send)?;
+    let receive = runner.members().channel(from)?.recv(tag::PROBE, incoming);
+    let send = runner.members().channel(to)?.send(tag::PROBE, outgoing);
+    let signature = Signature::new(Kind::Survey);
+    runner.finish(&signature, &send).await?;
     let took = nanos(began.elapsed());
     let outgoing = send.wait().map_err(braid::Error::from)?.region;
-    runner.finish(&signature, &receive)?;
-    *regions = Some([outgoing, filled(receive, runner.members.job_rank(from))?]);
+    runner.finish(&signature, &receive).await?;
+    *regions = Some([outgoing, filled(receive, runner.members().job_rank(from))?]);
     Ok(took)
 }
 
-fn time_hop(runner: &mut Runner) -> Result<u64, Error> {
+async fn time_hop(runner: &mut Runner) -> Result<u64, Error> {
     let mut times = [0; BARRIERS];
     for time in &mut times {
         let began = Instant::now();
-        barrier(runner)?;
+        barrier(runner).await?;
         *time = nanos(began.elapsed());
     }
-    maximise(runner, &mut times)?;
-    Ok(times.into_iter().min().unwrap_or(0) / u64::from(doubling_rounds(runner.members.group.world())))
+    maximise(runner, &mut times).await?;
+    Ok(times.into_iter().min().unwrap_or(0) / u64::from(doubling_rounds(runner.members().group.world())))
 }
 
 /// Gives every rank every host's samples.
-fn share(
+async fn share(
     runner: &mut Runner,
     hosts: &Hosts,
     probes: &[Option<Partners>],
     records: &[Record],
 ) -> Result<Vec<[u64; 2]>, Error> {
-    let group = runner.members.group.clone();
+    let group = runner.members().group.clone();
     let (peers, host, count) = (group.endpoint().peers(), hosts.host_of(group.rank()), hosts.ranks.len());
     let mut samples = vec![[0; 2]; probes.len() * count];
     for (probe, (partners, record)) in probes.iter().zip(records).enumerate() {
@@ -169,9 +173,9 @@ fn share(
     let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut samples);
     let (task, layout) = (Task::AllReduce { len: bytes.len() }, Layout::in_rank_order(group.world()));
     let plan = Plan::new(schedule::build(&task, Algorithm::HalvingDoubling, &layout, group.rank()));
-    let kernel = Some(Reduction::of(DataType::U64, ReduceOp::Max)?.kernel);
-    let buffers = Buffers { inputs: &[], outputs: &mut [bytes], kernel };
-    runner.run(Signature::new(Collective::Survey), Payload::None, &plan, buffers)?;
+    let reduction = Some(Reduction::of(DataType::U64, ReduceOp::Max)?);
+    let buffers = Buffers { inputs: &[], outputs: &mut [bytes], reduction };
+    runner.run(Signature::new(Kind::Survey), Payload::None, &plan, buffers).await?;
     Ok(samples)
 }
 

@@ -98,13 +98,15 @@ fn a_bad_argument_is_refused_and_fails_the_others_with_its_cause() {
 }
 
 #[test]
-fn every_rank_learns_that_threads_differed_and_different_callbacks_fail() {
+fn threads_may_differ_unless_they_cross_and_callbacks_may_not() {
     on_ranks(5, |rank, communicator| {
         for odd in 0..=5 {
             communicator.set_origin(Some("hook"), if rank == odd { "helper" } else { "main" });
             communicator.barrier().unwrap();
-            assert_eq!(communicator.threads_differed(), odd < 5);
         }
+        communicator.set_busy_threads(|| vec!["main".into(), "helper".into()]);
+        communicator.set_origin(None, if rank == 3 { "helper" } else { "main" });
+        assert_shows(&communicator.barrier().unwrap_err(), &["ranks 0 and 3", "different threads"]);
     });
     on_ranks(2, |rank, communicator| {
         communicator.set_origin((rank == 1).then_some("hook"), "main");

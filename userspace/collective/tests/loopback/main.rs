@@ -1,6 +1,8 @@
 //! Collectives among threads, over the UDP link on loopback.
 
+mod accuracy;
 mod averages;
+mod concurrency;
 mod failures;
 mod messages;
 mod operations;

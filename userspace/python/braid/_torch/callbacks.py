@@ -1,7 +1,8 @@
 """Gives each future's callback its place in the order: the moment at which it was attached.
 
 torch runs a callback at once if its future is complete, and otherwise when it completes, which differs between ranks.
-So a callback on an unfinished future of braid's waits behind what the program had started when it attached it.
+So the collectives of callbacks are numbered apart from the program's, in the order of attaching. A callback on an
+unfinished future of braid's gets a thread of its own, on which it can wait for those before it.
 
 torch tells a backend nothing of callbacks, and may hand the program a new object for the future that a work made. That
 is why this module wraps torch's own functions. Other futures behave as ever, but their callbacks are given a name for
@@ -22,7 +23,8 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
-from braid._torch.origin import Callback, Source, attachments, next_moment, running, sources, this_thread
+from braid import _native
+from braid._torch.origin import Callback, Source, attachments, running, sources, this_thread
 from braid._torch.work import Pending
 
 _THREAD_NAME = "braid-callback"
@@ -69,7 +71,7 @@ def _attach(attach: Callable[..., Any], future: Future[Any], function: Callable[
     source, outer = sources.get(future), this_thread.callback
     thread = outer.thread if outer else threading.current_thread().name
     if source and not outer:
-        callback = Callback(thread, source, next_moment())
+        callback = Callback(thread, source, _native.next_moment())
         source = source._replace(moment=callback.moment)
         call = partial(_call, callback, function, future)
         child = attach(future, call) if future.done() else _put_off(attach, future, call, source)
@@ -101,7 +103,9 @@ def _wait(future: Future[Any]) -> None:
 def _put_off(attach: Callable[..., Any], future: Future[Any], call: Callable[..., Any], source: Source) -> Any:
     """Attaches `call` to a future that completes at its place in the order."""
     trigger: Future[None] = Future(devices=list(source.devices))
-    work = Pending([])
+    work = Pending([], source.moment, source.home)
+    # Those of one work run in turn, as torch would run them.
+    earlier = [followers[-1] for followers in source.followers if followers]
 
     def call_when_ready(_trigger: object) -> Any:
         _wait(future)
@@ -109,25 +113,28 @@ def _put_off(attach: Callable[..., Any], future: Future[Any], call: Callable[...
 
     def fire() -> None:
         try:
-            trigger.set_result(None)
+            for other in earlier:
+                other.has_ended_by(None)
+            with running(Callback("")):
+                trigger.set_result(None)
         finally:
             _unfinished.pop(source.moment, None)
+            work.finish(None)
 
     child = attach(trigger, call_when_ready)
     _unfinished[source.moment] = work
     for followers in source.followers:
         followers.append(work)
-    if not (source.home and source.home.offer(work, fire)):
-        # Not on the thread that completes the future: it may have older work to do, which the callback would wait for.
-        thread = threading.Thread(target=work.finish_by, args=[fire], name=_THREAD_NAME, daemon=True)
-        _add_done_callback(future, lambda _: thread.start())
+    thread = threading.Thread(target=fire, name=_THREAD_NAME, daemon=True)
+    _add_done_callback(future, lambda _: thread.start())
     return child
 
 
-def wait_for_older(moment: int, patience: float | None) -> bool:
-    """Returns whether every callback that was attached before `moment` ended in time."""
+def wait_for_older(moment: int, home: object, patience: float | None) -> bool:
+    """Returns whether every callback that was attached before `moment` ended in time; or every one of a `home`."""
     deadline = None if patience is None else time.monotonic() + patience
-    return all(work.has_ended_by(deadline) for attached, work in _unfinished.copy().items() if attached < moment)
+    older = [work for work in _unfinished.copy().values() if work.moment < moment and home in (None, work._home)]
+    return all(work.has_ended_by(deadline) for work in older)
 
 
 def join_threads(patience: float) -> None:

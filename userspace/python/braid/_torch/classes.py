@@ -12,40 +12,78 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
 
 from braid._torch.collectives import Collectives
+from braid._torch.process import Membership, process
 from braid._torch.tensors import CPU
+from braid._torch.work import seconds
 
 # The first whose options all say whether a call blocks.
 _OLDEST_TORCH = "2.8"
 _IN_SHORT_FORMS = {torch.Tensor, torch.nn.Parameter, dist.ReduceOp.RedOpType, dist.ReduceOp}
+_DEVICES = [CPU, torch.device("cuda")]
+_SHRINK_ABORT = 1
 
 
 class BraidBackend(Collectives, Backend):
     """One device's part of a torch process group, so it can stand beside NCCL, under torch's hooks and dispatcher."""
 
-    def __init__(self, store: dist.Store, members: list[int], rank: int, name: str, timeout: timedelta) -> None:
-        Backend.__init__(self, rank, len(members))
+    def __init__(self, membership: Membership, timeout: timedelta) -> None:
+        Backend.__init__(self, membership.place, len(membership.members))
         self._options = Backend.Options("braid", timeout)
-        self._join(store, members, rank, name, timeout)
+        self._enter(membership, timeout)
 
     @property
     def options(self) -> Backend.Options:
         return self._options
 
-    @property
-    def supports_splitting(self) -> bool:
-        return True
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._options._timeout = timeout
+        Collectives.set_timeout(self, timeout)
+
+    _set_default_timeout = set_timeout
+    supports_splitting = supports_shrinking = True
 
     def split(self, store: dist.Store, ranks: list[int], options: Backend.Options) -> BraidBackend | None:
         if self._rank not in ranks:
             return None
-        members = [self._members[rank] for rank in ranks]
-        return BraidBackend(store, members, ranks.index(self._rank), options.group_name, options._timeout)
+        members, timeout = [self._membership.members[rank][0] for rank in ranks], options._timeout
+        place = ranks.index(self._rank)
+        return BraidBackend(process.join(store, members, place, options.group_name, seconds(timeout, None)), timeout)
+
+    def shrink(self, excluded: list[int], flags: int = 0, options: Backend.Options | None = None) -> BraidBackend:
+        """Needs neither the store nor the ranks that are left out."""
+        if flags & _SHRINK_ABORT:
+            self._communicator.abort("the group was shrunk")
+        old, timeout = self._membership, (options or self._options)._timeout
+        members = [member for rank, member in enumerate(old.members) if rank not in excluded]
+        if is_default := self._is_default():
+            members = list(enumerate(address for _, address in members))
+        membership = process.join_known(old.endpoint, members, [old.channel, excluded], old.name, is_default)
+        process.greet(membership, seconds(timeout, None))
+        return BraidBackend(membership, timeout)
+
+    def _is_default(self) -> bool:
+        world = dist.group.WORLD
+        return world is not None and any(world._get_backend(device) is self for device in world._device_types)
 
     def eager_connect_single_device(self, _device: torch.device | None) -> None:
         """The group is connected once it exists."""
 
     def perform_nocolor_split(self, _device: torch.device | None) -> None:
         """Only a new group's members take part in making it."""
+
+
+class NamedGroup(dist.ProcessGroup):
+    """torch's own group around a backend, but for its name, which would be "custom" in DDP's log."""
+
+    def __init__(self, store: dist.Store, backend: BraidBackend, device: torch.device | None = None) -> None:
+        super().__init__(store, backend.rank(), backend.size())
+        self._backend, self.bound_device_id = backend, device
+        self._set_default_backend(self.BackendType.CUSTOM)
+        for each in _DEVICES:
+            self._register_backend(each, self.BackendType.CUSTOM, backend)
+
+    def getBackendName(self) -> str:
+        return "braid"
 
 
 def _with_short_forms(name: str) -> Callable[..., dist.Work]:
@@ -65,14 +103,14 @@ class BraidProcessGroup(Collectives, dist.ProcessGroup):
     supports_coalescing = False
     supports_splitting = False
 
-    def __init__(self, store: dist.Store, members: list[int], rank: int, name: str, timeout: timedelta) -> None:
-        dist.ProcessGroup.__init__(self, rank, len(members))
+    def __init__(self, membership: Membership, timeout: timedelta) -> None:
+        dist.ProcessGroup.__init__(self, membership.place, len(membership.members))
         self._name = self._description = ""
-        self._join(store, members, rank, name, timeout)
+        self._enter(membership, timeout)
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [CPU, torch.device("cuda")]
+        return list(_DEVICES)
 
     def _get_backend(self, _device: torch.device) -> BraidProcessGroup:
         return self
@@ -114,14 +152,39 @@ def can_implement_backend() -> bool:
     return True
 
 
-def create(options: Any, config: dist.BackendConfig | None) -> BraidBackend | BraidProcessGroup:
+def whole_group(store: dist.Store, membership: Membership, timeout: timedelta, device: Any = None) -> dist.ProcessGroup:
+    if can_implement_backend():
+        return NamedGroup(store, BraidBackend(membership, timeout), device)
+    _route_set_timeout()
+    return BraidProcessGroup(membership, timeout)
+
+
+@cache
+def _route_set_timeout() -> None:
+    """Older torch passes a new time-out only to the backends that it knows by class."""
+    torchs = dist.distributed_c10d._set_pg_timeout
+
+    def set_pg_timeout(timeout: timedelta, group: dist.ProcessGroup | None = None) -> None:
+        target = group or dist.group.WORLD
+        target.set_timeout(timeout) if isinstance(target, BraidProcessGroup) else torchs(timeout, group)
+
+    dist.distributed_c10d._set_pg_timeout = set_pg_timeout
+
+
+def create(options: Any, config: dist.BackendConfig | None) -> BraidBackend | dist.ProcessGroup:
     if torch.__version__ < _OLDEST_TORCH:
         raise RuntimeError(f"braid needs torch {_OLDEST_TORCH} or later, and this is {torch.__version__}")
-    if config and set(config.get_device_backend_map().values()) != {"braid"} and not can_implement_backend():
+    is_shared = not config or set(config.get_device_backend_map().values()) != {"braid"}
+    if config and is_shared and not can_implement_backend():
         raise ValueError(
             f'torch {torch.__version__} would drop the other backend of "{config}". Upgrade torch, or start with that '
             'backend alone and add new_group(backend="braid")'
         )
-    members = list(options.global_ranks_in_group) or list(range(options.group_size))
-    kind = BraidBackend if can_implement_backend() else BraidProcessGroup
-    return kind(options.store, members, options.group_rank, options.group_id, options.timeout)
+    members, timeout = list(options.global_ranks_in_group) or list(range(options.group_size)), options.timeout
+    membership = process.join(options.store, members, options.group_rank, options.group_id, seconds(timeout, None))
+    # In its detailed mode torch wraps a backend in checks, which it cannot do to a group.
+    if can_implement_backend() and (is_shared or dist.get_debug_level() == dist.DebugLevel.DETAIL):
+        return BraidBackend(membership, timeout)
+    theirs = getattr(options, "process_group", None)
+    store, device = (theirs.get_group_store(), theirs.bound_device_id) if theirs else (options.store, None)
+    return whole_group(store, membership, timeout, device)

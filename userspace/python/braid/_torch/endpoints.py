@@ -30,6 +30,10 @@ class Endpoints:
             self._users[endpoint] = self._users.get(endpoint, 0) + 1
             return endpoint
 
+    def share(self, endpoint: _native.Endpoint) -> None:
+        with self._lock:
+            self._users[endpoint] += 1
+
     def release(self, endpoint: _native.Endpoint) -> None:
         # The close is under the lock, so that whoever opens the next finds the ports and the NIC's queue free.
         with self._lock:

@@ -9,38 +9,26 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import profiler
 
 from braid import _native
-from braid._torch.operations import Operations
-from braid._torch.process import process
-from braid._torch.tensors import CPU, Stage, gpu_of, only
-from braid._torch.work import Receipt, joined, seconds, translated
+from braid._torch.process import Membership, process
+from braid._torch.tensors import CPU, Stage, check_together, only
+from braid._torch.work import Receipt, begin_span, joined, seconds, translated
 
-_is_deterministic = torch.are_deterministic_algorithms_enabled
 # torch's tags are C ints.
 _TAGS = range(2**31)
 
 
 class Group:
-    def _join(self, store: dist.Store, members: list[int], rank: int, name: str, timeout: timedelta) -> None:
-        self._members = members
-        self._rank = rank
-        self._size = len(members)
-        self._timeout = seconds(timeout, None)
-        self._started = 0
-        self._batch: list[dist.Work] | None = None
-        self._communicator, self._sequencer = process.join(store, members, rank, name, self._timeout, self)
-        self._operations = Operations(self._communicator, rank, self._size)
+    _batch: list[dist.Work] | None = None
 
-    def _start(
-        self, opts: Any, gpu: torch.device | None, results: list[Tensor], action: Callable[..., None], *arguments: Any
-    ) -> dist.Work:
-        settings = (seconds(opts.timeout, self._timeout) if opts else self._timeout, _is_deterministic())
-        self._started += 1
-        work = self._sequencer.run(bool(opts) and not opts.asyncOp, gpu, results, settings, action, *arguments)
-        if self._batch is not None:
-            self._batch.append(work)
-        return work
+    def _enter(self, membership: Membership, timeout: timedelta) -> None:
+        self._membership, self._timeout = membership, seconds(timeout, None)
+        self._rank, self._size = membership.place, len(membership.members)
+        self._communicator, self._scheduler = membership.communicator, membership.scheduler
+        # Some releases of torch keep only this object's C++ half alive.
+        membership.owners.append(self)
 
     def _peer(self, rank: int) -> int:
         if not 0 <= rank < self._size:
@@ -59,8 +47,8 @@ class Group:
     def _post(
         self, post: Callable[..., _native.Message], lend: Callable[..., Any], tensor: Tensor, peer: int | None, tag: int
     ) -> dist.Work:
-        """Messages bypass the sequencer, or two ranks that both send before they receive would wait for ever."""
-        gpu_of(tensor)
+        """Messages have no number, or two ranks that both send before they receive would wait for ever."""
+        check_together([tensor])
         if tag not in _TAGS:
             raise ValueError(f"a tag runs from 0 to {_TAGS[-1]}, and {tag} does not")
         stage = Stage(CPU)
@@ -68,15 +56,12 @@ class Group:
             work = Receipt(post(lend(stage, tensor), stage, peer, tag), tensor, stage.store, self._timeout)
         except _native.Error as error:
             raise translated(error) from None
-        self._sequencer.messages.add(work)
+        if profiler._is_profiler_enabled:
+            work.when_ended(begin_span("recvAnySource" if peer is None else post.__name__, [tensor]))
+        self._scheduler.messages.add(work)
         if self._batch is not None:
             self._batch.append(work)
         return work
-
-    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-        """Always names every missing rank. torch's C++ passes options, and its Python the time-out itself."""
-        settings = (seconds(getattr(timeout, "timeout", timeout), self._timeout), False)
-        self._sequencer.run(True, None, [], settings, self._communicator.monitored_barrier)
 
     def start_coalescing(self, _device: torch.device | None = None) -> None:
         self._batch = []
@@ -93,17 +78,17 @@ class Group:
     def abort(self) -> None:
         """Fails whatever is in progress, here and on every other member, and leaves the group."""
         self._communicator.abort("the program aborted the group")
-        if not self._sequencer.is_held_here():
+        if not self._scheduler.is_needed_here():
             self.shutdown()
 
     def shutdown(self) -> None:
-        process.leave(self._communicator)
+        process.leave(self._membership)
 
     def getBackendName(self) -> str:
         return "braid"
 
     def _get_sequence_number_for_group(self) -> int:
-        return self._started
+        return self._communicator.count()
 
     def _set_sequence_number_for_group(self) -> None:
         """The count starts at 0 on every rank already."""

@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
-import itertools
+import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import thread as pools
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-
-if TYPE_CHECKING:
-    from braid._torch.sequencer import Sequencer
-    from braid._torch.work import Pending
 
 
 class Source(NamedTuple):
     """What a future of braid's waits for."""
 
-    # The group whose queue completes it. Messages have none, and nor do the futures of several groups together.
-    home: Sequencer | None
+    # The scheduler of its group. Messages have none, and nor do the futures of several groups together.
+    home: object
     # The number of the collective, among those that the program itself made in that group.
     call: int
     moment: int
     devices: frozenset[torch.device]
     # For each work that it stems from, the callbacks that the work's `wait` must cover.
-    followers: tuple[list[Pending], ...]
+    followers: tuple[list[Any], ...]
 
 
 class Callback(NamedTuple):
@@ -41,12 +38,6 @@ class Callback(NamedTuple):
     function: str = ""
     ordinal: int = 0
 
-    def name_in(self, group: Sequencer) -> str:
-        """The same on every rank of the group that runs the same program."""
-        if not self.source:
-            return f"{self.function} {self.ordinal - group.attached_before[self.function]}"
-        return f"of call {self.source.call}" if self.source.home is group else "from elsewhere"
-
 
 class _ThisThread(threading.local):
     callback: Callback | None = None
@@ -55,8 +46,6 @@ class _ThisThread(threading.local):
 
 
 this_thread = _ThisThread()
-# Numbers the operations and callbacks of the process in the order in which the program starts and attaches them.
-next_moment = itertools.count(1).__next__
 sources: WeakKeyDictionary[torch._C.Future, Source] = WeakKeyDictionary()
 # How often each function has been attached to futures that are not braid's.
 attachments: Counter[str] = Counter()
@@ -69,3 +58,9 @@ def running(callback: Callback) -> Iterator[None]:
         yield
     finally:
         this_thread.callback = outer
+
+
+def busy_threads() -> list[str]:
+    """All but the workers of a pool that have no task, since any of those may get the next."""
+    idle = {ident for ident, frame in sys._current_frames().items() if frame.f_code is pools._worker.__code__}
+    return [thread.name for thread in threading.enumerate() if thread.ident not in idle]

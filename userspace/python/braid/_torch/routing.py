@@ -49,6 +49,12 @@ def route_to(own: Whereabouts, members: list[Whereabouts]) -> str | None:
     return "127.0.0.1" if any(member["is_whole_job"] for member in members) else own["source"]
 
 
+def route_to_strangers(store: dist.Store) -> str | None:
+    """For members that are yet to come, and may be anywhere unless the store takes only callers from this host."""
+    master = _master(store)
+    return _source_towards(master) or ("127.0.0.1" if master in ("127.0.0.1", "::1", "localhost") else None)
+
+
 def serves(ip: str, route: str | None) -> bool:
     """Whether the endpoint at `ip` will do for a group that needs `route`."""
     if ip == route:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,7 @@ _INTEGERS = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int
 TYPE_NAMES = {getattr(torch, name): name for name in (*_FLOATS, *_INTEGERS, "complex64", "complex128")}
 # By number, since hashing and comparing one of torch's enums are each a call into C++.
 _REDUCTION_NAMES = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_SUM = dist.ReduceOp(dist.ReduceOp.SUM)
 _BITWISE = ("BAND", "BOR", "BXOR")
 _MEANINGLESS = {
     *((getattr(torch, name), op) for name in _FLOATS for op in _BITWISE),
@@ -28,14 +29,15 @@ _MEANINGLESS = {
 }
 # A subclass may be a wrapper with no memory of its own.
 _PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+_ALL_MEMORY = (1, 2**63)
 
 
 def type_name(tensor: torch.Tensor) -> str:
     return TYPE_NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
 
 
-def reduction(op: dist.ReduceOp, tensor: torch.Tensor) -> _Reduction:
-    dtype = tensor.dtype
+def reduction(opts: Any, tensor: torch.Tensor) -> _Reduction:
+    dtype, op = tensor.dtype, opts.reduceOp if opts else _SUM
     if dtype not in TYPE_NAMES:
         raise ValueError(f"braid cannot reduce {dtype}; convert the tensor, for example to torch.float32")
     name = _REDUCTION_NAMES[op.op.value]
@@ -53,14 +55,19 @@ def is_flat(tensor: torch.Tensor) -> bool:
     return type(tensor) in _PLAIN_CLASSES and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the native library can take it as it is."""
+    return tensor.is_cpu and is_dense(tensor) and is_flat(tensor)
+
+
 def only(tensors: Sequence[_T]) -> _T:
     if len(tensors) != 1:
         raise ValueError(f"braid takes one tensor from each process, not {len(tensors)}; run a process for each device")
     return tensors[0]
 
 
-def gpu_of(*tensors: torch.Tensor) -> torch.device | None:
-    """Checks that the tensors of one operation go together. Returns their device, unless it is the CPU."""
+def check_together(tensors: Sequence[torch.Tensor]) -> None:
+    """Checks the tensors of one operation."""
     first = tensors[0]
     device, dtype = first.device, first.dtype
     if (kind := device.type) not in ("cpu", "cuda"):
@@ -70,15 +77,23 @@ def gpu_of(*tensors: torch.Tensor) -> torch.device | None:
             raise ValueError("only all_reduce takes a tensor that is not dense, in COO layout; call to_dense() first")
         if tensor is not first and (tensor.device != device or tensor.dtype != dtype):
             raise ValueError(f"one operation got both {dtype} on {device} and {tensor.dtype} on {tensor.device}")
-    return device if kind == "cuda" else None
 
 
-def cut(span: _Span, lengths: Sequence[int]) -> list[_Span]:
-    return list(zip(accumulate(lengths, initial=span[0]), lengths, strict=False))
+def cut(memory: list[_Span], lengths: list[int] | None) -> list[_Span]:
+    """With `lengths`, there is one span, which they divide."""
+    return list(zip(accumulate(lengths, initial=memory[0][0]), lengths, strict=False)) if lengths else memory
 
 
-def cut_evenly(span: _Span, parts: int) -> list[_Span]:
-    return cut(span, [span[1] // parts] * parts)
+def spans(tensors: list[torch.Tensor], lengths: list[int] | None) -> list[_Span]:
+    return cut([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors], lengths) if tensors else []
+
+
+def footprints(tensors: list[torch.Tensor]) -> list[_Span]:
+    """Memory that holds all of the tensors, however they are laid out."""
+    if not all(type(tensor) in _PLAIN_CLASSES and is_dense(tensor) for tensor in tensors):
+        return [_ALL_MEMORY]
+    held = [tensor if is_flat(tensor) else tensor.untyped_storage() for tensor in tensors]
+    return [(it.data_ptr(), it.nbytes() if callable(it.nbytes) else it.nbytes) for it in held if it.data_ptr()]
 
 
 class Stage:

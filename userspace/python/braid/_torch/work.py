@@ -1,28 +1,36 @@
-"""The `Work` objects that operations return."""
+"""The `Work` objects that operations return.
+
+A signal handler may wait for a work in the middle of any line here. So nothing that a wait needs is behind a lock.
+"""
 
 from __future__ import annotations
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import WorkResult
 from torch.futures import Future
 
 from braid import _native
-from braid._torch.origin import Source, next_moment, sources, this_thread
-
-if TYPE_CHECKING:
-    from braid._torch.sequencer import Sequencer
+from braid._torch.origin import Callback, Source, running, sources, this_thread
 
 # torch's own, before `callbacks` wraps it.
 _then = torch._C.Future.then
+# Any call made while a future completes is a callback's, even if that was attached out of sight, as from C++.
+_UNSEEN = Callback("")
+_SUCCEEDED: Future[Any] = Future()
+_SUCCEEDED.set_result(WorkResult.SUCCESS.value)
 
 
-def translated(error: _native.Error) -> Exception:
+def translated(error: object) -> Exception:
     failure: Exception = dist.DistBackendError(f"braid: {error}")
     return failure
 
@@ -33,13 +41,20 @@ def seconds(timeout: timedelta | None, default: float | None) -> float | None:
     return min(given, threading.TIMEOUT_MAX) if given > 0 else default
 
 
+def begin_span(name: str, tensors: list[torch.Tensor]) -> Callable[[], None]:
+    """Shows an operation and its shapes in torch's profiler, until the result is called, on any thread."""
+    ended: Future[None] = Future()
+    span = torch.autograd._record_function_with_args_enter(f"braid:{name}", *tensors)
+    torch.ops.profiler._call_end_callbacks_on_jit_fut(span, ended)
+    return partial(ended.set_result, None)
+
+
 class Finished(dist.Work):
     """An operation that has succeeded, and the base of those that may not have yet."""
 
-    _error: BaseException | None = None
     moment = 0
 
-    def __init__(self, results: list[torch.Tensor], home: Sequencer | None = None, call: int = 0) -> None:
+    def __init__(self, results: list[torch.Tensor], home: object = None, call: int = 0) -> None:
         super().__init__()
         self._results, self._home, self._call = results, home, call
 
@@ -50,10 +65,10 @@ class Finished(dist.Work):
         return True
 
     def is_success(self) -> bool:
-        return self._error is None
+        return self.exception() is None
 
     def exception(self) -> BaseException | None:
-        return self._error
+        return None
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
@@ -65,10 +80,17 @@ class Finished(dist.Work):
     def block_current_stream(self) -> None:
         self.wait()
 
+    def when_ended(self, hook: Callable[[], None]) -> None:
+        hook()
+
     def get_future(self) -> Future[Any]:
         future: Future[Any] = Future(devices=list(self._devices()))
         future.set_result(self._results)
         return self._marked(future)
+
+    def get_future_result(self) -> Future[Any]:
+        """torch's flight recorder asks every work for this."""
+        return _SUCCEEDED
 
     def _devices(self) -> frozenset[torch.device]:
         return frozenset(tensor.device for tensor in self._results if tensor.is_cuda)
@@ -79,39 +101,44 @@ class Finished(dist.Work):
 
 
 class Pending(Finished):
-    """An operation that another thread will finish."""
+    """An operation that some thread will finish."""
 
-    def __init__(self, results: list[torch.Tensor], home: Sequencer | None = None, call: int = 0) -> None:
+    def __init__(self, results: list[torch.Tensor], moment: int, home: object = None, call: int = 0) -> None:
         super().__init__(results, home, call)
-        self.moment = next_moment()
+        self.moment = moment
         # Its futures' callbacks that were put off. Programs count on those having run when `wait` returns.
         self._followers: list[Pending] = []
-        self._lock = threading.Lock()
-        self._finisher: int | None = None
-        self._futures: list[Future[Any]] = []
+        self._hooks: deque[Callable[[], None]] = deque()
+        # The first entry is that of the thread that finishes it, with the outcome.
+        self._claims: list[tuple[int, BaseException | None]] = []
         # Held until the futures are complete too. It is much cheaper than an Event.
         self._running = threading.Lock()
         self._running.acquire()
         self._is_settled = False
 
     def finish(self, error: BaseException | None) -> None:
-        with self._lock:
-            self._error, self._finisher = error, threading.get_ident()
-            futures, self._futures = self._futures, []
-        try:
-            for future in futures:
-                self._complete(future)
-        finally:
-            self._is_settled = True
-            self._running.release()
+        """Only the first call counts."""
+        self._claims.append(claim := (threading.get_ident(), error))
+        if self._claims[0] is claim:
+            try:
+                if self._hooks:
+                    with running(_UNSEEN):
+                        self._run_hooks()
+            finally:
+                self._is_settled = True
+                self._running.release()
 
-    def finish_by(self, job: Callable[[], None]) -> None:
-        try:
-            job()
-        except BaseException as error:
-            self.finish(error)
-        else:
-            self.finish(None)
+    def when_ended(self, hook: Callable[[], None]) -> None:
+        self._hooks.append(hook)
+        if self._claims:
+            with suppress(ValueError):
+                self._hooks.remove(hook)
+                hook()
+
+    def _run_hooks(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._hooks.popleft()()
 
     def has_ended_by(self, deadline: float | None) -> bool:
         if not self._is_settled:
@@ -121,42 +148,97 @@ class Pending(Finished):
             self._running.release()
         return True
 
-    def _complete(self, future: Future[Any]) -> None:
-        if self._error is None:
-            future.set_result(self._results)
-        else:
-            future.set_exception(self._error if isinstance(self._error, Exception) else RuntimeError(repr(self._error)))
+    def _finish_by(self, deadline: float | None) -> bool:
+        """For a waiter to finish it, if no other thread will."""
+        return True
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         limit = seconds(timeout, None)
         deadline = limit and time.monotonic() + limit
-        # A future's callback may wait for its own work.
-        own = [] if self._finisher == threading.get_ident() else [self]
-        for work in own if this_thread.callback else own + self._followers:
-            if not work.has_ended_by(deadline):
-                raise dist.DistBackendError(
-                    f"braid: wait() timed out after {limit:g} s. The operation goes on until the group's own "
-                    "time-out, which names the ranks that never arrived"
-                )
-        if self._error:
-            raise self._error
+        has_ended = self._finish_by(deadline)
+        # A future's callback, or a signal handler, may wait for the work that its thread is finishing.
+        if not self._claims or self._claims[0][0] != threading.get_ident() or self._is_settled:
+            works = [self] if this_thread.callback else [self, *self._followers]
+            has_ended = has_ended and all(work.has_ended_by(deadline) for work in works)
+        if not has_ended:
+            raise dist.DistBackendError(
+                f"braid: wait() timed out after {limit:g} s. The operation goes on until the group's own time-out, "
+                "which names the ranks that never arrived"
+            )
+        if error := self._claims[0][1]:
+            raise error
         return True
 
     def is_completed(self) -> bool:
-        return self._finisher is not None
+        return bool(self._claims)
+
+    def exception(self) -> BaseException | None:
+        return self._claims[0][1] if self.is_completed() else None
+
+    def _complete(self, future: Future[Any]) -> None:
+        if (error := self._claims[0][1]) is None:
+            future.set_result(self._results)
+        else:
+            future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+    def _watch(self) -> None:
+        """Sees to it that the work is finished even if nobody waits."""
 
     def get_future(self) -> Future[Any]:
         future: Future[Any] = Future(devices=list(self._devices()))
-        with self._lock:
-            if is_running := self._finisher is None:
-                self._futures.append(future)
-        if not is_running:
-            self._complete(future)
+        self.when_ended(partial(self._complete, future))
+        self._watch()
         # Older torch keeps a future's exception as its value, which DDP's C++ takes for a tensor. What a callback
         # raises is a real error.
         if not hasattr(future, "_set_exception"):
             future = _then(future, lambda done: done.wait())
         return self._marked(future, self._followers)
+
+    def get_future_result(self) -> Future[Any]:
+        future: Future[Any] = Future()
+        # The hook must not refer to the work, which would then outlive its last user.
+        claims, results = self._claims, (WorkResult.SUCCESS.value, WorkResult.COMM_ERROR.value)
+        self.when_ended(lambda: future.set_result(results[claims[0][1] is not None]))
+        return future
+
+
+class Running(Pending):
+    """A collective. It is finished by whoever first waits for it, or by the thread that reads `notices`."""
+
+    def __init__(
+        self,
+        results: list[torch.Tensor],
+        home: object,
+        call: _native.Call,
+        notices: _native.Queue,
+        errors: list[BaseException],
+    ) -> None:
+        super().__init__(results, call.moment, home, call.number)
+        self._native, self._notices, self._errors = call, notices, errors
+
+    def conclude(self) -> None:
+        if not self._claims:
+            cause = self._native.failure()
+            self.finish(self._errors[0] if self._errors else None if cause is None else translated(cause))
+
+    def _finish_by(self, deadline: float | None) -> bool:
+        try:
+            has_ended = self._native.wait(deadline and max(deadline - time.monotonic(), 0))
+        except _native.Error as error:
+            raise translated(error) from None
+        if has_ended:
+            self.conclude()
+        return has_ended
+
+    def is_completed(self) -> bool:
+        if self._native.is_done():
+            self.conclude()
+        return super().is_completed()
+
+    def when_ended(self, hook: Callable[[], None]) -> None:
+        if not self.is_completed() and not self._hooks:
+            self._native.notify(self._notices, self)
+        super().when_ended(hook)
 
 
 class Awaited(Pending):
@@ -165,52 +247,41 @@ class Awaited(Pending):
     def __init__(
         self, results: list[torch.Tensor], is_done: Callable[[], bool], conclude: Callable[[timedelta | None], None]
     ) -> None:
-        super().__init__(results)
-        self._steps: tuple[Callable[[], bool], Callable[[timedelta | None], None]] | None = (is_done, conclude)
+        super().__init__(results, _native.next_moment())
+        self._is_done, self._steps = is_done, [conclude]
         self._waiter: threading.Thread | None = None
 
     def _conclude(self, timeout: timedelta | None = None) -> None:
-        with self._lock:
-            steps, self._steps = self._steps, None
-        if steps:
-            try:
-                steps[1](timeout)
-            except BaseException as error:
-                self.finish(translated(error) if isinstance(error, _native.Error) else error)
-            else:
-                self.finish(None)
+        try:
+            conclude = self._steps.pop()
+        except IndexError:
+            return
+        try:
+            conclude(timeout)
+        except BaseException as error:
+            self.finish(translated(error) if isinstance(error, _native.Error) else error)
+        else:
+            self.finish(None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._conclude(timeout)
         return super().wait(timeout)
 
     def is_completed(self) -> bool:
-        with self._lock:
-            is_done = self._steps is not None and self._steps[0]()
-        if is_done:
+        if self._steps and self._is_done():
             self._conclude()
         return super().is_completed()
 
-    def get_future(self) -> Future[Any]:
-        future = super().get_future()
+    def _watch(self) -> None:
         if not self.is_completed() and not self._waiter:
             self._waiter = threading.Thread(target=self._conclude, name="braid-future", daemon=True)
             self._waiter.start()
-        return future
-
-    def abandon(self) -> None:
-        """Lets go of the operation, which would keep the endpoint open, unless some thread is waiting for it."""
-        self.is_completed()
-        with self._lock:
-            steps, self._steps = self._steps, None
-        if steps:
-            self.finish(dist.DistBackendError("braid: the group was destroyed before this message's wait()"))
 
     def is_left_alone_within(self, patience: float | None) -> bool:
         if self._waiter and self._waiter is not threading.current_thread():
             self._waiter.join(patience)
-        elif not self.is_completed() and self._running.acquire(timeout=-1 if patience is None else patience):
-            self._running.release()
+        elif not self.is_completed():
+            self.has_ended_by(None if patience is None else time.monotonic() + patience)
         return self.is_completed()
 
 
@@ -226,7 +297,15 @@ class Receipt(Awaited):
             store()
 
         super().__init__([tensor], message.is_done, conclude)
-        self._source = source
+        self._message, self._source = message, source
+
+    def abandon(self) -> None:
+        """Lets go of the operation, which would keep the endpoint open, unless some thread is waiting for it."""
+        self.is_completed()
+        with suppress(IndexError):
+            self._steps.pop()
+            self._message.abandon()
+            self.finish(translated("the group was destroyed before this message's wait()"))
 
     def source_rank(self) -> int:
         self.wait()
@@ -235,12 +314,22 @@ class Receipt(Awaited):
     _source_rank = source_rank
 
 
-def joined(works: list[dist.Work]) -> dist.Work:
+class _Joined(Awaited):
+    def __init__(self, works: list[Finished]) -> None:
+        def conclude(timeout: timedelta | None) -> None:
+            for work in works:
+                work.wait(timeout)
+
+        results = [tensor for work in works for tensor in work._results]
+        super().__init__(results, lambda: all(work.is_completed() for work in works), conclude)
+        if works and all(work._home is works[0]._home for work in works):
+            self._home, self._call = works[-1]._home, works[-1]._call
+
+
+def joined(works: list[Finished]) -> Finished:
     """One work for several."""
-
-    def conclude(timeout: timedelta | None) -> None:
-        for work in works:
-            work.wait(timeout)
-
-    results = [tensor for work in works for tensor in work._results]
-    return Awaited(results, lambda: all(work.is_completed() for work in works), conclude)
+    if len(works) == 1:
+        return works[0]
+    # Those that blocked may be given to nobody to wait for.
+    (work := _Joined(works)).is_completed()
+    return work

@@ -8,7 +8,7 @@ use self::simulation::{Memory, Runs, Value, simulate};
 use super::span::{CUT, LAP};
 use super::*;
 use crate::model::algorithms;
-use crate::signature::Collective;
+use crate::signature::Kind;
 
 /// One collective among the ranks of a layout.
 struct Case {
@@ -18,7 +18,7 @@ struct Case {
 }
 
 /// Ranks are shuffled into clusters of unequal sizes. Small worlds also get buffers of several segments and laps.
-fn cases(collective: Collective) -> impl Iterator<Item = Case> {
+fn cases(collective: Kind) -> impl Iterator<Item = Case> {
     let in_world = move |world: usize| {
         let mut random = fastrand::Rng::with_seed(world as u64);
         let mut ranks: Vec<_> = (0..world).map(Rank).collect();
@@ -92,7 +92,7 @@ fn untouched(rank: Rank, block: usize, len: usize) -> Runs {
 
 #[test]
 fn all_reduce_gives_every_rank_the_same_whole_sum_whatever_the_order_of_arrival() {
-    for case in cases(Collective::AllReduce) {
+    for case in cases(Kind::AllReduce) {
         let len = if case.len > LAP { case.len * case.world() } else { case.len };
         let sums = [1, 2].map(|seed| case.run_in_place(seed, Task::AllReduce { len }, len)).concat();
         case.assert_whole_sum(&sums[0], 0);
@@ -102,7 +102,7 @@ fn all_reduce_gives_every_rank_the_same_whole_sum_whatever_the_order_of_arrival(
 
 #[test]
 fn reduce_gives_the_root_the_whole_sum_and_changes_no_other_rank() {
-    for case in cases(Collective::Reduce) {
+    for case in cases(Kind::Reduce) {
         for (root, len) in [(Rank(0), case.len), (Rank(case.world() * 2 / 3), case.len)] {
             let buffers = case.run_in_place(1, Task::Reduce { len, root }, len);
             case.assert_whole_sum(&buffers[root.0], 0);
@@ -113,7 +113,7 @@ fn reduce_gives_the_root_the_whole_sum_and_changes_no_other_rank() {
 
 #[test]
 fn broadcast_gives_every_rank_the_roots_buffer() {
-    for case in cases(Collective::Broadcast) {
+    for case in cases(Kind::Broadcast) {
         for (root, len) in [(Rank(0), case.len), (Rank(case.world() * 2 / 3), case.len)] {
             assert_eq!(
                 case.run_in_place(1, Task::Broadcast { len, root }, len),
@@ -125,7 +125,7 @@ fn broadcast_gives_every_rank_the_roots_buffer() {
 
 #[test]
 fn all_gather_puts_each_ranks_block_in_its_place() {
-    for case in cases(Collective::AllGather) {
+    for case in cases(Kind::AllGather) {
         let lens = case.block_lens();
         let own_block = |Rank(rank)| vec![(Buffer::Output(rank), lens[rank], 0)];
         for memory in case.run(1, |_| Task::AllGather { lens: lens.clone() }, own_block) {
@@ -136,7 +136,7 @@ fn all_gather_puts_each_ranks_block_in_its_place() {
 
 #[test]
 fn reduce_scatter_gives_each_rank_the_whole_sum_of_its_block_in_place_or_not() {
-    for case in cases(Collective::ReduceScatter) {
+    for case in cases(Kind::ReduceScatter) {
         let (lens, in_place) = (case.block_lens(), |rank: Rank| rank.0 % 3 == 1);
         let home =
             |rank, block| if in_place(rank) && block == rank.0 { Buffer::Output(0) } else { Buffer::Input(block) };
@@ -148,7 +148,7 @@ fn reduce_scatter_gives_each_rank_the_whole_sum_of_its_block_in_place_or_not() {
 
 #[test]
 fn an_exchange_transposes_uneven_blocks() {
-    for case in cases(Collective::AllToAll).filter(|case| case.len != 12) {
+    for case in cases(Kind::AllToAll).filter(|case| case.len != 12) {
         let len = |from: Rank, to: Rank| case.len * ((from.0 + 2 * to.0) % 3);
         let task = |rank| Task::Exchange {
             sends: case.ranks().map(|to| Some(len(rank, to))).collect(),
@@ -189,6 +189,7 @@ fn traffic(algorithm: Algorithm) -> (usize, usize) {
 #[test]
 fn schedules_meet_the_bandwidth_bound_and_spare_the_spines() {
     assert_eq!(traffic(Algorithm::Ring), (6 << 20, 24 << 20));
+    assert_eq!(traffic(Algorithm::Direct), (8 << 20, 24 << 20));
     assert_eq!(traffic(Algorithm::HalvingDoubling), (4 << 20, 24 << 20));
     assert_eq!(traffic(Algorithm::Hierarchical), (4 << 20, 24 << 20));
 }

@@ -122,6 +122,14 @@ pub fn simulate(plans: &[Plan], memories: &mut [Memory], seed: u64) {
                     Some(memories[peer].read(plans[peer].steps[send].span))
                 }
                 Action::Copy(from) => Some(memories[rank].read(from)),
+                Action::Fold(from) => {
+                    for (count, start) in (1..).zip((from.start..from.end()).step_by(step.span.len)) {
+                        let block = memories[rank].read(Span { start, len: step.span.len, ..from });
+                        memories[rank].reduce(step.span, block, [count, 1]);
+                    }
+                    end(rank, index);
+                    None
+                }
             };
             if let Some(arrived) = arrived {
                 assert!(!matches!(step.span.buffer, Buffer::Input(_)), "an input was written");
