@@ -8,19 +8,26 @@ import argparse
 import json
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
 UNITS = {"K": 2**10, "M": 2**20, "G": 2**30}
-OPERATIONS = ("allreduce", "alltoall")
 # Small integers, whose float sums are exact. A prime, so that a misplaced piece shows.
 PERIOD = 251
 
 
-def case(text: str) -> tuple[str, int, list[int]]:
+Case = tuple[str, int, list[int]]
+
+
+def case(text: str) -> Case:
+    return case_of(text, ("allreduce", "alltoall"))
+
+
+def case_of(text: str, operations: tuple[str, ...]) -> Case:
     operation, size, *counts = text.split(":")
-    if operation not in OPERATIONS or len(counts) not in (0, 2):
+    if operation not in operations or len(counts) not in (0, 2):
         raise ValueError(text)
     unit = UNITS.get(size[-1:].upper())
     return operation, int(size[:-1]) * unit if unit else int(size), [int(count) for count in counts]
@@ -75,8 +82,16 @@ def measure(operation: str, size: int, iterations: int, warmup: int, device: str
         dist.barrier()
         wrong += not torch.equal(received, torch.add(expected, growth * shift, out=wanted))
 
+    return report(operation, 4 * count, times[warmup:], wrong, before, cpu)
+
+
+def report(
+    operation: str, size: int, times: list[float], wrong: int, before: dict[str, int], cpu: float
+) -> dict[str, object]:
+    """Joins the ranks' figures. `before` is what had been `carried` when the timing began."""
+    world, iterations = dist.get_world_size(), len(times)
     links = {link: total - before[link] for link, total in carried().items()}
-    reports = [(times[warmup:], wrong, links, cpu)] * world
+    reports = [(times, wrong, links, cpu)] * world
     dist.all_gather_object(reports, reports[0])
     slowest = sorted(1e6 * max(each) for each in zip(*(report[0] for report in reports), strict=True))
     link_bytes = {link: sum(report[2][link] for report in reports) for link in links}
@@ -85,7 +100,7 @@ def measure(operation: str, size: int, iterations: int, warmup: int, device: str
         "torch": str(torch.__version__),
         "op": operation,
         "world": world,
-        "bytes": 4 * count,
+        "bytes": size,
         "iters": iterations,
         "p50_us": round(statistics.median(slowest), 1),
         "p99_us": round(slowest[int(0.99 * iterations)], 1),
@@ -95,9 +110,7 @@ def measure(operation: str, size: int, iterations: int, warmup: int, device: str
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="+", type=case, metavar="OP:SIZE[:ITERS:WARMUP]", help="such as allreduce:32K")
+def run_cases(parser: argparse.ArgumentParser, measure: Callable[..., dict[str, object]]) -> None:
     parser.add_argument("--backend", default="braid")
     parser.add_argument("--iters", type=int, help="default: 1,000 up to 64 KiB, 100 up to 1 MiB, and 15 above")
     options = parser.parse_args()
@@ -119,4 +132,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument(
+        "cases", nargs="+", type=case, metavar="OP:SIZE[:ITERS:WARMUP]", help="such as allreduce:32K"
+    )
+    run_cases(arguments, measure)

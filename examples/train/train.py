@@ -8,6 +8,7 @@ every way of running it gives the same losses, within rounding.
 """
 
 import argparse
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -43,16 +44,20 @@ def load_sequences(options: argparse.Namespace) -> torch.Tensor:
     return torch.tensor(tokens).unfold(0, options.length, options.length)
 
 
-def load_model(options: argparse.Namespace, device: torch.device) -> torch.nn.Module:
+def load_model(options: argparse.Namespace, device: torch.device) -> GPT2LMHeadModel:
     # It stays in evaluation mode: dropout would differ with the number of ranks.
     model = GPT2LMHeadModel.from_pretrained(options.model, use_cache=False).to(device)
     if options.blocks:
         model.requires_grad_(False)
         model.transformer.h[-options.blocks :].requires_grad_(True)
+    return model
+
+
+def parallelise(model: GPT2LMHeadModel, options: argparse.Namespace) -> torch.nn.Module:
     if options.parallel == "ddp":
         return DistributedDataParallel(model)
     if options.parallel == "fsdp":
-        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        mesh = init_device_mesh(options.device, (dist.get_world_size(),))
         for module in [*model.transformer.h, model]:
             fully_shard(module, mesh=mesh)
     return model
@@ -66,11 +71,17 @@ def train(options: argparse.Namespace) -> Iterator[float]:
     device = torch.device(options.device)
     if device.type == "cuda":
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-    sequences, model = load_sequences(options), load_model(options, device)
+    sequences, model = load_sequences(options), parallelise(load_model(options, device), options)
+    return itertools.islice(steps(model, sequences, options, rank, world), options.steps)
+
+
+def steps(
+    model: torch.nn.Module, sequences: torch.Tensor, options: argparse.Namespace, rank: int, world: int
+) -> Iterator[float]:
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], options.learning_rate)
-    for step in range(options.steps):
+    for step in itertools.count():
         chosen = (step * options.batch + torch.arange(rank, options.batch, world)) % len(sequences)
-        batch = sequences[chosen].to(device)
+        batch = sequences[chosen].to(options.device)
         logits = model(batch[:, :-1]).logits
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
         loss.backward()

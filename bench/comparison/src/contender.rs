@@ -50,6 +50,7 @@ pub fn uses_torch(contender: Contender) -> bool {
 pub fn takes_part(contender: Contender, op: Op, kind: Kind) -> bool {
     let is_fabric = matches!(kind, Kind::Fabric(_));
     match contender {
+        _ if op.trains() => uses_torch(contender),
         Contender::RawXdp | Contender::RawUdp => !is_fabric && matches!(op, Op::Pingpong | Op::Stream),
         Contender::BraidZeroCopy | Contender::BraidRdma => kind == Kind::Hosts,
         Contender::BraidAttached => !is_fabric,
@@ -61,10 +62,10 @@ pub fn takes_part(contender: Contender, op: Op, kind: Kind) -> bool {
 
 /// What runs only when asked for. A peer that keeps a flow on the slow spine needs five seconds an iteration, and four
 /// ranks of torch need ten to start on two cores.
-pub fn is_too_slow(contender: Contender, kind: Kind, flags: &Flags) -> bool {
+pub fn is_too_slow(contender: Contender, op: Op, kind: Kind, flags: &Flags) -> bool {
     let is_slow = match kind {
         Kind::Fabric(Condition::Slow) => uses_torch(contender) || contender == Contender::Mpi,
-        Kind::Fabric(_) => uses_torch(contender),
+        Kind::Fabric(_) => uses_torch(contender) && !op.trains(),
         _ => false,
     };
     is_slow && !flags.thorough && !flags.only.contains(&contender)
@@ -176,7 +177,7 @@ pub fn job(contender: Contender, variant: &Variant, cases: &[Case], setting: &Se
     let peers = |peer: &str| (vec![kit.path("braid-peers")], format!("{peer} {op} {counts} {}", variant.arguments));
     let torch = |backend: &str| {
         (
-            vec![kit.python.clone(), kit.path("collectives.py")],
+            vec![kit.python.clone(), kit.path(if setting.op.trains() { "training.py" } else { "collectives.py" })],
             format!("--backend {backend}{}", triples(&format!("{op}:"))),
         )
     };

@@ -9,8 +9,8 @@ const MAX_SIZE: u64 = 1 << 30;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Flags {
-    /// The operations
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "pingpong,stream,allreduce,alltoall")]
+    /// The operations; the last two run only in the lab
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "pingpong,stream,allreduce,alltoall,ddp,fsdp")]
     pub ops: Vec<Op>,
     /// Run only these [default: all]
     #[arg(long, value_enum, value_delimiter = ',', value_name = "CONTENDERS")]
@@ -73,6 +73,15 @@ pub enum Op {
     Stream,
     Allreduce,
     Alltoall,
+    /// A training step, in the lab
+    Ddp,
+    Fsdp,
+}
+
+impl Op {
+    pub fn trains(self) -> bool {
+        matches!(self, Self::Ddp | Self::Fsdp)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -118,7 +127,7 @@ impl Flags {
     }
 
     pub fn uses_torch(&self) -> bool {
-        let has_collective = self.ops.iter().any(|op| matches!(op, Op::Allreduce | Op::Alltoall));
+        let has_collective = self.ops.iter().any(|op| !matches!(op, Op::Pingpong | Op::Stream));
         let wants_torch =
             [Contender::BraidTorch, Contender::Gloo, Contender::Nccl].into_iter().any(|it| self.wants(it));
         has_collective && wants_torch

@@ -48,6 +48,7 @@ pub fn for_hosts(flags: &Flags, ranks: usize, has_program: bool) -> Network {
 pub fn workloads(flags: &Flags, kind: Kind, ops: &[Op], ranks: usize) -> Vec<Workload> {
     let workload = |&op: &Op| {
         let defaults: &[u64] = match (op, kind) {
+            (Op::Ddp | Op::Fsdp, _) => &[12 * MIB],
             (_, Kind::Fabric(_)) => &[4 * MIB],
             (Op::Pingpong, _) => &[64, KIB, 8 * KIB, 32 * KIB],
             (Op::Stream, _) => &[4 * KIB, 64 * KIB, MIB, 32 * MIB],
@@ -57,7 +58,7 @@ pub fn workloads(flags: &Flags, kind: Kind, ops: &[Op], ranks: usize) -> Vec<Wor
         // Rounded here, to whole f32s, so that every contender moves the same bytes.
         let (world, granule) = match op {
             Op::Pingpong | Op::Stream => (2, 1),
-            Op::Allreduce => (ranks, 4),
+            Op::Allreduce | Op::Ddp | Op::Fsdp => (ranks, 4),
             Op::Alltoall => (ranks, 4 * ranks as u64),
         };
         let asked = if flags.sizes.is_empty() { defaults } else { &flags.sizes };
@@ -94,7 +95,7 @@ pub fn case(kind: Kind, op: Op, bytes: u64, overhead_us: f64, effort_percent: f6
 pub fn least_crossing(op: Op, world: usize, cases: &[Case]) -> u64 {
     let copies = match op {
         Op::Stream => 1,
-        Op::Pingpong | Op::Allreduce => 2,
+        Op::Pingpong | Op::Allreduce | Op::Ddp | Op::Fsdp => 2,
         Op::Alltoall => world as u64 / 2,
     };
     cases.iter().map(|case| copies * case.bytes * (case.iters + case.warmup)).sum()

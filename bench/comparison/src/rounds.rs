@@ -153,7 +153,7 @@ impl<'a> Contest<'a> {
             }
             _ if !self.flags.wants(contender) => ("", "left out by --only or --skip"),
             Some((_, reason)) => ("", reason.as_str()),
-            None if contender::is_too_slow(contender, network.kind, self.flags) => {
+            None if contender::is_too_slow(contender, op, network.kind, self.flags) => {
                 (network.facts.name.as_str(), "left out to save time; name it in --only, or add --thorough")
             }
             None => return true,

@@ -14,6 +14,8 @@ pub fn assemble(flags: &LabFlags) -> Result<Kit> {
     let programs = flags.programs.as_deref().context("give --programs, or start this by `cargo xtask bench`")?;
     let mut kit = Kit::new(&flags.common, &programs.join("braid")).context("see --programs")?;
     kit.copy(&programs.join("braid-peers"), "braid-peers").context("see --programs")?;
+    kit.write("training.py", include_str!("../../torch/training.py"))?;
+    kit.write("train.py", include_str!("../../../examples/train/train.py"))?;
     if flags.common.wants(Contender::Mpi) {
         let failure = compile_mpi_peer(&kit).err();
         kit.lacking.extend(failure.map(|error| (Contender::Mpi, format!("{error:#}"))));

@@ -36,7 +36,8 @@ fn pair(flags: &LabFlags, nic: Nic, mtu: u16) -> (Settings, Option<Fault>, Netwo
         pinned: can_pin(flags, 2),
         capacity_mbit: None,
     };
-    let workloads = workloads(&flags.common, Kind::Pair, &[Op::Pingpong, Op::Stream, Op::Allreduce], 2);
+    let workloads =
+        workloads(&flags.common, Kind::Pair, &[Op::Pingpong, Op::Stream, Op::Allreduce, Op::Ddp, Op::Fsdp], 2);
     (settings, None, Network { facts, kind: Kind::Pair, workloads })
 }
 
@@ -64,8 +65,11 @@ fn fabric(flags: &LabFlags, condition: Condition) -> (Settings, Option<Fault>, N
             f64::from(u32::from(spines) * mbit - lost_mbit) * (mtu - TCP_HEADERS) / (mtu + ETHERNET_HEADER),
         ),
     };
-    let has_collectives = matches!(condition, Condition::Healthy | Condition::Slow);
-    let ops: &[Op] = if has_collectives { &[Op::Stream, Op::Allreduce, Op::Alltoall] } else { &[Op::Stream] };
+    let ops: &[Op] = match condition {
+        Condition::Healthy => &[Op::Stream, Op::Allreduce, Op::Alltoall, Op::Ddp, Op::Fsdp],
+        Condition::Slow => &[Op::Stream, Op::Allreduce, Op::Alltoall],
+        _ => &[Op::Stream],
+    };
     let kind = Kind::Fabric(condition);
     (settings, fault, Network { facts, kind, workloads: workloads(&flags.common, kind, ops, hosts) })
 }

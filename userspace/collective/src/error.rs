@@ -93,7 +93,9 @@ impl fmt::Display for Absence<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ranks = if self.missing.is_empty() { self.silent } else { self.missing };
         if ranks.is_empty() {
-            return f.write_str("every rank arrived, but the data did not get through in time; raise the time-out");
+            return f.write_str(
+                "every rank arrived, but the data did not get through in time; set a longer timeout for it",
+            );
         }
         let run = |run: &[Rank]| match run {
             [first, _, _, .., last] => format!("{first}-{last}"),
@@ -102,7 +104,7 @@ impl fmt::Display for Absence<'_> {
         let runs: Vec<_> = ranks.chunk_by(|a, b| a.0 + 1 == b.0).map(run).collect();
         let (noun, subject) = if ranks.len() == 1 { ("rank", "it is") } else { ("ranks", "they are") };
         let what = if self.missing.is_empty() { "stopped answering" } else { "never arrived" };
-        write!(f, "{noun} {} {what}; see what {subject} doing, or raise the time-out", runs.join(", "))
+        write!(f, "{noun} {} {what}; see what {subject} doing, or set a longer timeout for it", runs.join(", "))
     }
 }
 

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any, TypeAlias, final
 
@@ -68,7 +68,13 @@ class Communicator:
         busy_threads: Callable[[], list[str]],
     ) -> Communicator: ...
     def start(
-        self, settings: _Settings, what: _What, inputs: list[_Span], outputs: list[_Span], owner: object, blocking: bool
+        self,
+        settings: _Settings,
+        what: _What,
+        inputs: Sequence[_Span],
+        outputs: Sequence[_Span],
+        owner: object,
+        blocking: bool,
     ) -> Call | None: ...
     def reserve(
         self,

@@ -33,17 +33,18 @@ def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
 def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None) -> str:
     import maturin
 
-    cargo, options = ["cargo", "build"], []
+    cargo, options, profile = ["cargo", "build"], [], ["--profile", "pip"]
     if target := _manylinux_target(config_settings):
         os.environ["CARGO_ZIGBUILD_PYTHON_PATH"] = sys.executable
         # A wheel for other hosts is built once, so it gets the optimisation of the `dist` profile.
         os.environ.update(CARGO_PROFILE_RELEASE_LTO="fat", CARGO_PROFILE_RELEASE_CODEGEN_UNITS="1")
+        profile = ["--release"]
         cargo = ["cargo-zigbuild", "zigbuild", "--target", f"{target}.{_GLIBC}"]
         options = ["--zig", "--target", target, "--compatibility", f"manylinux_{_GLIBC.replace('.', '_')}"]
     os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
 
-    name: str = maturin.build_wheel(wheel_directory, {"maturin.build-args": options})
-    built = _build([*cargo, "--release", "-p", "braid-cli", "-p", "braid-nccl"])
+    name: str = maturin.build_wheel(wheel_directory, {"maturin.build-args": options + profile})
+    built = _build([*cargo, *profile, "-p", "braid-cli", "-p", "braid-nccl"])
     add_programs(Path(wheel_directory, name), built["braid"], built["libnccl_net_braid.so"])
     return name
 

@@ -1,7 +1,7 @@
 //! One group's operations.
 //!
 //! A call takes its number with the GIL held and no Python code run, so no thread or signal handler can come between.
-//! A group has three orders of collectives, each on a channel of its own: the program's, and two for callbacks, which
+//! A group has four orders of collectives, each on a channel of its own: the program's, and three for callbacks, which
 //! run at different moments on different ranks. A failure of one is the others' too.
 
 use std::sync::Arc;
@@ -48,7 +48,7 @@ struct Unfinished {
 }
 
 struct Orders {
-    all: [braid_collective::Communicator; 3],
+    all: [braid_collective::Communicator; 4],
     unfinished: Vec<Unfinished>,
 }
 
@@ -121,13 +121,13 @@ impl Communicator {
                 collectives.set_busy_threads(move || interrupt::call_without_handlers(&busy_threads));
                 PyResult::Ok(collectives)
             };
-            let (mut first, mut second, mut third) = (open(0)?, open(1)?, open(2)?);
-            first.fail_with(&mut second);
-            first.fail_with(&mut third);
+            let mut all = [open(0)?, open(1)?, open(2)?, open(3)?];
+            let [first, others @ ..] = &mut all;
+            others.iter_mut().for_each(|other| first.fail_with(other));
             Ok(Self {
                 messenger: Unforked::new(first.messenger()),
                 abort: Unforked::new(first.abort_handle()),
-                orders: Unforked::new(Orders { all: [first, second, third], unfinished: Vec::new() }),
+                orders: Unforked::new(Orders { all, unfinished: Vec::new() }),
                 rank: group.rank(),
             })
         })

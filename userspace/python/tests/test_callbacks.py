@@ -212,14 +212,15 @@ def out_of_sight(future, callback):
     torch._C.Future.then.__wrapped__(future, callback)
 
 
-def test_a_callback_on_a_future_of_the_programs_own_is_right_where_the_ranks_agree():
-    assert run(2, lambda rank: skewed(rank, "attached", WAYS["then"], True, promised)) == [[20, 2000]] * 2
+@pytest.mark.parametrize("is_first", [False, True], ids=["after", "before"])
+def test_a_callback_on_a_future_of_the_programs_own_is_right(is_first):
+    assert run(2, lambda rank: skewed(rank, "attached", WAYS["then"], is_first, promised)) == [[20, 2000]] * 2
 
 
-@pytest.mark.parametrize(("attach", "parents"), [(WAYS["then"], promised), (out_of_sight, None)], ids=["own", "unseen"])
-def test_a_callback_that_has_no_fixed_place_is_an_error_where_they_do_not(attach, parents):
-    for outcomes in run(2, lambda rank: skewed(rank, "attached", attach, False, parents)):
-        assert all("outside any callback" in str(each) for each in outcomes), outcomes
+@pytest.mark.parametrize("is_first", [False, True], ids=["after", "before"])
+def test_a_callback_that_braid_cannot_see_is_an_error_where_it_runs_at_once_on_only_some_ranks(is_first):
+    for outcomes in run(2, lambda rank: skewed(rank, "attached", out_of_sight, is_first)):
+        assert any("outside any callback" in str(each) for each in outcomes), outcomes
 
 
 def test_callbacks_on_other_futures_that_run_in_different_orders_are_an_error():

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import signal
 import subprocess
 import threading
@@ -15,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import braid
-from ranks import KILLED, LIMIT_SECONDS, Job, check_usable, failure_of, run, seconds, torchrun
+from ranks import KILLED, LIMIT_SECONDS, Job, failure_of, run, seconds, torchrun
 
 pytestmark = pytest.mark.newest_only
 
@@ -118,24 +119,21 @@ def test_a_group_grows_in_any_order_on_the_same_connections_and_refuses_bad_hand
     assert [log.count(" link udp") for log in job.output] == [1] * 3
 
 
-@pytest.mark.parametrize("flags", [dist.distributed_c10d.SHRINK_DEFAULT, 1] if hasattr(dist, "shrink_group") else [])
+@pytest.mark.parametrize("flags", [0, 1], ids=["default", "abort"])
 def test_a_group_is_shrunk_twice_around_killed_ranks(flags):
     def body(rank):
         notes = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), is_master=False)
         for victim, place in (1, 1), (3, 2):
-            check_usable()
+            exact_sum(0, 1)
             notes.set(f"{victim} {rank}", "")
             if rank == victim:
                 notes.wait([f"{victim} {each}" for each in range(5) if each != 1])
                 os.kill(os.getpid(), signal.SIGKILL)
-            assert re_names(place, failure_of(exact_sum, 0, 1_000_000))
+            assert re.search(f"rank {place} |shrunk", failure_of(exact_sum, 0, 1_000_000))
             dist.shrink_group([place], shrink_flags=flags)
             exact_sum(1, 100_000)
-        check_usable(dist.new_group())
+        dist.barrier(dist.new_group())
         return dist.get_rank(), dist.get_world_size()
-
-    def re_names(place, message):
-        return f"rank {place} " in message or "shrunk" in message
 
     assert run(5, body) == [(0, 3), KILLED, (1, 3), KILLED, (2, 3)]
 

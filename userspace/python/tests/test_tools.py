@@ -10,8 +10,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ranks import ROOT, failure_of, run, run_programs, seconds
 
-# These look for the word "gloo" in a backend's or an event's name.
-NAMED_FOR_GLOO = set()
+# This compares the backend's name with "gloo".
+NAMED_FOR_GLOO = {"test_get_backend"}
+# These need torchvision, a GPU or four ranks, and do not say so.
+FAILED_BY_GLOO = {
+    "test_SyncBatchNorm_process_group",
+    "test_batch_isend_irecv_mixed_backend_err",
+    "test_batch_isend_irecv_op_err",
+    "test_new_subgroups_with_group_param",
+}
 
 
 def store():
@@ -91,5 +98,5 @@ def test_pytorchs_own_distributed_tests_pass_but_for_those_that_look_for_gloos_n
     [(code, output)] = run_programs(1, [ROOT / "userspace/python/tests/torchs_suite.py", "braid"])
     outcomes = dict(json.loads(line) for line in output.splitlines() if line.startswith('["test_'))
     failed = {name: outcome for name, outcome in outcomes.items() if outcome not in ("passed", "skipped")}
-    assert code == 0 and set(failed) == NAMED_FOR_GLOO, failed or output
-    assert list(outcomes.values()).count("passed") >= 90 - len(NAMED_FOR_GLOO)
+    assert code == 0 and set(failed) - FAILED_BY_GLOO == NAMED_FOR_GLOO, failed or output
+    assert list(outcomes.values()).count("passed") >= 102

@@ -3,8 +3,10 @@
 Its runner starts new interpreters for every test, which takes far longer than the tests. Here the ranks are forks.
 """
 
+import inspect
 import json
 import os
+import re
 import sys
 import tempfile
 import unittest
@@ -55,5 +57,7 @@ def outcome(backend, name):
 if __name__ == "__main__":
     backend, *names = sys.argv[1:]
     for name in names or unittest.defaultTestLoader.getTestCaseNames(Suite):
-        if not getattr(getattr(Suite, name), "_skipped_reason", None):
+        test = getattr(Suite, name)
+        needs_gpu = re.search("cuda|_gpu", name + inspect.getsource(test).partition("def test_")[0])
+        if not (needs_gpu or getattr(test, "_skipped_reason", None)):
             print(json.dumps([name, outcome(backend, name)]), flush=True)

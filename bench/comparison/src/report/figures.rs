@@ -111,7 +111,7 @@ pub fn all(run: &Run) -> Vec<(String, Vec<String>)> {
                 let (title, traces) = (format!("{op}: latency (lower is better)"), by_size(group, Series::time_us));
                 plots.push(Plot { title, shape: logarithmic(), traces, label: |micros| brief(time(micros)) });
             }
-            if *op != "pingpong" {
+            if !matches!(*op, "pingpong" | "ddp" | "fsdp") {
                 let (title, traces) = (format!("{op}: bandwidth (higher is better)"), by_size(group, Series::gbit));
                 // memcpy would flatten the others.
                 let shape = if *op == "stream" { logarithmic() } else { Shape::Lines };

@@ -82,11 +82,17 @@ def _attach(attach: Callable[..., Any], future: Future[Any], function: Callable[
     else:
         name = getattr(function, "__qualname__", type(function).__qualname__)
         attachments[name] += 1
-        callback = Callback(thread, function=name, ordinal=attachments[name])
-        return attach(future, lambda done: _call(callback, function, done))
+        callback = Callback(thread, None, _native.next_moment(), name, attachments[name])
+        return attach(future, lambda done: _call(_within_trigger(callback), function, done))
     if child is not None:
         sources[child] = source
     return child
+
+
+def _within_trigger(callback: Callback) -> Callback:
+    """If another callback completes its future, it must not wait for that one."""
+    trigger = this_thread.callback
+    return callback._replace(moment=min(callback.moment, trigger.moment)) if trigger and trigger.moment else callback
 
 
 def _call(callback: Callback, function: Callable[..., Any], future: Future[Any], _trigger: object = None) -> Any:
@@ -115,7 +121,7 @@ def _put_off(attach: Callable[..., Any], future: Future[Any], call: Callable[...
         try:
             for other in earlier:
                 other.has_ended_by(None)
-            with running(Callback("")):
+            with running(Callback("", moment=source.moment)):
                 trigger.set_result(None)
         finally:
             _unfinished.pop(source.moment, None)

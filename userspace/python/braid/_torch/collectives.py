@@ -7,25 +7,42 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from braid._torch.group import Group
 from braid._torch.scheduler import BARRIER
 from braid._torch.staging import SPARSE_SIZE, Cuts, Staged, all_reduce_sparse, all_reduce_together
-from braid._torch.tensors import check_together, is_plain, only, reduction, type_name
+from braid._torch.tensors import TYPE_NAMES, check_together, is_plain, only, reduction, type_name
 from braid._torch.work import joined, seconds
 
 if TYPE_CHECKING:
     from braid._native import _What
 
+_NO_TIME = timedelta(0)
+# The commonest, by type and by the hash of the reduction, which is the quickest thing to ask of it.
+_PLAIN_ALL_REDUCES: dict[tuple[torch.dtype, int], _What] = {
+    (dtype, hash(dist.ReduceOp(getattr(dist.ReduceOp, name)))): ("all_reduce", kind, (name, 1.0), 0)
+    for dtype, kind in TYPE_NAMES.items()
+    for name in ("SUM", "AVG", "MIN", "MAX")
+    if not dtype.is_complex
+}
+
 
 class Collectives(Group):
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
         tensor = only(tensors)
+        if opts and not opts.asyncOp and self._batch is None and is_plain(tensor):
+            # Small ones are so quick that the general way would show.
+            what = _PLAIN_ALL_REDUCES.get((tensor.dtype, hash(opts.reduceOp)))
+            timeout = self._timeout if opts.timeout <= _NO_TIME else seconds(opts.timeout, None)
+            if what and (work := self._scheduler.run_in_place(timeout, what, tensors)):
+                return work
         op = reduction(opts, tensor)
         what = ("all_reduce", type_name(tensor), op, 0)
         if not tensor.is_sparse:

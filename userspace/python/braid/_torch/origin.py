@@ -34,6 +34,7 @@ class Callback(NamedTuple):
     thread: str
     # `None` if the future is not braid's. The callback then has no fixed place, and is known by the last two fields.
     source: Source | None = None
+    # When it was attached.
     moment: int = 0
     function: str = ""
     ordinal: int = 0

@@ -33,8 +33,9 @@ if TYPE_CHECKING:
 # How long a group's end is put off for a message that another thread is waiting for: many round trips, and enough for
 # the peers to finish the last collective before they hear of an abort.
 _MESSAGE_GRACE_SECONDS = 1.0
-# The orders of a group's collectives: the program's, and those of callbacks on its own futures and on others'.
-_PROGRAM, _OWN_CALLBACKS, _OTHER_CALLBACKS = range(3)
+# The orders of a group's collectives: the program's, and those of callbacks on the group's own futures, on others of
+# braid's, and on futures that are not braid's.
+_PROGRAM, _OWN_CALLBACKS, _OTHER_CALLBACKS, _FOREIGN_CALLBACKS = range(4)
 BARRIER: _What = ("barrier", "uint8", None, 0)
 _SIZED_BY_INPUTS = ("reduce_scatter", "all_to_all", "gather")
 _is_deterministic = torch.are_deterministic_algorithms_enabled
@@ -103,20 +104,38 @@ class Scheduler:
             if end_span:
                 work.when_ended(end_span) if work else end_span()
 
+    def run_in_place(self, timeout: float | None, what: _What, tensors: list[Tensor]) -> Finished | None:
+        """A blocking `start` on one plain tensor. Returns `None`, having done nothing, if there is more to it."""
+        if this_thread.callback or self._refusal or profiler._is_profiler_enabled:
+            return None
+        settings, [tensor] = (timeout, _is_deterministic(), _PROGRAM, None, _current_thread().name), tensors
+        if not (address := tensor.data_ptr()):
+            return None
+        try:
+            call = self._communicator.start(settings, what, (), ((address, tensor.nbytes),), tensors, True)
+        except _native.Error as error:
+            raise translated(error) from None
+        return call and Finished(tensors, self, call.number)
+
     def _enter_order(self, timeout: float | None, callback: Callback | None) -> _Settings:
         """A callback's collectives follow the program's that are older than it, and those of older callbacks."""
         if not callback or (self._refusal and not 0 < callback.moment < self._closed_at):
             raise dist.DistBackendError(self._refusal)
+        if not (callback.source or callback.function):
+            # Attached out of sight. On a rank where its future was complete, it is taken for the program.
+            return timeout, _is_deterministic(), _PROGRAM, "unseen", callback.thread
         if not callback.source:
-            name = f"{callback.function} {callback.ordinal - self._attached_before[callback.function]}"
-            return timeout, _is_deterministic(), _PROGRAM, name, callback.thread
-        is_own = callback.source.home is self
-        self._wait_for_callbacks(callback.moment, is_own, timeout)
+            ordinal = callback.ordinal - self._attached_before[callback.function]
+            order, name = _FOREIGN_CALLBACKS, f"{callback.function} {ordinal}"
+        elif callback.source.home is self:
+            order, name = _OWN_CALLBACKS, f"of call {callback.source.call}"
+        else:
+            order, name = _OTHER_CALLBACKS, "from elsewhere"
+        self._wait_for_callbacks(callback.moment, order != _OTHER_CALLBACKS, timeout)
         try:
             self._wait_for_calls(callback.moment, None)
         except _native.Error as error:
             raise translated(error) from None
-        order, name = (_OWN_CALLBACKS, f"of call {callback.source.call}") if is_own else (_OTHER_CALLBACKS, "elsewhere")
         return timeout, _is_deterministic(), order, name, callback.thread
 
     def _wait_for_callbacks(self, moment: int, only_own: bool, timeout: float | None) -> None:

@@ -57,7 +57,7 @@ def is_flat(tensor: torch.Tensor) -> bool:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the native library can take it as it is."""
-    return tensor.is_cpu and is_dense(tensor) and is_flat(tensor)
+    return tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested and is_flat(tensor)
 
 
 def only(tensors: Sequence[_T]) -> _T:

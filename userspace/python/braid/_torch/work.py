@@ -24,6 +24,7 @@ from braid._torch.origin import Callback, Source, running, sources, this_thread
 
 # torch's own, before `callbacks` wraps it.
 _then = torch._C.Future.then
+_init_work = dist.Work.__init__
 # Any call made while a future completes is a callback's, even if that was attached out of sight, as from C++.
 _UNSEEN = Callback("")
 _SUCCEEDED: Future[Any] = Future()
@@ -55,7 +56,7 @@ class Finished(dist.Work):
     moment = 0
 
     def __init__(self, results: list[torch.Tensor], home: object = None, call: int = 0) -> None:
-        super().__init__()
+        _init_work(self)
         self._results, self._home, self._call = results, home, call
 
     def wait(self, timeout: timedelta | None = None) -> bool:
