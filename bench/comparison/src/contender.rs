@@ -219,6 +219,8 @@ pub fn job(contender: Contender, variant: &Variant, cases: &[Case], setting: &Se
     }
     if uses_torch(contender) {
         variables.push(("TORCH_CPP_LOG_LEVEL", "ERROR"));
+        // That speeds a step's computation too, so every backend must have it.
+        variables.extend(KEEP_MEMORY.into_iter().filter(|_| setting.op.trains() && contender != Contender::Gloo));
         // Root must leave no bytecode among the user's files.
         variables.extend((flags.sudo || env::var_os("SUDO_UID").is_some()).then_some(("PYTHONDONTWRITEBYTECODE", "1")));
     }

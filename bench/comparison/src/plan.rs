@@ -72,7 +72,7 @@ pub fn workloads(flags: &Flags, kind: Kind, ops: &[Op], ranks: usize) -> Vec<Wor
 
 /// Iterations that fill a fixed time at a rough rate. `overhead_us` is what one costs besides its bytes.
 ///
-/// The times and rates make the default comparison take about 15 minutes on two cores.
+/// The times and rates make the default comparison take about 25 minutes on two cores.
 pub fn case(kind: Kind, op: Op, bytes: u64, overhead_us: f64, effort_percent: f64) -> Case {
     let (budget_us, bytes_per_us) = match (kind, op) {
         (Kind::Fabric(_), Op::Stream) => (850_000.0, 50.0),
@@ -80,6 +80,11 @@ pub fn case(kind: Kind, op: Op, bytes: u64, overhead_us: f64, effort_percent: f6
         (_, Op::Stream) => (120_000.0, 1000.0),
         _ => (70_000.0, 1000.0),
     };
+    if op.trains() {
+        // DDP arranges its buckets in the first two steps. On a cable a step is nearly all computation, which varies.
+        let iters = (effort_percent * if kind == Kind::Pair { 0.4 } else { 0.04 }).ceil() as u64;
+        return Case { bytes, iters: iters.max(2), warmup: 2 };
+    }
     // Real hosts are several times as fast as the lab.
     let budget_us = budget_us * effort_percent / 100.0 * if kind == Kind::Hosts { 4.0 } else { 1.0 };
     let least = match (effort_percent < 100.0, bytes > 32 * MIB) {

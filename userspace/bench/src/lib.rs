@@ -52,7 +52,7 @@ pub struct Options {
     /// Untimed iterations before them, likewise [default: a tenth of --iters, from 1 to 1000]
     #[arg(long, env = "BRAID_WARMUP", value_name = "N", value_delimiter = ',', value_parser = plan::parse_count::<0>)]
     warmup: Vec<usize>,
-    /// auto, ring, recursive-doubling, halving-doubling, tree or hierarchical
+    /// auto, ring, recursive-doubling, halving-doubling, tree, hierarchical or direct
     #[arg(long, env = "BRAID_ALGO", value_name = "NAME", default_value = "auto", value_parser = Algorithm::parse_choice)]
     // Spelt in full, or clap would take the flag for optional and its parser for one of plain algorithms.
     algo: std::option::Option<Algorithm>,

@@ -63,6 +63,17 @@ fn without_a_terminal_it_prints_plain_text_once() {
 }
 
 #[test]
+fn each_job_has_a_heading() {
+    let jobs = [pair(), pair()];
+    for job in &jobs {
+        let members = [0, 1].map(|rank| (braid::Rank(rank), job[rank].address()));
+        job.iter().zip(members).for_each(|(endpoint, (rank, _))| endpoint.recorder().joined(rank, &members));
+    }
+    let count = || printed(&[]).lines().filter(|it| it.starts_with("== job ") && it.ends_with("of 2 here")).count();
+    showing("2", || count().to_string());
+}
+
+#[test]
 fn on_a_terminal_it_draws_until_q_and_restores_the_settings() {
     let _pair = pair();
     let terminal =

@@ -83,7 +83,7 @@ pub const VARIABLES: &[(&str, &[Variable])] = &[
     ]),
     ("Collectives, GPUs and NCCL", &[
         no_flag("BRAID_ALGO", "NAME",
-            "The algorithm of collectives: auto, ring, recursive-doubling, halving-doubling, tree or hierarchical", "auto"),
+            "The algorithm of collectives: auto, ring, recursive-doubling, halving-doubling, tree, hierarchical or direct", "auto"),
         no_flag("BRAID_GPU_POOL_MIB", "N", "The pinned host memory for each GPU, from 8 to 16,384 MiB", "64"),
         no_flag("BRAID_NCCL_CUDA", "",
             "Have NCCL give the plugin device pointers, in place of staging them itself", ""),

@@ -219,3 +219,22 @@ fn no_number_in_a_record_makes_the_diagnosis_panic() {
     }
     assert!(read > 1000, "only {read} mutants got past the parser");
 }
+
+#[test]
+fn a_restarted_job_is_one_run_that_tells_what_ended_its_first_attempt() {
+    let attempt = |number: u32| {
+        let mut records = job(4);
+        for (own, record) in records.iter_mut().map(|it| (&mut it.status.endpoint, &mut it.opened_unix_us)) {
+            (own.job, own.origin, own.restarts) = (Some(format!("job{number}")), Some("agent".into()), number);
+            *record += u64::from(number) << 30;
+        }
+        records
+    };
+    let mut first = attempt(0);
+    first.remove(2);
+    first.iter_mut().for_each(|record| lose(record, 2, PeerState::Gone));
+    let both: Vec<_> = first.into_iter().chain(attempt(1)).collect();
+    assert_eq!(run::separate(both.clone()).len(), 1);
+    assert_eq!(causes(both), [(Cause::MissingRank, vec![2])]);
+    assert_eq!(causes(attempt(1)), [(Cause::Failure, vec![])]);
+}

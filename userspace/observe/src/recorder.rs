@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 use std::fmt::{self, Display};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
 
 use braid_fork::Owner;
 use braid_proto::{Address, Rank};
@@ -34,6 +34,7 @@ pub(crate) struct Inbox {
     pub rank: Option<usize>,
     pub world: Option<usize>,
     pub job: Option<String>,
+    pub origin: Option<String>,
     pub is_elastic: bool,
     pub ranks: Arc<HashMap<Address, usize>>,
     pub failure: Option<String>,
@@ -126,6 +127,12 @@ impl Recorder {
     pub fn group(&self, channel: u32, members: &[Rank]) -> GroupLog {
         let members = self.0.journal().group(channel, members.iter().map(|rank| rank.0).collect());
         GroupLog { recorder: self.clone(), members }
+    }
+
+    /// Says that this process's successive endpoints serve one run, as when it makes its group again after a failure.
+    pub fn continue_run(&self) {
+        static FIRST: LazyLock<SystemTime> = LazyLock::new(SystemTime::now);
+        self.0.inbox().origin = Some(redact::fingerprint([format!("{} {:?}", std::process::id(), *FIRST)]));
     }
 
     /// Says which rank this is, before the others are known.

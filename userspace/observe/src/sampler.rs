@@ -5,7 +5,6 @@ use std::env;
 use std::fs;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 use braid_counters::Stats;
@@ -43,11 +42,8 @@ fn starved() -> Duration {
 }
 
 /// torchrun's run id is "none" unless the user gives one, but each agent has a random directory, with one for each attempt in it.
-fn origin() -> String {
-    static FIRST_OPENED: LazyLock<SystemTime> = LazyLock::new(SystemTime::now);
-    let error_file = env::var("TORCHELASTIC_ERROR_FILE").unwrap_or_default();
-    let process = || format!("{} {:?}", std::process::id(), *FIRST_OPENED);
-    redact::fingerprint([error_file.rsplit_once("/attempt_").map_or_else(process, |(agent, _)| agent.into())])
+fn launcher() -> Option<String> {
+    Some(redact::fingerprint([env::var("TORCHELASTIC_ERROR_FILE").ok()?.rsplit_once("/attempt_")?.0]))
 }
 
 impl Sampler {
@@ -55,7 +51,7 @@ impl Sampler {
         let identity = Identity {
             id: redact::fingerprint([&source.address()]),
             host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
-            origin: Some(origin()),
+            origin: launcher(),
             restarts: env::var("TORCHELASTIC_RESTART_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0),
             pid: std::process::id(),
             program: fs::read_to_string("/proc/self/comm").unwrap_or_default().trim_end().into(),
@@ -109,6 +105,7 @@ impl Sampler {
     fn describe(&self, at: Duration) -> Status {
         let inbox = self.shared.inbox();
         let endpoint = Identity {
+            origin: self.identity.origin.clone().or(inbox.origin.clone()),
             job: inbox.job.clone(),
             is_elastic: inbox.is_elastic,
             rank: inbox.rank,

@@ -34,7 +34,7 @@ pub struct Identity {
     pub id: String,
     /// A hash of all the ranks' endpoints, once they have met.
     pub job: Option<String>,
-    /// A hash of what outlasts one group of ranks: torchrun's agent, or else the process.
+    /// A hash of what outlasts one group of ranks: torchrun's agent, or else a PyTorch process.
     pub origin: Option<String>,
     /// How often torchrun had restarted the job.
     pub restarts: u32,

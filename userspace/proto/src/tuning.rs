@@ -102,8 +102,8 @@ pub mod acks {
     /// Packets that force an acknowledgement, whatever the sender asks.
     pub const UNACKED_MAX: u32 = 32;
     /// How long an acknowledgement waits to ride on a reply, on a lane that has been replying that fast. A packet of its own
-    /// would cost a small round trip half as much again.
-    pub const REPLY_WAIT: Duration = Duration::from_micros(25);
+    /// would cost a small round trip half as much again. A loop of collectives in Python replies within about 30 µs.
+    pub const REPLY_WAIT: Duration = Duration::from_micros(50);
     /// Runs of numbers that are remembered. At 5% loss this is five thousand packets of reordering.
     pub const RUNS_MAX: usize = 256;
     /// Every acknowledgement has the highest runs, and each other run in this many after it last grew, to outlast their loss.

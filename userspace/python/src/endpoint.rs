@@ -45,6 +45,7 @@ impl Endpoint {
         config.ifname_patterns = patterns;
         let endpoint = py.detach(|| braid::Endpoint::listen(&config)).map_err(raise)?;
         endpoint.recorder().joining(Rank(rank), world);
+        endpoint.recorder().continue_run();
         Ok(Self {
             address: endpoint.address().to_string(),
             ip: endpoint.address().socket_addr().ip().to_string(),

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 ROOT = Path(__file__).resolve().parents[3]
 # Far beyond any test's need, even on a crowded machine. It only turns a hang into a failure.
-LIMIT_SECONDS = int(os.environ.get("LIM", 400))
+LIMIT_SECONDS = 400
 # Outside a lab, nothing may touch the machine's own interfaces.
 LOOPBACK = {"BRAID_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 KILLED = "killed"

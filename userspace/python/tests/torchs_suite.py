@@ -58,6 +58,6 @@ if __name__ == "__main__":
     backend, *names = sys.argv[1:]
     for name in names or unittest.defaultTestLoader.getTestCaseNames(Suite):
         test = getattr(Suite, name)
-        needs_gpu = re.search("cuda|_gpu", name + inspect.getsource(test).partition("def test_")[0])
+        needs_gpu = "cuda" in name or re.search("@skip_if_(no|lt_x)_gpu", inspect.getsource(test))
         if not (needs_gpu or getattr(test, "_skipped_reason", None)):
             print(json.dumps([name, outcome(backend, name)]), flush=True)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
+from torch.nn.parallel import DistributedDataParallel
 
 from braid._torch.collectives import Collectives
 from braid._torch.process import Membership, process
@@ -72,8 +73,8 @@ class BraidBackend(Collectives, Backend):
         """Only a new group's members take part in making it."""
 
 
-class NamedGroup(dist.ProcessGroup):
-    """torch's own group around a backend, but for its name, which would be "custom" in DDP's log."""
+class GroupOfBackend(dist.ProcessGroup):
+    """For where torch does not put the backend in a group itself."""
 
     def __init__(self, store: dist.Store, backend: BraidBackend, device: torch.device | None = None) -> None:
         super().__init__(store, backend.rank(), backend.size())
@@ -152,11 +153,30 @@ def can_implement_backend() -> bool:
     return True
 
 
-def whole_group(store: dist.Store, membership: Membership, timeout: timedelta, device: Any = None) -> dist.ProcessGroup:
+def whole_group(store: dist.Store, membership: Membership, timeout: timedelta) -> dist.ProcessGroup:
     if can_implement_backend():
-        return NamedGroup(store, BraidBackend(membership, timeout), device)
-    _route_set_timeout()
+        return GroupOfBackend(store, BraidBackend(membership, timeout))
     return BraidProcessGroup(membership, timeout)
+
+
+@cache
+def _name_in_ddps_log() -> None:
+    """torch calls every backend but its own "custom" there. A subclass of its group could say otherwise, but would add
+    several microseconds to each collective."""
+    torchs = DistributedDataParallel._get_ddp_logging_data
+
+    def logging_data(model: DistributedDataParallel) -> dict[str, Any]:
+        data: dict[str, Any] = torchs(model)
+        group = model.process_group
+        if any(
+            isinstance(group._get_backend(device), BraidBackend)
+            for device in group._device_types
+            if device.type == model.device_type
+        ):
+            data["backend_name"] = "braid"
+        return data
+
+    DistributedDataParallel._get_ddp_logging_data = logging_data
 
 
 @cache
@@ -171,20 +191,18 @@ def _route_set_timeout() -> None:
     dist.distributed_c10d._set_pg_timeout = set_pg_timeout
 
 
-def create(options: Any, config: dist.BackendConfig | None) -> BraidBackend | dist.ProcessGroup:
+def create(options: Any, config: dist.BackendConfig | None) -> BraidBackend | BraidProcessGroup:
     if torch.__version__ < _OLDEST_TORCH:
         raise RuntimeError(f"braid needs torch {_OLDEST_TORCH} or later, and this is {torch.__version__}")
-    is_shared = not config or set(config.get_device_backend_map().values()) != {"braid"}
-    if config and is_shared and not can_implement_backend():
+    if config and set(config.get_device_backend_map().values()) != {"braid"} and not can_implement_backend():
         raise ValueError(
             f'torch {torch.__version__} would drop the other backend of "{config}". Upgrade torch, or start with that '
             'backend alone and add new_group(backend="braid")'
         )
     members, timeout = list(options.global_ranks_in_group) or list(range(options.group_size)), options.timeout
     membership = process.join(options.store, members, options.group_rank, options.group_id, seconds(timeout, None))
-    # In its detailed mode torch wraps a backend in checks, which it cannot do to a group.
-    if can_implement_backend() and (is_shared or dist.get_debug_level() == dist.DebugLevel.DETAIL):
+    if can_implement_backend():
+        _name_in_ddps_log()
         return BraidBackend(membership, timeout)
-    theirs = getattr(options, "process_group", None)
-    store, device = (theirs.get_group_store(), theirs.bound_device_id) if theirs else (options.store, None)
-    return whole_group(store, membership, timeout, device)
+    _route_set_timeout()
+    return BraidProcessGroup(membership, timeout)

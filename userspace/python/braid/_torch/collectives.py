@@ -19,7 +19,7 @@ from braid._torch.group import Group
 from braid._torch.scheduler import BARRIER
 from braid._torch.staging import SPARSE_SIZE, Cuts, Staged, all_reduce_sparse, all_reduce_together
 from braid._torch.tensors import TYPE_NAMES, check_together, is_plain, only, reduction, type_name
-from braid._torch.work import joined, seconds
+from braid._torch.work import ALREADY_DONE, joined, seconds
 
 if TYPE_CHECKING:
     from braid._native import _What
@@ -41,8 +41,8 @@ class Collectives(Group):
             # Small ones are so quick that the general way would show.
             what = _PLAIN_ALL_REDUCES.get((tensor.dtype, hash(opts.reduceOp)))
             timeout = self._timeout if opts.timeout <= _NO_TIME else seconds(opts.timeout, None)
-            if what and (work := self._scheduler.run_in_place(timeout, what, tensors)):
-                return work
+            if what and self._scheduler.run_in_place(timeout, what, tensors):
+                return ALREADY_DONE
         op = reduction(opts, tensor)
         what = ("all_reduce", type_name(tensor), op, 0)
         if not tensor.is_sparse:

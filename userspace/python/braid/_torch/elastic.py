@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
 
-from braid._torch.classes import BraidBackend, NamedGroup
+from braid._torch.classes import BraidBackend, GroupOfBackend
 from braid._torch.process import process
 from braid._torch.scheduler import BARRIER
 from braid._torch.work import seconds
@@ -66,7 +66,7 @@ class ElasticBackend(BraidBackend):
         return super()._get_sequence_number_for_group() if "_membership" in vars(self) else 0
 
 
-class ElasticGroup(NamedGroup):
+class ElasticGroup(GroupOfBackend):
     """A backend's rank and size are fixed, so the group answers for them."""
 
     def getRank(self) -> int:

@@ -96,7 +96,7 @@ class Process:
         """For members that have each other's addresses and the same new `occasion`, which is JSON. It sends nothing."""
         digest = hashlib.sha256(json.dumps(occasion).encode()).digest()
         channel = _HASHED_CHANNELS + int.from_bytes(digest, "little") % _HASHED_CHANNELS
-        if self._hashed_channels.setdefault(channel, members) is not members:
+        if self._hashed_channels.setdefault(channel, claim := object()) is not claim:
             raise ValueError("these ranks have made this group before; give a new uuid")
         with ExitStack() as on_failure:
             self._endpoints.share(endpoint)

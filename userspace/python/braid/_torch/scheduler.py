@@ -104,18 +104,18 @@ class Scheduler:
             if end_span:
                 work.when_ended(end_span) if work else end_span()
 
-    def run_in_place(self, timeout: float | None, what: _What, tensors: list[Tensor]) -> Finished | None:
-        """A blocking `start` on one plain tensor. Returns `None`, having done nothing, if there is more to it."""
+    def run_in_place(self, timeout: float | None, what: _What, tensors: list[Tensor]) -> bool:
+        """A blocking `start` on one plain tensor. Returns false, having done nothing, if there is more to it."""
         if this_thread.callback or self._refusal or profiler._is_profiler_enabled:
-            return None
+            return False
         settings, [tensor] = (timeout, _is_deterministic(), _PROGRAM, None, _current_thread().name), tensors
         if not (address := tensor.data_ptr()):
-            return None
+            return False
         try:
             call = self._communicator.start(settings, what, (), ((address, tensor.nbytes),), tensors, True)
         except _native.Error as error:
             raise translated(error) from None
-        return call and Finished(tensors, self, call.number)
+        return call is not None
 
     def _enter_order(self, timeout: float | None, callback: Callback | None) -> _Settings:
         """A callback's collectives follow the program's that are older than it, and those of older callbacks."""

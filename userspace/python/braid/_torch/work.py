@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import WorkResult
+from torch._C._distributed_c10d import FakeWork, WorkResult
 from torch.futures import Future
 
 from braid import _native
@@ -29,6 +29,8 @@ _init_work = dist.Work.__init__
 _UNSEEN = Callback("")
 _SUCCEEDED: Future[Any] = Future()
 _SUCCEEDED.set_result(WorkResult.SUCCESS.value)
+# For a call that has blocked, whose work torch only waits for. It is all C++, which saves three calls into Python.
+ALREADY_DONE: dist.Work = FakeWork()
 
 
 def translated(error: object) -> Exception:
