@@ -3,8 +3,8 @@
 
 #[cfg(fuzzing)]
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-braid_control::exercise(bytes);
-braid_rendezvous::exercise(bytes);
+    braid_control::exercise(bytes);
+    braid_rendezvous::exercise(bytes);
 });
 
 #[cfg(not(fuzzing))]
