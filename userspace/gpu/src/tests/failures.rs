@@ -18,9 +18,9 @@ fn a_message_that_is_too_long_fails_with_both_lengths_and_stays_inside_the_buffe
         let lengths = format!("a message of {len} bytes met a receive of {capacity} bytes");
         let error = recv.wait().unwrap_err();
         assert!(matches!(error, Error::TooLong { .. }) && error.to_string().contains(&lengths), "{error}");
-        // A small send is done once it has arrived.
+        // A send of one segment is done if all of it is acknowledged before the receiver's refusal comes.
         match send.wait() {
-            Ok(_) => assert!(len < SEGMENT),
+            Ok(_) => assert!(len <= SEGMENT, "{len}"),
             Err(error) => assert!(error.to_string().contains(&lengths), "{error}"),
         }
         test.assert_clean();
