@@ -64,7 +64,7 @@ fn ctrl_c_ends_the_comparisons_ranks_and_removes_its_lab() {
     output_of(Command::new("tee").arg(&rank), "#!/bin/sh\necho $$ >> \"$0.started\"\nexec sleep 60\n").unwrap();
     fs::set_permissions(&rank, fs::Permissions::from_mode(0o755)).unwrap();
 
-    let demo = Background::start(Command::new(env!("CARGO_BIN_EXE_xtask")).arg("demo").args([&rank, &rank])).unwrap();
+    let demo = Background::start(Command::new(env!("CARGO_BIN_EXE_xtask")).arg("demo").arg(&rank)).unwrap();
     let prefix = format!("braidtmp{}n", demo.id());
     let deadline = Instant::now() + PATIENCE;
     let ranks = || fs::read_to_string(&started).unwrap_or_default();

@@ -107,6 +107,18 @@ def test_a_handler_with_a_group_of_its_own_may_come_at_any_moment():
     assert run(3, body) == [[3 * (1000 + turn) for turn in range(60)]] * 3
 
 
+def test_a_handler_that_interrupts_a_callback_is_not_taken_for_it():
+    def body(rank):
+        own = dist.new_group()
+        signal.signal(signal.SIGUSR1, lambda *_: check_usable(own))
+        (work := start(torch.ones(1))).wait()
+        work.get_future().then(lambda _: rank == 0 and signal.raise_signal(signal.SIGUSR1)).wait()
+        if rank == 1:
+            signal.raise_signal(signal.SIGUSR1)
+
+    run(2, body)
+
+
 def test_a_tensor_is_let_go_once_its_collective_has_ended():
     def body(rank):
         storage = torch.multiprocessing.reductions.StorageWeakRef((tensor := torch.ones(1 << 20)).untyped_storage())

@@ -24,7 +24,7 @@ import torch.distributed as dist
 from torch.futures import Future
 
 from braid import _native
-from braid._torch.origin import Callback, Source, attachments, running, sources, this_thread
+from braid._torch.origin import Callback, Source, attachments, call_as, sources, this_thread
 from braid._torch.work import Pending
 
 _THREAD_NAME = "braid-callback"
@@ -96,8 +96,7 @@ def _within_trigger(callback: Callback) -> Callback:
 
 
 def _call(callback: Callback, function: Callable[..., Any], future: Future[Any], _trigger: object = None) -> Any:
-    with running(callback):
-        return function(future)
+    return call_as(callback, function, future)
 
 
 def _wait(future: Future[Any]) -> None:
@@ -121,8 +120,7 @@ def _put_off(attach: Callable[..., Any], future: Future[Any], call: Callable[...
         try:
             for other in earlier:
                 other.has_ended_by(None)
-            with running(Callback("", moment=source.moment)):
-                trigger.set_result(None)
+            call_as(Callback("", moment=source.moment), trigger.set_result, None)
         finally:
             _unfinished.pop(source.moment, None)
             work.finish(None)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import thread as pools
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
+
+_T = TypeVar("_T")
 
 
 class Source(NamedTuple):
@@ -41,9 +44,31 @@ class Callback(NamedTuple):
 
 
 class _ThisThread(threading.local):
-    callback: Callback | None = None
+    # The innermost callback, and the frame that called it.
+    running: tuple[Callback, FrameType] | None = None
     # Of the future that a work made last.
     source: Source | None = None
+
+    @property
+    def callback(self) -> Callback | None:
+        """A signal handler that has interrupted a callback is no part of it."""
+        if not self.running:
+            return None
+        callback, outermost = self.running
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame is not outermost:
+            if _is_signal_handler(frame):
+                return None
+            frame = frame.f_back
+        return callback
+
+
+def _is_signal_handler(frame: FrameType) -> bool:
+    """Python gives a handler the frame that it interrupts, and nothing else tells it from another function."""
+    names, rest, _, values = inspect.getargvalues(frame)
+    others = values.get(rest or "")
+    arguments = [*map(values.get, names), *(others if isinstance(others, tuple) else ())]
+    return frame.f_back is not None and any(argument is frame.f_back for argument in arguments)
 
 
 this_thread = _ThisThread()
@@ -52,13 +77,12 @@ sources: WeakKeyDictionary[torch._C.Future, Source] = WeakKeyDictionary()
 attachments: Counter[str] = Counter()
 
 
-@contextmanager
-def running(callback: Callback) -> Iterator[None]:
-    outer, this_thread.callback = this_thread.callback, callback
+def call_as(callback: Callback, function: Callable[..., _T], *arguments: object) -> _T:
+    outer, this_thread.running = this_thread.running, (callback, sys._getframe())
     try:
-        yield
+        return function(*arguments)
     finally:
-        this_thread.callback = outer
+        this_thread.running = outer
 
 
 def busy_threads() -> list[str]:

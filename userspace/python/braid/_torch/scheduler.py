@@ -106,7 +106,7 @@ class Scheduler:
 
     def run_in_place(self, timeout: float | None, what: _What, tensors: list[Tensor]) -> bool:
         """A blocking `start` on one plain tensor. Returns false, having done nothing, if there is more to it."""
-        if this_thread.callback or self._refusal or profiler._is_profiler_enabled:
+        if this_thread.running or self._refusal or profiler._is_profiler_enabled:
             return False
         settings, [tensor] = (timeout, _is_deterministic(), _PROGRAM, None, _current_thread().name), tensors
         if not (address := tensor.data_ptr()):
@@ -164,6 +164,10 @@ class Scheduler:
         errors: list[BaseException],
     ) -> _native.Call:
         """What the job raises goes in `errors`."""
+        for tensor in inputs + outputs:
+            # The result of a functional collective. Older torch lets only the thread that started it wait for it.
+            if hasattr(tensor, "trigger_wait"):
+                tensor.trigger_wait()
         is_queued, action = settings[2] == _PROGRAM, staged.run
         if is_queued and (gpu := next((tensor.device for tensor in inputs + outputs if tensor.is_cuda), None)):
             action = self._after_current_stream(gpu, action)

@@ -20,7 +20,7 @@ from torch._C._distributed_c10d import FakeWork, WorkResult
 from torch.futures import Future
 
 from braid import _native
-from braid._torch.origin import Callback, Source, running, sources, this_thread
+from braid._torch.origin import Callback, Source, call_as, sources, this_thread
 
 # torch's own, before `callbacks` wraps it.
 _then = torch._C.Future.then
@@ -125,8 +125,7 @@ class Pending(Finished):
         if self._claims[0] is claim:
             try:
                 if self._hooks:
-                    with running(_UNSEEN):
-                        self._run_hooks()
+                    call_as(_UNSEEN, self._run_hooks)
             finally:
                 self._is_settled = True
                 self._running.release()
