@@ -1,7 +1,7 @@
 // One of two ranks of real NCCL. It checks every element, and prints a line of JSON for each operation and size.
 //
 //   nccl-rank probe GPU                      describes the GPU, or says why there is none and exits with 2
-//   nccl-rank LIBNCCL GPU RANK MEETING_FILE
+//   nccl-rank LIBNCCL GPU RANK MEETING_FILE SECONDS
 //
 // Both libraries are loaded at run time, so it builds with no CUDA toolkit. With -DCHECK_DECLARATIONS and NVIDIA's
 // headers on the include path, the compiler compares each declaration below with theirs.
@@ -19,9 +19,8 @@ enum {
     UINT32 = 3,
     SUM = 0,
     NON_BLOCKING = 1,
-    RDMA_SUPPORTED = 116,
-    LARGEST = 64 << 20,
-    WARMUP = 2,
+    LARGEST = 1 << 30,
+    GROWTH = 8,
     ITERATIONS = 20
 };
 
@@ -30,7 +29,6 @@ enum {
 #include <nccl.h>
 _Static_assert(UINT32 == (int)ncclUint32 && SUM == (int)ncclSum && sizeof(ncclUniqueId) == 128, "NCCL's constants");
 _Static_assert(NON_BLOCKING == (int)CU_STREAM_NON_BLOCKING, "CUDA's constants");
-_Static_assert(RDMA_SUPPORTED == (int)CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED, "CUDA's constants");
 #define DECLARE(name, ...) static unsigned (*name##_)(__VA_ARGS__) = name;
 #else
 typedef void *CUcontext, *CUstream, *ncclComm_t;
@@ -45,7 +43,6 @@ typedef struct {
     X(cuInit, unsigned) \
     X(cuDeviceGet, int *, int) \
     X(cuDeviceGetName, char *, int, int) \
-    X(cuDeviceGetAttribute, int *, unsigned, int) \
     X(cuDevicePrimaryCtxRetain, CUcontext *, int) \
     X(cuCtxSetCurrent, CUcontext) \
     X(cuMemAlloc_v2, CUdeviceptr *, size_t) \
@@ -147,19 +144,17 @@ static double run(int reduces, size_t count, int batch, uint32_t *host, size_t *
 }
 
 int main(int count, char **arguments) {
+    double began = microseconds();
     int probing = count == 3 && !strcmp(arguments[1], "probe"), device;
-    if (!probing && count != 5) FAIL("usage: nccl-rank probe GPU | nccl-rank LIBNCCL GPU RANK MEETING_FILE");
+    if (!probing && count != 6) FAIL("usage: nccl-rank probe GPU | nccl-rank LIBNCCL GPU RANK MEETING_FILE SECONDS");
     void *library = open_library("libcuda.so.1");
     CUDA_FUNCTIONS(LOAD)
     CALL(cuInit, 0);
     CALL(cuDeviceGet, &device, atoi(arguments[2]));
     if (probing) {
         char name[256] = "";
-        int rdma = 0;
         CALL(cuDeviceGetName, name, sizeof name - 1, device);
-        // Drivers before CUDA 11.3 do not know the attribute.
-        cuDeviceGetAttribute_(&rdma, RDMA_SUPPORTED, device);
-        return printf("%d %s\n", rdma, name) < 0;
+        return puts(name) < 0;
     }
 
     library = open_library(arguments[1]);
@@ -175,16 +170,25 @@ int main(int count, char **arguments) {
     rank = atoi(arguments[3]);
     CALL(ncclCommInitRank, &comm, WORLD, meet(arguments[4]), rank);
 
-    const size_t sizes[] = {8, 1 << 10, 32 << 10, (1 << 20) + 4, 8 << 20, LARGEST};
-    for (int reduces = 1; reduces >= 0; reduces--) {
-        for (size_t at = 0; at < sizeof sizes / sizeof *sizes; at++) {
-            size_t elements = sizes[at] / sizeof *host, wrong = 0;
-            for (int done = 0; done < WARMUP; done++) run(reduces, elements, 1, host, &wrong);
-            double mean = run(reduces, elements, sizes[at] < LARGEST ? ITERATIONS : WARMUP, host, &wrong);
+    for (size_t bytes = 8; bytes <= LARGEST; bytes *= GROWTH) {
+        double started = microseconds();
+        for (int reduces = 1; reduces >= 0; reduces--) {
+            size_t elements = bytes / sizeof *host, wrong = 0;
+            if (bytes < LARGEST / GROWTH) run(reduces, elements, 1, host, &wrong);
+            double mean = run(reduces, elements, bytes < 8 << 20 ? ITERATIONS : 1, host, &wrong);
             printf("{\"op\":\"%s\",\"bytes\":%zu,\"us\":%.1f,\"wrong\":%zu}\n", reduces ? "allreduce" : "sendrecv",
-                   sizes[at], mean, wrong);
+                   bytes, mean, wrong);
             fflush(stdout);
         }
+        // Both ranks stop if either expects the next size to pass the limit.
+        double now = microseconds(), next = (bytes < 8 << 20 ? 2 : GROWTH) * (now - started);
+        *host = now + next - began > 0.9e6 * atoi(arguments[5]);
+        CALL(cuMemcpyHtoD_v2, input, host, sizeof *host);
+        CALL(cuStreamSynchronize, NULL);
+        start(1, 1);
+        CALL(cuStreamSynchronize, stream);
+        CALL(cuMemcpyDtoH_v2, host, output, sizeof *host);
+        if (*host) break;
     }
     CALL(ncclCommDestroy, comm);
     return 0;

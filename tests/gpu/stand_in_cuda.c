@@ -4,9 +4,14 @@
 // driver refuses is refused; what it would let pass, and braid must still never do, aborts the process.
 //
 //   STAND_IN_CUDA_INIT=CODE     cuInit returns this
-//   STAND_IN_CUDA_DIES_AFTER=N  the context dies, as after a kernel's fault, once N asynchronous copies have ended
+//   STAND_IN_CUDA_DIES_AFTER=N  the context dies, as after a kernel's fault, once N copies or kernels have ended
 //   STAND_IN_CUDA_WATCHED=1     abort if an asynchronous copy could show a 128-byte line's flag before its data
+//   STAND_IN_CUDA_UNIFIED=1     the host's memory passes for the device's, so that an RDMA device in software reaches it
+//   STAND_IN_CUDA_NO_COPIES=1   abort at any asynchronous copy
+//   STAND_IN_CUDA_EXCLUSIVE=1   a thread that waits for a stream holds up every other's calls, as NVIDIA/nccl#803 reports
+//   STAND_IN_CUDA_FORGETS=WHO   streams do not wait for events: with 1 braid's, with 2 the program's
 #include "stand_in_device.h"
+#include "stand_in_kernel.h"
 
 static long setting(const char *name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
 
@@ -16,6 +21,7 @@ int cuInit(unsigned flags) {
     if (!code && !initialised++) {
         copies_left = setting("STAND_IN_CUDA_DIES_AFTER", -1);
         watched = setting("STAND_IN_CUDA_WATCHED", 0);
+        unified = setting("STAND_IN_CUDA_UNIFIED", 0);
     }
     pthread_mutex_unlock(&mutex);
     return code;
@@ -83,8 +89,8 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
 int cuPointerGetAttribute(int *value, int attribute, uint64_t address) {
     LOCKED;
     Memory *memory = find((void *)address, 1);
-    rule(attribute == DEVICE_ORDINAL, "a pointer's attribute other than its device");
-    if (memory) *value = memory->gpu;
+    rule(attribute == DEVICE_ORDINAL || attribute == RDMA_CAPABLE, "an unknown attribute of a pointer");
+    if (memory) *value = attribute == RDMA_CAPABLE ? unified : memory->gpu;
     return memory ? OK : INVALID_VALUE;
 }
 
@@ -114,6 +120,62 @@ int cuStreamCreate(Stream **stream, unsigned flags) {
     rule(flags == NON_BLOCKING, "a stream that waits for the default stream");
     *stream = new_stream(CURRENT);
     return OK;
+}
+
+int cuCtxGetStreamPriorityRange(int *least, int *greatest) {
+    IN_CONTEXT;
+    *least = 0, *greatest = -5;
+    return OK;
+}
+int cuStreamCreateWithPriority(Stream **stream, unsigned flags, int priority) {
+    int code = cuStreamCreate(stream, flags);
+    if (!code) (*stream)->is_braids = priority < 0;
+    return code;
+}
+
+static void await_event(void *argument) {
+    Event *event = argument;
+    pthread_mutex_lock(&mutex);
+    while (event->stream->ended < event->upto) pthread_cond_wait(&idle, &mutex);
+    pthread_mutex_unlock(&mutex);
+    free(event);
+}
+int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
+    IN_CONTEXT;
+    rule(event->stream && !flags, "a wait for an event that was never recorded");
+    stream = named(stream);
+    if (setting("STAND_IN_CUDA_FORGETS", 0) == (stream->is_braids ? 1 : 2)) return OK;
+    return enqueue(stream, (Work){.call = await_event, .to = memcpy(malloc(sizeof *event), event, sizeof *event)});
+}
+
+int cuModuleLoadData(const char **module, const char *image) {
+    IN_CONTEXT;
+    synchronise();
+    *module = image;
+    return OK;
+}
+int cuModuleGetFunction(void **function, const char *module, const char *name) {
+    IN_CONTEXT;
+    *function = strstr(module, name);
+    return *function ? OK : INVALID_VALUE;
+}
+int cuLaunchKernel(void *function, unsigned blocks, unsigned y, unsigned z, unsigned threads, unsigned ty, unsigned tz,
+                   unsigned shared, Stream *stream, char ***arguments, void **extra) {
+    IN_CONTEXT;
+    rule(function && blocks == BLOCKS && y * z * ty * tz == 1 && threads <= 512 && !shared && !extra, "an odd launch");
+    Memory *queue = find(*arguments[0], sizeof(Queue));
+    rule(queue && queue->is_pinned, "a queue that is not pinned");
+    return enqueue(named(stream), (Work){.call = run_kernel, .to = *arguments[0]});
+}
+
+int cuCtxGetDevice(int *gpu) {
+    IN_CONTEXT;
+    *gpu = CURRENT - contexts;
+    return OK;
+}
+int cuPointerSetAttribute(const void *value, int attribute, uint64_t address) {
+    IN_CONTEXT;
+    return value && attribute && find((void *)address, 1) ? OK : INVALID_VALUE;
 }
 
 int cuStreamIsCapturing(Stream *stream, int *status) {
@@ -176,14 +238,22 @@ int cuMemcpyDtoH_v2(void *to, uint64_t from, size_t len) {
 
 int cuDeviceGetAttribute(int *value, int attribute, int gpu) {
     LOCKED;
-    *value = attribute == RDMA_SUPPORTED && gpu < GPUS;
+    *value = attribute == WRITES_ORDERING ? ORDERED_FOR_OWNER : attribute == RDMA_SUPPORTED && gpu < GPUS;
     return OK;
 }
 
 int cuStreamSynchronize(Stream *stream) {
     IN_CONTEXT;
+    excluding = setting("STAND_IN_CUDA_EXCLUSIVE", 0);
     for (stream = named(stream); stream->first;) pthread_cond_wait(&idle, &mutex);
-    return OK;
+    excluding = 0;
+    return pthread_cond_broadcast(&idle);
+}
+
+int cuMemcpyDtoDAsync_v2(uint64_t to, uint64_t from, size_t len, Stream *stream) {
+    IN_CONTEXT;
+    Work work = {.to = device_bytes(to, len), .from = device_bytes(from, len), .width = len, .height = 1, .pitch = len};
+    return work.to && work.from ? enqueue(named(stream), work) : INVALID_VALUE;
 }
 
 // A function that does not return stands for a kernel that spins.

@@ -28,7 +28,10 @@ enum {
     ON_DEVICE = 2,
     HOST_ALLOC_FLAGS = 7,
     DEVICE_ORDINAL = 9,
-    RDMA_SUPPORTED = 116
+    RDMA_CAPABLE = 15,
+    RDMA_SUPPORTED = 116,
+    WRITES_ORDERING = 118,
+    ORDERED_FOR_OWNER = 100
 };
 enum { GPUS = 2, LINE = 128, FLAG = 8, LATE_US = 200, POISON = 0xdb };
 
@@ -45,7 +48,7 @@ typedef struct Stream {
     Context *context;
     Work *first, *last;
     uint64_t queued, ended;
-    int capturing;
+    int capturing, is_braids;
     pthread_cond_t work;
 } Stream;
 typedef struct {
@@ -77,7 +80,7 @@ static pthread_cond_t idle = PTHREAD_COND_INITIALIZER;
 static Context contexts[GPUS];
 static Memory *memories;
 static long pending, copies_left = -1;
-static int initialised, dead, captures, watched;
+static int initialised, dead, captures, watched, unified, excluding;
 static __thread Context *stack[16];
 static __thread int depth, capture_mode;
 
@@ -93,6 +96,7 @@ static void unlock(int *unused) {
 }
 #define LOCKED \
     __attribute__((cleanup(unlock))) int guard = pthread_mutex_lock(&mutex); \
+    while (excluding) pthread_cond_wait(&idle, &mutex); \
     if (!initialised) return NOT_INITIALIZED
 #define IN_CONTEXT \
     LOCKED; \
@@ -120,6 +124,7 @@ static Memory *find(const void *start, size_t len) {
 
 static char *device_bytes(uint64_t address, size_t len) {
     Memory *memory = find((void *)address, len);
+    if (!memory && unified) return (char *)address;
     return memory && !memory->is_pinned ? memory->bytes + (address - (uintptr_t)memory->address) : NULL;
 }
 
@@ -143,10 +148,8 @@ static void *run_stream(void *argument) {
         while (!stream->first) pthread_cond_wait(&stream->work, &mutex);
         Work *work = stream->first;
         pthread_mutex_unlock(&mutex);
-        if (work->call)
-            work->call(work->to);
-        else
-            usleep(rand_r(&seed) % LATE_US);
+        usleep(rand_r(&seed) % LATE_US);
+        if (work->call && !dead) work->call(work->to);
         pthread_mutex_lock(&mutex);
         if (!work->call && !dead) run_copy(work);
         stream->first = work->next;
@@ -187,6 +190,7 @@ static int copy(Stream *stream, int to_device, const char *host, uint64_t device
     IN_CONTEXT;
     Work work = {.width = width, .height = height, .pitch = pitch};
     rule(width && height, "an empty copy");
+    rule(!getenv("STAND_IN_CUDA_NO_COPIES"), "a copy by the driver, which can wait behind the program's own");
     char *bytes = device_bytes(device, span(&work));
     if (!bytes || pitch < width) return INVALID_VALUE;
     rule((uintptr_t)stream > 2, "a copy on a default stream, which waits for kernels");
@@ -206,7 +210,7 @@ static int allocate(void *out, size_t len, int is_pinned) {
     if (!len) return INVALID_VALUE;
     char *bytes = len >> 36 ? NULL : mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (!bytes || bytes == MAP_FAILED) return OUT_OF_MEMORY;
-    char *address = is_pinned ? bytes : mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *address = is_pinned || unified ? bytes : mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     Memory memory = {memories, address, bytes, len, CURRENT - contexts, is_pinned};
     memories = memcpy(malloc(sizeof memory), &memory, sizeof memory);
     memcpy(out, &address, sizeof address);

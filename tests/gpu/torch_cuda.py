@@ -4,6 +4,7 @@ torch_cuda.py DEVICE RANK MEETING_FILE
 """
 
 import sys
+import time
 from datetime import timedelta
 
 import torch
@@ -91,6 +92,14 @@ def operations_follow_the_kernels_of_the_callers_stream():
             assert torch.equal(received, values(PEER, count))
 
 
+def the_host_may_wait_for_the_gpu_while_a_collective_waits_for_a_peer():
+    if RANK == 1:
+        time.sleep(1)
+    work = dist.all_reduce(tensor := values(RANK, 1 << 20), async_op=True)
+    work.wait()
+    assert tensor.sum().item() == (values(0, 1 << 20) + values(1, 1 << 20)).sum().item()
+
+
 def ddp_averages_gradients():
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2048, 2048, bias=False, device=DEVICE))
     for step in range(3):
@@ -101,7 +110,9 @@ def ddp_averages_gradients():
 
 def different_lengths_fail_on_both_ranks():
     try:
-        dist.all_reduce(blank((2 << 20) * (RANK + 1)), group=dist.new_group())
+        dist.all_reduce(blank((2 << 20) * (RANK + 1)), group=dist.new_group(), async_op=True).wait(
+            timedelta(seconds=30)
+        )
     except RuntimeError as error:
         assert "rank" in str(error), error
     else:
@@ -110,6 +121,7 @@ def different_lengths_fail_on_both_ranks():
 
 if DEVICE.type == "cuda":
     torch.cuda.set_device(DEVICE)
+braid.register()
 dist.init_process_group("braid", f"file://{sys.argv[3]}", timedelta(seconds=120), world_size=2, rank=RANK)
 for test in (
     all_reduce_sums_each_type,
@@ -118,6 +130,7 @@ for test in (
     messages_cross,
     a_strided_tensor_is_reduced_in_place,
     operations_follow_the_kernels_of_the_callers_stream,
+    the_host_may_wait_for_the_gpu_while_a_collective_waits_for_a_peer,
     ddp_averages_gradients,
     different_lengths_fail_on_both_ranks,
 ):

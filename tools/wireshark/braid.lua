@@ -1,8 +1,8 @@
--- A Wireshark dissector for braid's protocol, version 3, as docs/internals/protocol.md gives it. See README.md beside this file.
+-- A Wireshark dissector for braid's protocol, version 4, as docs/internals/protocol.md gives it. See README.md beside this file.
 
 local braid = Proto("braid", "braid multipath transport")
 
-local VERSION = 3
+local VERSION = 4
 local HEADER, CRC, TAG, PROOF = 20, 4, 16, 16
 local HELLO_FIELDS, NIC, DATA_FIELDS, MESSAGE_ID, ACK_FIELDS, RANGE, SAMPLE = 80, 20, 25, 12, 28, 4, 7
 local SECRET = 16
@@ -58,6 +58,7 @@ define("uint32", "tag", "Tag")
 define("uint32", "sequence", "Sequence")
 define("string", "cause", "Cause")
 define("bool", "data.eager", "Eager", 8, nil, 0x01)
+define("bool", "data.writable", "Writable", 8, nil, 0x02)
 define("uint64", "data.offset", "Offset")
 define("uint64", "data.total", "Total length")
 define("uint32", "data.length", "Payload length")
@@ -215,6 +216,7 @@ local function add_data(tree, bytes, at, stop, body_end)
         return nil
     end
     tree:add(fields["data.eager"], bytes(at, 1))
+    tree:add(fields["data.writable"], bytes(at, 1))
     local id, offset = add_message_id(tree, bytes, at + 1), bytes(at + 1 + MESSAGE_ID, 6):le_uint64()
     at = add_run(tree, bytes, at + 1 + MESSAGE_ID, "data.offset", 6, "data.total", 6)
     tree:add(fields["data.length"], body_end - at):set_generated()

@@ -4,6 +4,10 @@ mod nccl;
 mod pack;
 mod suites;
 
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -14,13 +18,13 @@ use tempfile::TempDir;
 use xtask::cargo;
 use xtask::process::{Background, Finished, POLL_INTERVAL, clear_braid_variables};
 
-use self::pack::Pack;
+pub use self::pack::Pack;
 
 /// What the tests' stand-in for the driver calls its devices.
 const STAND_IN: &str = "stand-in";
 
-/// Longer than braid's peer time-out, so that a rank gets to say what it saw.
-const STRAGGLING: Duration = Duration::from_secs(40);
+/// For a rank whose peer has ended to say what it saw.
+const STRAGGLING: Duration = Duration::from_secs(15);
 
 /// Runs the CUDA tests, NCCL over the plugin, the PyTorch backend on CUDA tensors, and the comparisons.
 #[derive(Parser)]
@@ -44,9 +48,12 @@ struct Args {
     /// The GPUs of the two ranks
     #[arg(long, value_name = "N,N", default_value = "0,0", value_parser = parse_gpus)]
     gpus: [u32; 2],
-    /// Seconds that each suite may take
-    #[arg(long, value_name = "SECONDS", default_value_t = 180)]
-    timeout: u32,
+    /// Seconds that each suite may take [default: its share of nine minutes, and what earlier ones have left]
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<u32>,
+    /// Where to write the report
+    #[arg(long, value_name = "FILE", default_value = "braid-gpu-report.txt")]
+    report: PathBuf,
     /// Fail if anything is skipped
     #[arg(long)]
     no_skip: bool,
@@ -69,31 +76,42 @@ enum Verdict {
 
 type Suite = fn(&mut Machine) -> Result<Verdict>;
 
-const SUITES: [(&str, Suite); 8] = [
-    ("cuda", suites::cuda),
-    ("torch", suites::torch),
-    ("bench-host-against-device", suites::bench),
-    ("nccl-sockets", |machine| nccl::run(machine, nccl::Net::Sockets, None)),
-    ("nccl-braid-host-pointers", |machine| nccl::run(machine, nccl::Net::BraidHost, None)),
-    ("nccl-braid-device-pointers", |machine| nccl::run(machine, nccl::Net::BraidDevice, None)),
-    // Left to itself, NCCL may never pick the protocol that depends on the order of the stores.
-    ("nccl-braid-host-pointers-ll128", |machine| nccl::run(machine, nccl::Net::BraidHost, Some("LL128"))),
-    ("nccl-braid-device-pointers-ll128", |machine| nccl::run(machine, nccl::Net::BraidDevice, Some("LL128"))),
+/// Each with its seconds, which come to nine minutes.
+const SUITES: [(&str, u32, Suite); 11] = [
+    ("nccl-sockets-simple", 60, |machine| nccl::run(machine, nccl::Net::Sockets, "Simple")),
+    ("nccl-braid-simple", 60, |machine| nccl::run(machine, nccl::Net::Braid, "Simple")),
+    ("torch", 60, |machine| suites::torch(machine, "torch_cuda.py")),
+    ("training", 80, |machine| suites::torch(machine, "training.py")),
+    ("pcie", 25, suites::pcie),
+    ("cuda", 70, suites::cuda),
+    ("nccl-sockets-ll", 40, |machine| nccl::run(machine, nccl::Net::Sockets, "LL")),
+    ("nccl-braid-ll", 40, |machine| nccl::run(machine, nccl::Net::Braid, "LL")),
+    ("nccl-sockets-ll128", 40, |machine| nccl::run(machine, nccl::Net::Sockets, "LL128")),
+    ("nccl-braid-ll128", 40, |machine| nccl::run(machine, nccl::Net::Braid, "LL128")),
+    ("bench-host-against-device", 25, suites::bench),
 ];
 
-struct Gpu {
-    name: String,
-    /// NCCL gives a plugin device pointers only on a GPU that has this.
-    has_gpudirect: bool,
+/// The terminal and a file, which has all that was said even if the run is cut short.
+struct Report(File);
+
+impl Report {
+    fn say(&self, text: impl Display) {
+        println!("{text}");
+        // The terminal has it.
+        let _ = writeln!(&self.0, "{text}");
+    }
 }
 
 /// What the suites share.
 struct Machine<'a> {
     args: &'a Args,
     pack: Pack,
-    gpu: Gpu,
+    /// Of the suite that is running.
+    deadline: Instant,
+    report: &'a Report,
     scratch: &'a Path,
-    nccl_times: Vec<(nccl::Net, Vec<nccl::Row>)>,
+    /// Those of NCCL's sockets, by protocol.
+    nccl_times: HashMap<&'static str, Vec<nccl::Row>>,
 }
 
 pub fn test(arguments: &[String]) -> Result<()> {
@@ -102,20 +120,24 @@ pub fn test(arguments: &[String]) -> Result<()> {
         return Pack::build(directory, &args.profile).map(drop);
     }
     let is_chosen = |name: &str| args.filters.is_empty() || args.filters.iter().any(|filter| name.contains(filter));
-    let suites: Vec<_> = SUITES.into_iter().filter(|(name, _)| is_chosen(name)).collect();
-    ensure!(!suites.is_empty(), "no suite has such a name; they are: {}", SUITES.map(|(name, _)| name).join(", "));
+    let suites: Vec<_> = SUITES.into_iter().filter(|(name, ..)| is_chosen(name)).collect();
+    ensure!(!suites.is_empty(), "no suite has such a name; they are: {}", SUITES.map(|(name, ..)| name).join(", "));
 
     let scratch = TempDir::with_prefix("braid-gpu-").context("cannot make a directory; set TMPDIR")?;
-    let verdicts = run(&args, scratch.path(), &suites)?;
+    let report = Report(
+        File::create(&args.report).with_context(|| format!("cannot write {}; give --report", args.report.display()))?,
+    );
+    let verdicts = run(&args, &report, scratch.path(), &suites)?;
 
-    println!("\n{}", if args.rehearse { "A rehearsal, which says nothing about any GPU:" } else { "Summary:" });
-    for ((name, _), verdict) in suites.iter().zip(&verdicts) {
-        match verdict {
-            Ok(Verdict::Passed) => println!("passed {name}"),
-            Ok(Verdict::Skipped(why)) => println!("skipped {name}: {why}"),
-            Err(error) => println!("FAILED {name}: {}", error.to_string().lines().next().unwrap_or_default()),
-        }
+    report.say(if args.rehearse { "\nA rehearsal, which says nothing about any GPU:" } else { "\nSummary:" });
+    for ((name, ..), verdict) in suites.iter().zip(&verdicts) {
+        report.say(match verdict {
+            Ok(Verdict::Passed) => format!("passed {name}"),
+            Ok(Verdict::Skipped(why)) => format!("skipped {name}: {why}"),
+            Err(error) => format!("FAILED {name}: {}", error.to_string().lines().next().unwrap_or_default()),
+        });
     }
+    println!("The report is {}.", args.report.display());
     ensure!(verdicts.iter().all(Result::is_ok), "some suites failed; their output is above");
     ensure!(
         !args.no_skip || verdicts.iter().all(|verdict| matches!(verdict, Ok(Verdict::Passed))),
@@ -124,42 +146,43 @@ pub fn test(arguments: &[String]) -> Result<()> {
     Ok(())
 }
 
-fn run(args: &Args, scratch: &Path, suites: &[(&str, Suite)]) -> Result<Vec<Result<Verdict>>> {
+fn run(args: &Args, report: &Report, scratch: &Path, suites: &[(&str, u32, Suite)]) -> Result<Vec<Result<Verdict>>> {
     // Looking first saves a machine with no GPU the whole build.
     let packed = args.from.as_deref().map(Pack::at).transpose()?;
     let prober =
-        packed.as_ref().map_or_else(|| pack::compile_nccl_rank(scratch), |pack| Ok(pack.program("nccl-rank")))?;
+        packed.as_ref().map_or_else(|| pack::compile("nccl_rank", scratch), |pack| Ok(pack.program("nccl-rank")))?;
     let gpu = match probe(&prober, args)? {
         Ok(gpu) => gpu,
         Err(why) => return Ok(suites.iter().map(|_| Ok(Verdict::Skipped(format!("no GPU: {why}")))).collect()),
     };
-    println!("GPU: {}", gpu.name);
+    report.say(format_args!("GPU: {gpu}"));
     let pack = packed.map_or_else(|| Pack::build(&scratch.join("pack"), &args.profile), Ok)?;
-    let mut machine = Machine { args, pack, gpu, scratch, nccl_times: Vec::new() };
-    let run = |(name, suite): &(&str, Suite)| {
-        println!("\n== {name}");
-        suite(&mut machine).inspect_err(|error| println!("{error:#}"))
+    let mut machine = Machine { args, pack, deadline: Instant::now(), report, scratch, nccl_times: HashMap::new() };
+    let run = |&(name, seconds, suite): &(&str, u32, Suite)| {
+        report.say(format_args!("\n== {name}"));
+        machine.deadline = match args.timeout {
+            Some(seconds) => Instant::now() + Duration::from_secs(seconds.into()),
+            None => machine.deadline + Duration::from_secs(seconds.into()),
+        };
+        suite(&mut machine).inspect_err(|error| report.say(format_args!("{error:#}")))
     };
-    let verdicts = suites.iter().map(run).collect();
-    print!("{}", nccl::comparison(&machine.nccl_times, args.gpus[0] == args.gpus[1]));
-    Ok(verdicts)
+    Ok(suites.iter().map(run).collect())
 }
 
 /// The first rank's GPU, or why there is none.
-fn probe(prober: &Path, args: &Args) -> Result<Result<Gpu, String>> {
-    let deadline = Instant::now() + Duration::from_secs(args.timeout.into());
+fn probe(prober: &Path, args: &Args) -> Result<Result<String, String>> {
+    let deadline = Instant::now() + 2 * STRAGGLING;
     let probed =
         Background::start(Command::new(prober).args(["probe", &args.gpus[0].to_string()]))?.finish(deadline)?;
     if probed.status.code() == Some(2) {
         return Ok(Err(probed.stderr.trim().into()));
     }
-    let described = probed.stdout.trim().split_once(' ').filter(|_| probed.status.success());
-    let (gpudirect, name) =
-        described.with_context(|| format!("cannot look for a GPU ({}): {}", probed.status, probed.stderr))?;
+    ensure!(probed.status.success(), "cannot look for a GPU ({}): {}", probed.status, probed.stderr);
+    let name = probed.stdout.trim();
     if name.starts_with(STAND_IN) && !args.rehearse {
         return Ok(Err("the driver is the tests' stand-in; take it out of LD_LIBRARY_PATH".into()));
     }
-    Ok(Ok(Gpu { name: name.into(), has_gpudirect: gpudirect == "1" }))
+    Ok(Ok(name.into()))
 }
 
 impl Machine<'_> {
@@ -167,13 +190,14 @@ impl Machine<'_> {
     fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         clear_braid_variables(&mut command);
-        command.envs([("BRAID_IFNAME", "lo"), ("BRAID_LINK", "udp")]);
+        command.envs([("BRAID_IFNAME", "lo"), ("BRAID_SHM", "0"), ("BRAID_KEY", &self.scratch.display().to_string())]);
+        command.env("BRAID_RECORD_DIR", self.scratch);
         command
     }
 
     /// Runs the commands at once. They must all succeed in time.
     fn run<const N: usize>(&self, mut commands: [Command; N]) -> Result<Vec<Finished>> {
-        let mut deadline = Instant::now() + Duration::from_secs(self.args.timeout.into());
+        let mut deadline = self.deadline;
         let mut running = commands.iter_mut().map(Background::start).collect::<Result<Vec<_>>>()?;
         while running.iter_mut().all(Background::is_running) && Instant::now() < deadline {
             std::thread::sleep(POLL_INTERVAL);

@@ -48,6 +48,15 @@ enum Task {
     },
     /// Measure braid beside Gloo, Open MPI, TCP and the links' limits, and write a report
     Bench(Box<bench_flags::LabFlags>),
+    /// Build a bundle that tests and measures braid on a host with a GPU, with no network, root or compiler
+    Gpu {
+        /// A new directory
+        #[arg(default_value = "dist/braid-gpu")]
+        directory: PathBuf,
+        /// The cargo profile to build with
+        #[arg(long, default_value = "release")]
+        profile: String,
+    },
     /// Check the instructions that the protocol takes for each packet against their budgets
     Guard,
     /// Build the manylinux wheel
@@ -87,6 +96,7 @@ fn main() -> ExitCode {
         Task::Test { rdma: true, filters, .. } => test::rdma(&filters),
         Task::Test { filters, .. } => test::all(&filters),
         Task::Bench(flags) => bench::run(&flags),
+        Task::Gpu { directory, profile } => gpu::Pack::build(&directory, &profile).map(drop),
         Task::Guard => guard::run(),
         Task::Wheel => python::wheel().map(|wheel| println!("{}", wheel.display())),
         Task::Dist { wheel } => dist::run(wheel),

@@ -82,12 +82,18 @@ pub fn test(filters: &[String]) -> Result<()> {
         .arg(library)
         .arg(&site))?;
 
+    let bundle = TempDir::with_prefix("braid-gpu-").context("cannot make a directory; set TMPDIR")?;
+    if filters.is_empty() || filters.iter().any(|filter| filter.contains("bundle")) {
+        crate::gpu::Pack::build(bundle.path(), "dev")?;
+    }
+
     let mut failed = Vec::new();
     for (environment, python, marks) in runs {
         eprintln!("Testing with {}.", environment.name);
         // Through `env`, since sudo would clear these. Root must leave no bytecode among the user's files.
         let mut pytest = privilege.command("env");
         pytest.arg(format!("PYTHONPATH={}", site.display())).arg(format!("BRAID_TEST_XTASK={}", xtask.display()));
+        pytest.arg(format!("BRAID_TEST_BUNDLE={}", bundle.path().display()));
         pytest.args((privilege == Privilege::Sudo).then_some("PYTHONDONTWRITEBYTECODE=1"));
         pytest.arg(python).args(["-m", "pytest", "-m", marks, "-k", &filters.join(" or ")]);
         let status = pytest.current_dir(cargo::root()).status().context("cannot run pytest")?;

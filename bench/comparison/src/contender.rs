@@ -217,6 +217,10 @@ pub fn job(contender: Contender, variant: &Variant, cases: &[Case], setting: &Se
         ]),
         _ => {}
     }
+    // Only a training step has real data. The patterns of the others would shrink to nothing.
+    if contender == Contender::BraidTorch && !setting.op.trains() {
+        variables.push(("BRAID_COMPRESS", "0"));
+    }
     if uses_torch(contender) {
         variables.push(("TORCH_CPP_LOG_LEVEL", "ERROR"));
         // That speeds a step's computation too, so every backend must have it.

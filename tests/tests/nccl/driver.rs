@@ -11,7 +11,7 @@ use std::time::Instant;
 use braid_tests::{PATIENCE, Testbed};
 use tempfile::TempDir;
 use xtask::cargo;
-use xtask::lab::Fault;
+use xtask::lab::{Fault, Settings};
 use xtask::process::{Background, Finished, clear_braid_variables, output_of};
 
 /// `cargo xtask test` has built the command and the plugin already; a plain `cargo test` has not.
@@ -57,6 +57,12 @@ pub fn lossy_fabric() -> Testbed {
     let testbed = Testbed::fabric();
     testbed.lab().inject(Fault::Loss { per_10000: 200 }).unwrap();
     testbed
+}
+
+pub fn with_two_nics() -> Testbed {
+    let mut settings = Settings::fabric();
+    settings.hosts.second_nic = true;
+    Testbed::with(settings)
 }
 
 /// Ranks 0 and 1 of the driver.

@@ -64,11 +64,11 @@ fn a_wheels_plugin_is_loaded_by_name() {
 #[test]
 fn what_the_user_had_set_is_kept() {
     let tarball = Install::new("braid", "braid", &["libnccl-net-braid.so"]);
-    let before = [("LD_LIBRARY_PATH", "/opt/my lib"), ("NCCL_DEBUG", "INFO"), ("CUDA_MODULE_LOADING", "LAZY")];
+    let before = [("LD_LIBRARY_PATH", "/opt/my lib"), ("NCCL_DEBUG", "INFO"), ("CUDA_DEVICE_MAX_CONNECTIONS", "1")];
     let (variables, _) = tarball.eval(&["--cuda", "--speed", "25000"], &before);
     assert_eq!(variables["LD_LIBRARY_PATH"], tarball.path("") + ":/opt/my lib");
-    let names = ["NCCL_DEBUG", "CUDA_MODULE_LOADING", "BRAID_NCCL_CUDA", "NCCL_NET_GDR_LEVEL", "BRAID_SPEED"];
-    assert_eq!(names.map(|name| &variables[name]), ["INFO", "LAZY", "1", "SYS", "25000"]);
+    let names = ["NCCL_DEBUG", "CUDA_DEVICE_MAX_CONNECTIONS", "BRAID_NCCL_CUDA", "NCCL_NET_GDR_LEVEL", "BRAID_SPEED"];
+    assert_eq!(names.map(|name| &variables[name]), ["INFO", "1", "1", "SYS", "25000"]);
 }
 
 #[test]

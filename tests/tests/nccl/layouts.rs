@@ -160,7 +160,7 @@ fn assert_layouts(file: &Path, layouts: Vec<Layout>) {
 #[test]
 #[ignore = "needs gdb and NVIDIA's wheel"]
 fn every_version_matches_the_types_in_nvidias_library() {
-    let library = nvidia::library();
+    let library = nvidia::library(nvidia::WITH_DEBUG_INFO);
     assert_layouts(&library, version_8().into_iter().chain(later_versions()).collect());
 
     let constants = [
@@ -185,7 +185,7 @@ fn every_version_matches_the_types_in_nvidias_library() {
 #[test]
 #[ignore = "needs gdb and NVIDIA's wheel"]
 fn version_8_matches_nvidias_header() {
-    let (old, new) = (nvidia::wheel(nvidia::WITH_HEADER), nvidia::wheel(nvidia::WITH_DEBUG_INFO));
+    let (old, new) = (nvidia::wheel(nvidia::OLDEST), nvidia::wheel(nvidia::WITH_DEBUG_INFO));
     let scratch = tempfile::tempdir().unwrap();
     let source = format!(
         "#include <nccl_net.h>

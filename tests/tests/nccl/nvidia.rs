@@ -7,9 +7,10 @@ use std::process::Command;
 
 use xtask::process::output_of;
 
-/// The last wheel with `nccl_net.h`, which declares version 8.
-pub const WITH_HEADER: &str = "2.23.4";
-/// A wheel whose library knows versions 8 to 12, and still has its debug information and local symbols.
+/// The first release that the plugin serves. Its `nccl_net.h` declares version 8.
+pub const OLDEST: &str = "2.20.5";
+pub const NEWEST: &str = "2.32.7";
+/// A wheel whose library knows versions 8 to 12, and still has its debug information.
 pub const WITH_DEBUG_INFO: &str = "2.30.7";
 
 /// The directory with the wheel's `include` and `lib`.
@@ -17,8 +18,8 @@ pub fn wheel(version: &str) -> PathBuf {
     install(version).unwrap()
 }
 
-pub fn library() -> PathBuf {
-    wheel(WITH_DEBUG_INFO).join("lib/libnccl.so.2")
+pub fn library(version: &str) -> PathBuf {
+    wheel(version).join("lib/libnccl.so.2")
 }
 
 fn install(version: &str) -> Result<PathBuf, String> {
@@ -35,9 +36,6 @@ fn install(version: &str) -> Result<PathBuf, String> {
         pip.args(["-m", "pip", "install", "--quiet", "--no-deps", "--no-cache-dir", "--only-binary=:all:", "--target"]);
         pip.arg(unfinished.path()).arg(format!("nvidia-nccl-cu12=={version}"));
         output_of(&mut pip, "").map_err(|error| format!("cannot install NCCL {version}: {error:#}"))?;
-        if version == WITH_HEADER {
-            fs::remove_dir_all(unfinished.path().join("nvidia/nccl/lib")).unwrap();
-        }
         fs::rename(unfinished.path().join("nvidia/nccl"), &installed).unwrap();
     }
     Ok(installed)

@@ -7,7 +7,7 @@ use xtask::lab::Settings;
 use xtask::process::output_of;
 
 use crate::VERSIONS;
-use crate::driver::{PLUGIN, Pair, assert_warned};
+use crate::driver::{PLUGIN, Pair, assert_warned, with_two_nics};
 
 #[test]
 fn the_library_exports_only_its_tables_and_is_never_unloaded() {
@@ -42,17 +42,36 @@ fn every_version_reports_the_device() {
     }
 }
 
+/// NCCL would give it as the cause of any later failure.
 #[test]
-fn a_nic_with_no_speed_is_warned_of() {
-    assert_warned(&Pair::on_loopback(12).rank_0_alone("properties"), &["lo reports no speed", "BRAID_SPEED"]);
+fn a_warning_is_shown_but_not_as_one_of_nccls() {
+    let end = Pair::on_loopback(12).env("BRAID_NCCL_CUDA", "1").rank_0_alone("properties");
+    assert!(end.stdout.contains(" ptrSupport=1 ") && !end.stderr.contains("NCCL WARN"), "{end:#?}");
+    assert!(end.stderr.lines().any(|line| line.starts_with("NET/braid: warning: BRAID_NCCL_CUDA is set")), "{end:#?}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn each_interface_that_matches_is_a_device_and_any_two_can_be_paired() {
+    let testbed = with_two_nics();
+    let pair = || Pair::across(&testbed, 12, "udp").env("NCCL_SOCKET_IFNAME", "^docker");
+    let second = pair().arg("--dev=1").properties();
+    assert_eq!(["devices", "name", "guid", "dev"].map(|name| &second[name]), ["2", "eth1", "1", "1"]);
+    pair().arg("--dev=1").passes(&["short"]);
+    pair().each(|rank, command| command.arg(format!("--dev={rank}"))).passes(&["short"]);
+}
+
+#[test]
+fn a_communicator_that_is_aborted_during_set_up_leaves_no_thread() {
+    for version in [8, 12] {
+        Pair::on_loopback(version).passes(&["aborted", "short"]);
+    }
 }
 
 #[test]
 #[ignore = "needs root"]
 fn nccl_socket_ifname_and_the_master_choose_the_interface() {
-    let mut settings = Settings::fabric();
-    settings.hosts.second_nic = true;
-    let testbed = Testbed::with(settings);
+    let testbed = with_two_nics();
     let second_network = testbed.lab().second_address(1).unwrap().to_string();
     for (variables, chosen) in [
         (&[][..], "eth0"),
@@ -60,6 +79,7 @@ fn nccl_socket_ifname_and_the_master_choose_the_interface() {
         (&[("NCCL_SOCKET_IFNAME", "^lo,eth0")], "eth1"),
         (&[("NCCL_SOCKET_IFNAME", "eth1"), ("BRAID_IFNAME", "eth0")], "eth0"),
         (&[("MASTER_ADDR", &second_network)], "eth1"),
+        (&[("NCCL_COMM_ID", &format!("{second_network}:2000"))], "eth1"),
     ] {
         let pair = Pair::across(&testbed, 12, "udp").each(|_, command| command.envs(variables.iter().copied()));
         assert_eq!(pair.properties()["name"], chosen, "{variables:?}");
@@ -72,12 +92,11 @@ fn nccl_socket_ifname_and_the_master_choose_the_interface() {
 #[test]
 fn a_bad_setting_fails_init_and_is_named_in_the_log() {
     for version in [8, 12] {
-        for (name, value) in [("BRAID_SPEED", "100%s%n"), ("BRAID_CC", "reno"), ("BRAID_NCCL_CUDA", "1")] {
-            // No GPU is visible, even on a host that has one.
-            let pair = Pair::on_loopback(version).env(name, value).env("CUDA_VISIBLE_DEVICES", "");
+        for (name, value) in [("BRAID_SPEED", "100%s%n"), ("BRAID_CC", "reno"), ("BRAID_NCCL_CUDA", "maybe")] {
+            let pair = Pair::on_loopback(version).env(name, value);
             let end = pair.rank_0_alone("properties");
             assert!(end.stderr.contains("plugin_load(): returned"), "{}", end.stderr);
-            assert_warned(&end, &[name, if value == "1" { "CUDA is not available" } else { value }]);
+            assert_warned(&end, &[name, value]);
         }
     }
     assert_warned(&Pair::on_loopback(12).arg("--traffic-class=256").rank_0_alone("properties"), &["traffic class 256"]);

@@ -1,10 +1,6 @@
 //! Messages arrive exactly, in every version, across the fabric with loss. The cases are in the driver's C files.
 
-use std::process::Command;
-
 use braid_tests::Testbed;
-use tempfile::TempDir;
-use xtask::process::output_of;
 
 use crate::driver::{Pair, lossy_fabric};
 use crate::in_every_version;
@@ -51,21 +47,10 @@ fn the_benchmarks_check_their_data_and_report_each_size() {
     assert_eq!(rows, [[0, 40, 0], [64, 40, 0], [70000, 40, 0]].repeat(2));
 }
 
-/// The stand-in for CUDA's driver finishes copies late, and aborts if a flag could land before its data.
 #[test]
 #[ignore = "needs root"]
-fn device_memory_of_the_stand_in_driver_works_at_either_end_or_both() {
+fn tcp_carries_the_traffic_too() {
     let testbed = lossy_fabric();
-    let stand_in = TempDir::new().unwrap();
-    output_of(Command::new(xtask::cargo::root().join("tests/gpu/stand-in")).arg(stand_in.path()), "").unwrap();
-    // Traffic goes both ways, so one rank with a device is a device sender and a device receiver.
-    for (version, on_device) in [(8, [true, false]), (12, [true, true])] {
-        let pair = Pair::across(&testbed, version, "xdp").each(|rank, command| match on_device[rank] {
-            true => command.arg("--cuda").env("BRAID_NCCL_CUDA", "1").env("LD_LIBRARY_PATH", stand_in.path()),
-            false => command,
-        });
-        let cases = [&TRAFFIC[..], &["properties", "self", "too-long", "close-pending", "close-at-once"]].concat();
-        let ends = pair.env("STAND_IN_CUDA_WATCHED", "1").passes(&cases);
-        assert_eq!(ends.map(|end| end.stdout.contains(" ptrSupport=3 ")), on_device);
-    }
+    let ends = Pair::across(&testbed, 12, "tcp").passes(&["watch", "in-flight", "larger", "grouped", "close-pending"]);
+    assert!(ends.iter().all(|end| end.stderr.contains("link tcp")), "{ends:#?}");
 }

@@ -26,6 +26,7 @@ fn rdma_carries_every_workload_and_survives_every_fault() {
         }
     }
     rig.case("device_memory", false, || device_memory_is_written_by_the_nic(&rig));
+    rig.case("the_plugin_with_gpudirect", false, || the_plugin_takes_device_pointers_and_copies_nothing(&rig));
     rig.case("encryption", false, || encryption_leaves_only_datagrams(&rig));
     rig.case("mixed_modes_and_links", false, || ranks_with_other_modes_or_none_work_together(&rig));
     rig.case("auto", false, || auto_takes_only_a_real_device(&rig));
@@ -60,6 +61,12 @@ fn the_plugin_passes(rig: &Rig, mode: &str, lossy: bool) {
 fn device_memory_is_written_by_the_nic(rig: &Rig) {
     let said = rig.gpu_tests();
     assert!(said.contains("test result: ok.") && said.contains(" 0 ignored") && !said.contains(" 0 passed"), "{said}");
+}
+
+fn the_plugin_takes_device_pointers_and_copies_nothing(rig: &Rig) {
+    for end in succeed(rig.plugin(12, "rc", &["--cuda", "properties", "short", "larger", "grouped"])) {
+        assert!(end.stdout.contains(" ptrSupport=3 ") && end.stderr.contains("passed grouped"), "{end:#?}");
+    }
 }
 
 fn encryption_leaves_only_datagrams(rig: &Rig) {

@@ -154,13 +154,17 @@ impl Rig {
         self.run_together(&flags.iter().enumerate().map(rank).collect::<Vec<_>>())
     }
 
-    /// The NCCL plugin's own test driver.
+    /// The NCCL plugin's own test driver. With `--cuda` it is on the stand-in driver, which lets the plugin copy nothing.
     pub fn plugin(&self, abi: u32, mode: &str, cases: &[&str]) -> Vec<Finished> {
-        let (here, timeout) =
-            (self.programs.display(), if cases == ["dead-peer"] { "BRAID_PEER_TIMEOUT=5" } else { "" });
+        let here = self.programs.display();
+        let more = match cases {
+            ["dead-peer"] => "BRAID_PEER_TIMEOUT=5".into(),
+            ["--cuda", ..] => format!("LD_LIBRARY_PATH={here} STAND_IN_CUDA_UNIFIED=1 STAND_IN_CUDA_NO_COPIES=1"),
+            _ => String::new(),
+        };
         let rank = |rank| {
             format!(
-                "{} {timeout} BRAID_LINK=rdma BRAID_RDMA_MODE={mode} {here}/nccl-driver --plugin {here}/libnccl_net_braid.so \
+                "{} {more} BRAID_LINK=rdma BRAID_RDMA_MODE={mode} {here}/nccl-driver --plugin {here}/libnccl_net_braid.so \
                  --meet 127.0.0.1:29618 --rank={rank} --abi={abi} {}",
                 self.environment(rank),
                 cases.join(" ")
@@ -252,6 +256,7 @@ fn stripped_programs() -> TempDir {
         "",
     )
     .unwrap();
+    output_of(Command::new(cargo::root().join("tests/gpu/stand-in")).arg(scratch.path()), "").unwrap();
     scratch
 }
 

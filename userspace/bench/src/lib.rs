@@ -94,6 +94,10 @@ impl Measurement {
 
 /// Rank 0 prints each size's results as soon as it has them.
 pub fn run(options: &Options, config: &Config, membership: &Membership) -> Result<()> {
+    // The patterns here shrink as no real data does.
+    let config = &mut config.clone();
+    config.compress.get_or_insert(false);
+
     let op = options.op.context("name an operation")?;
 
     let data_type = options.dtype.unwrap_or(if op.reduces() { DataType::F32 } else { DataType::U8 });

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use braid_proto::{ConnectionId, Stream};
 
-use crate::engine::{Action, Combine, Driver, Lease, Operation, Owner, Submission, Task};
+use crate::engine::{Action, Combine, Driver, Operation, Owner, Submission, Task};
 use crate::{Address, Class, Region, Transfer};
 
 /// The connection between two endpoints. Clones are the same connection.
@@ -77,14 +77,14 @@ impl Channel {
     ///
     /// Up to 64 KiB may go before the receive is posted, while the peer has room; anything else waits for it.
     pub fn send(&self, tag: u32, region: Region) -> Transfer {
-        self.post(tag, region, Action::Send, None)
+        self.post(tag, region, Action::Send, |_| ())
     }
 
     /// Receives the tag's next message into the start of `region`, which may be larger.
     ///
     /// If the region is too small, the receive fails. So does the send, unless it had already arrived in full.
     pub fn recv(&self, tag: u32, region: Region) -> Transfer {
-        self.post(tag, region, Action::Copy, None)
+        self.post(tag, region, Action::Copy, |_| ())
     }
 
     /// Like [`recv`](Self::recv), but calls `combine(destination, arrived)` in place of the copy: to add, for example.
@@ -92,7 +92,7 @@ impl Channel {
     /// It sees each verified byte exactly once, in pieces that come in any order and start at multiples of 128 bytes.
     /// `arrived` is not aligned. It runs inside the engines, for several pieces at once, so it must be quick; if it panics, the endpoint fails.
     pub fn recv_with(&self, tag: u32, region: Region, combine: fn(&mut [u8], &[u8])) -> Transfer {
-        self.post(tag, region, Action::Combine(Combine::Plain(combine)), None)
+        self.post(tag, region, Action::Combine(Combine::Plain(combine)), |_| ())
     }
 
     /// Like [`recv_with`](Self::recv_with), but also hands `weights` to each call of `combine`: to average, for example.
@@ -103,7 +103,7 @@ impl Channel {
         combine: fn(&mut [u8], &[u8], [u32; 2]),
         weights: [u32; 2],
     ) -> Transfer {
-        self.post(tag, region, Action::Combine(Combine::Weighted(combine, weights)), None)
+        self.post(tag, region, Action::Combine(Combine::Weighted(combine, weights)), |_| ())
     }
 
     /// Ends this channel for good, at both ends; its number cannot be used again on this connection.
@@ -123,10 +123,17 @@ impl Channel {
         self.connection.id
     }
 
-    pub(crate) fn post(&self, tag: u32, region: Region, action: Action, lease: Option<Box<Lease>>) -> Transfer {
+    pub(crate) fn post(
+        &self,
+        tag: u32,
+        region: Region,
+        action: Action,
+        amend: impl FnOnce(&mut Operation),
+    ) -> Transfer {
         let Connection { driver, id, .. } = &self.connection;
         let slot = driver.spare_slots.take();
-        let operation = Operation { lease, ..Operation::new(region, action, Owner::Transfer(slot.clone())) };
+        let mut operation = Operation::new(region, action, Owner::Transfer(slot.clone()));
+        amend(&mut operation);
         driver.submit(Submission { connection: *id, stream: Stream { channel: self.id, tag }, operation });
         Transfer::new(slot, driver.clone())
     }

@@ -35,9 +35,15 @@ pub fn share_keys(one: &Channel, other: &Channel) -> bool {
     std::ptr::eq(one.driver(), other.driver())
 }
 
-/// Whether the NIC places large messages on this channel at present, so that a direct transfer would be fast.
+/// Whether the NIC places messages on this channel at present, so that a direct transfer would be fast.
 pub fn is_placing(channel: &Channel) -> bool {
     channel.driver().with_engine(|engine| engine.is_placing(channel.connection_id())).unwrap_or(false)
+}
+
+/// Like [`Channel::send`], for a peer that may receive into a GPU. Even a small message then waits for its receive, so that
+/// the NIC can write it there.
+pub fn send(channel: &Channel, tag: u32, region: Region) -> Transfer {
+    channel.post(tag, region, Action::Send, |operation| operation.is_direct = true)
 }
 
 impl Registered {
@@ -67,6 +73,6 @@ impl Registered {
         let whole = self.memory.addresses();
         assert!(part.start <= part.end && part.end as u64 <= whole.end - whole.start, "{part:?} is outside the memory");
         let lease = Lease::of_device(self.keys.clone(), self.memory.clone(), part);
-        channel.post(tag, Region::default(), action, Some(Box::new(lease)))
+        channel.post(tag, Region::default(), action, |it| (it.lease, it.is_direct) = (Some(Box::new(lease)), true))
     }
 }

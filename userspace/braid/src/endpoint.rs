@@ -81,6 +81,11 @@ impl Endpoint {
         &self.runtime.interface
     }
 
+    /// Their speed together, in Mb/s. One that does not say is taken to have 1 Gb/s for each core, from 10 to 100 Gb/s.
+    pub fn speed(&self) -> u32 {
+        self.runtime.speed
+    }
+
     /// The settings that it was opened with.
     pub fn config(&self) -> &Config {
         &self.config

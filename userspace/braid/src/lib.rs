@@ -46,14 +46,14 @@ pub use braid_link::{LinkChoice, LinkError, LinkKind};
 pub use braid_observe::stats::{PathStats, PeerStats};
 pub use braid_observe::{GroupLog, Recorder, Ticket};
 pub use braid_proto::{Address, AddressError, Class, PathState, PeerFailure, PeerState, Rank, policy};
-pub use braid_rdma::{RdmaError, RdmaMode};
+pub use braid_rdma::{Fabric as RdmaFabric, RdmaError, RdmaMode};
 pub use braid_rendezvous::{Membership, RendezvousError};
 pub use channel::{Channel, Connection};
 pub use completion::{Completion, TransferError};
 pub use endpoint::Endpoint;
 pub use error::{Error, Presence, Result};
 pub use group::Group;
-pub use region::Region;
+pub use region::{Allocation, Region};
 pub use transfer::{Transfer, wait_any};
 
 /// The largest message that may be sent before its receive is posted.

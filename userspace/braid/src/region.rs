@@ -26,17 +26,38 @@ pub(crate) struct Whole {
     pub owner: Arc<dyn Send + Sync>,
 }
 
-struct Allocation {
+/// All the memory that a region was cut from, which this keeps allocated. RDMA registers it once, for all its regions.
+#[derive(Clone)]
+pub struct Allocation(Arc<Whole>);
+
+impl Allocation {
+    /// Whether these bytes lie in it.
+    pub fn holds(&self, bytes: NonNull<[u8]>) -> bool {
+        let start = bytes.addr().get() as u64;
+        self.0.addresses.start <= start && start + bytes.len() as u64 <= self.0.addresses.end
+    }
+
+    /// Another region on bytes that it [holds](Self::holds), for a caller that has borrowed them.
+    ///
+    /// # Safety
+    /// As for [`Region::from_raw_parts`], until the result is dropped.
+    pub unsafe fn lend(&self, bytes: NonNull<[u8]>) -> Region {
+        assert!(self.holds(bytes), "the bytes lie in the allocation");
+        Region { start: bytes.cast(), len: bytes.len(), whole: Some(self.0.clone()) }
+    }
+}
+
+struct Heap {
     base: NonNull<u8>,
     layout: Layout,
 }
 
 // SAFETY: an allocation is only an address to free; its bytes are reached through regions.
-unsafe impl Send for Allocation {}
+unsafe impl Send for Heap {}
 // SAFETY: as above.
-unsafe impl Sync for Allocation {}
+unsafe impl Sync for Heap {}
 
-impl Drop for Allocation {
+impl Drop for Heap {
     fn drop(&mut self) {
         // SAFETY: `base` came from the global allocator with `layout`, and the last region in it is gone.
         unsafe { alloc::dealloc(self.base.as_ptr(), self.layout) };
@@ -72,7 +93,7 @@ impl Region {
         // SAFETY: the offset is below `ALIGNMENT`, so `len` bytes of the allocation follow it.
         let start = unsafe { base.add(base.addr().get().wrapping_neg() % ALIGNMENT) };
         // SAFETY: the bytes are zeroed, and the allocation is this region's alone.
-        let mut region = unsafe { Self::from_raw_parts(start, len, Arc::new(Allocation { base, layout })) };
+        let mut region = unsafe { Self::from_raw_parts(start, len, Arc::new(Heap { base, layout })) };
         region.prefer_huge_pages();
         Ok(region)
     }
@@ -89,6 +110,11 @@ impl Region {
     pub unsafe fn from_raw_parts(start: NonNull<u8>, len: usize, owner: Arc<dyn Send + Sync>) -> Self {
         let first = start.as_ptr() as u64;
         Self { start, len, whole: Some(Arc::new(Whole { addresses: first..first + len as u64, owner })) }
+    }
+
+    /// `None` if it never had any bytes.
+    pub fn allocation(&self) -> Option<Allocation> {
+        self.whole.clone().map(Allocation)
     }
 
     pub(crate) fn whole(&self) -> Option<&Whole> {

@@ -107,7 +107,7 @@ pub enum ReduceOp {
 pub struct Factor(u64);
 
 impl Factor {
-    pub(crate) fn get(self) -> f64 {
+    pub fn get(self) -> f64 {
         f64::from_bits(self.0)
     }
 }

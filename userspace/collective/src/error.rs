@@ -75,8 +75,13 @@ pub(crate) fn is_orderly_close(error: &braid::Error) -> bool {
 
 /// The outcome of a receive from `peer` that had to fill its region.
 pub(crate) fn filled(transfer: braid::Transfer, peer: Rank) -> Result<Region, Error> {
+    whole(transfer.wait().map_err(braid::Error::from), peer)
+}
+
+/// The same, of one that has ended.
+pub(crate) fn whole(outcome: braid::Result<braid::Completion>, peer: Rank) -> Result<Region, Error> {
     let unexpected = |expected, received| Err(Error::UnexpectedLength { peer, expected, received });
-    match transfer.wait().map_err(braid::Error::from) {
+    match outcome {
         Ok(done) if done.len == done.region.len() => Ok(done.region),
         Ok(done) => unexpected(done.region.len(), done.len),
         Err(braid::Error::TooLong { message, capacity, .. }) => unexpected(capacity as usize, message as usize),

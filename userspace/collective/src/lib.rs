@@ -17,6 +17,7 @@
 
 #![allow(clippy::result_large_err, reason = "a failure hands back the regions that a success would")]
 
+pub mod accelerator;
 mod algorithm;
 mod call;
 mod communicator;

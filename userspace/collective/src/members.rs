@@ -24,9 +24,10 @@ pub(crate) mod tag {
 
     pub const ROLL_CALL: u32 = 2;
     pub const PROBE: u32 = 3;
-    /// This and the next are the first of a tag for each lane.
+    /// This and the next two are the first of a tag for each lane.
     pub const AGREEMENT: u32 = super::LANES;
     pub const DATA: u32 = 2 * super::LANES;
+    pub const CODED: u32 = 3 * super::LANES;
     pub const FIRST_MESSAGE: u32 = 1 << 31;
 }
 
@@ -212,6 +213,11 @@ impl AbortHandle {
         if let Some(members) = self.0.upgrade() {
             members.fail(Error::Aborted(cause.into()));
         }
+    }
+
+    /// Fails the communicator if its [interrupt](crate::Communicator::set_interrupt) says so, for a wait outside its calls.
+    pub fn heed_interrupt(&self) {
+        self.0.upgrade().into_iter().for_each(|members| members.heed_interrupt());
     }
 
     /// The first failure that this rank has met, if any.

@@ -19,8 +19,8 @@ use crate::tuning::planner::{CACHED_STEPS, MEASURED_AT};
 
 #[derive(Default)]
 struct Plans {
-    /// By task, algorithm and the layout's digest.
-    made: HashMap<(Task, Algorithm, u64), Arc<Plan>>,
+    /// By task, algorithm, the layout's digest, and whether it is for a device.
+    made: HashMap<(Task, Algorithm, u64, bool), Arc<Plan>>,
     steps: usize,
 }
 
@@ -61,14 +61,15 @@ impl Planner {
         Ok(())
     }
 
-    pub fn plan(&self, task: Task, algorithm: Algorithm, layout: &Layout, rank: Rank) -> Arc<Plan> {
-        let (mut plans, key) = (lock(&self.plans), (task, algorithm, layout.digest));
+    pub fn plan(&self, task: Task, algorithm: Algorithm, layout: &Layout, rank: Rank, on_device: bool) -> Arc<Plan> {
+        let (mut plans, key) = (lock(&self.plans), (task, algorithm, layout.digest, on_device));
         if let Some(plan) = plans.made.get(&key) {
             return plan.clone();
         } else if plans.steps > CACHED_STEPS {
             *plans = Plans::default();
         }
-        let plan = Arc::new(Plan::new(schedule::build(&key.0, algorithm, layout, rank)));
+        let steps = schedule::build(&key.0, algorithm, layout, rank);
+        let plan = Arc::new(Plan::new(if on_device { schedule::offloaded(steps) } else { steps }));
         plans.steps += plan.steps.len() + layout.order.len();
         plans.made.insert(key, plan.clone());
         plan

@@ -82,3 +82,19 @@ pub mod timing {
     /// Barriers that are timed for the latency.
     pub const BARRIERS: usize = 8;
 }
+
+pub mod compression {
+    use std::ops::RangeInclusive;
+
+    /// A shorter message is all latency, and no schedule has a longer one.
+    pub const LENGTHS: RangeInclusive<usize> = 32 << 10..=4 << 20;
+    /// A call that sends less says more of the latency than of the rate.
+    pub const MEASURED_MIN: usize = 512 << 10;
+    pub const CALLS_KEPT: usize = 8;
+    /// On a link of over 2 Gb/s the codec is not even tried.
+    pub const SECONDS_A_BYTE_MIN: f64 = 4e-9;
+    /// Coding must save this many times what it takes: a rank also decodes, and the job has other use for its cores.
+    pub const MARGIN: f64 = 3.0;
+    /// Where it does not pay, one message in so many is tried, in case the data has changed.
+    pub const PROBE_EVERY: u32 = 32;
+}

@@ -5,6 +5,7 @@
 mod key_file;
 mod keyring;
 mod parse;
+mod rdma;
 mod scheduling;
 #[cfg(test)]
 mod tests;
@@ -20,15 +21,15 @@ use braid_link::LinkChoice;
 use braid_proto::Class;
 use braid_proto::limits::{PATHS_MAX, RAILS_MAX, SHARDS_MAX};
 use braid_proto::policy::{Balancing, Congestion};
-use braid_rdma::{Rdma, RdmaError, RdmaMode, Wanted};
+use braid_rdma::{Fabric, Port, Rdma, RdmaError, RdmaMode, Wanted};
 
 pub use self::key_file::random_key;
 use self::keyring::DefaultKey;
 pub use self::keyring::{Keyring, Secret};
-pub use self::parse::{ConfigError, Vars, environment, invalid};
+pub use self::parse::{ConfigError, Vars, environment, invalid, parse_switch};
 use self::parse::{EXPECTED_ENGINES, EXPECTED_PATHS, EXPECTED_PORTS, EXPECTED_SECONDS};
 use self::parse::{
-    parse_advertised, parse_engines, parse_listener, parse_ports, parse_queues, parse_seconds, parse_switch,
+    parse_advertised, parse_engines, parse_listener, parse_ports, parse_queues, parse_seconds, parse_speed,
 };
 pub use self::scheduling::{COMPUTE, GPUS, is_job_name};
 pub use self::variables::{VARIABLES, Variable};
@@ -43,6 +44,7 @@ const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration
 const MAX_IFNAME: usize = 15;
 /// Where torchrun, Open MPI and Slurm say how many ranks a host has.
 const LOCAL_WORLD: [&str; 3] = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"];
+const LOCAL_RANK: [&str; 3] = ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"];
 
 /// How an endpoint runs. Start from [`Config::default`] or [`Config::from_env`], then set fields.
 #[derive(Clone, derive_more::Debug)]
@@ -107,6 +109,10 @@ pub struct Config {
     pub engines: usize,
     /// The ranks that share this host's NICs and cores, if their launcher says.
     pub ranks_on_host: Option<u16>,
+    /// One rank at a time carries the host's traffic, as in NCCL's rings, so its shards are sized for all of it.
+    pub carries_host: bool,
+    /// The NICs' speed together in Mb/s, in place of what they say (`BRAID_SPEED`).
+    pub speed: Option<u32>,
     /// Whether peers on this host are reached through shared memory; by default, unless `link` is UDP, TCP or RDMA
     /// (`BRAID_SHM`).
     pub shm: Option<bool>,
@@ -116,10 +122,18 @@ pub struct Config {
     pub rdma_gid: Option<u8>,
     /// The one RDMA mode to use, in place of the best that both ends have (`BRAID_RDMA_MODE`).
     pub rdma_mode: Option<RdmaMode>,
+    /// The partition, service level and traffic class of RDMA's packets (`BRAID_RDMA_PKEY`, `BRAID_RDMA_SL`, `BRAID_RDMA_TC`).
+    pub rdma_fabric: Fabric,
+    /// The PCI address of this process's GPU, such as `0000:53:00.0`, by which it takes the nearest RDMA device. By default
+    /// it is the GPU of the rank's number on its host.
+    pub gpu_address: Option<String>,
+    local_rank: usize,
     /// The socket of `braid agent`, if it is not at its default path (`BRAID_AGENT`).
     pub agent: Option<PathBuf>,
     /// No measurement sways the order of a reduction, so runs agree bit for bit (`BRAID_DETERMINISTIC`).
     pub deterministic: bool,
+    /// Whether collectives compress their messages, without loss; by default, where the link is slow (`BRAID_COMPRESS`).
+    pub compress: Option<bool>,
     /// Where to serve Prometheus metrics (`BRAID_METRICS`).
     pub metrics: Option<SocketAddr>,
     /// Where flight records go (`BRAID_RECORD_DIR`).
@@ -156,12 +170,18 @@ impl Default for Config {
             advertise: None,
             engines: 0,
             ranks_on_host: None,
+            carries_host: false,
+            speed: None,
             shm: None,
             rdma_device: None,
             rdma_gid: None,
             rdma_mode: None,
+            rdma_fabric: Fabric::default(),
+            gpu_address: None,
+            local_rank: 0,
             agent: None,
             deterministic: false,
+            compress: None,
             metrics: None,
             record_dir: None,
         }
@@ -182,6 +202,7 @@ impl Config {
     pub fn from_vars(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, ConfigError> {
         let vars = Vars(&lookup);
         let default = Self::default();
+        let local_rank = LOCAL_RANK.iter().find_map(|name| vars.get(name)?.trim().parse().ok());
         let config = Self {
             ifname: vars.get("BRAID_IFNAME"),
             ifname_patterns: None,
@@ -211,17 +232,29 @@ impl Config {
             advertise: vars.parse("BRAID_ADVERTISE", parse_advertised)?,
             engines: vars.parse("BRAID_ENGINES", parse_engines)?.unwrap_or(default.engines),
             ranks_on_host: LOCAL_WORLD.iter().find_map(|name| vars.get(name)?.trim().parse().ok()),
+            carries_host: false,
+            speed: vars.parse("BRAID_SPEED", parse_speed)?,
             shm: vars.parse("BRAID_SHM", parse_switch)?,
             rdma_device: vars.get("BRAID_RDMA_DEVICE"),
             rdma_gid: vars.parse("BRAID_RDMA_GID", |text| text.parse().or(Err("expected an index from 0 to 255")))?,
             rdma_mode: vars.parse("BRAID_RDMA_MODE", RdmaMode::from_str)?,
+            rdma_fabric: rdma::fabric(&vars)?,
+            gpu_address: local_rank.and_then(|rank| rdma::gpu_of(rank, &vars)),
+            local_rank: local_rank.unwrap_or(0),
             agent: vars.get("BRAID_AGENT").map(PathBuf::from),
             deterministic: vars.parse("BRAID_DETERMINISTIC", parse_switch)?.unwrap_or(default.deterministic),
+            compress: vars.parse("BRAID_COMPRESS", parse_switch)?,
             metrics: vars.parse("BRAID_METRICS", parse_listener)?,
             record_dir: vars.get("BRAID_RECORD_DIR").map(PathBuf::from),
         };
         config.validate()?;
         Ok(config)
+    }
+
+    fn wanted(&self, ip: Option<IpAddr>) -> Wanted<'_> {
+        let (device, gpu, is_required) =
+            (self.rdma_device.as_deref(), self.gpu_address.as_deref(), self.link == LinkChoice::Rdma);
+        Wanted { device, gid: self.rdma_gid, is_required, gpu, local_rank: self.local_rank, ip }
     }
 
     fn validate_ifnames(&self) -> Result<(), ConfigError> {
@@ -272,6 +305,9 @@ pub trait ConfigExt {
     /// Opens the RDMA device that these settings choose for the interface with address `ip`.
     fn open_rdma(&self, ip: Option<IpAddr>) -> Result<Rdma, RdmaError>;
 
+    /// Every port that these settings allow.
+    fn rdma_ports(&self) -> Vec<Port>;
+
     fn uses_shm(&self) -> bool;
 
     fn validate(&self) -> Result<(), ConfigError>;
@@ -302,9 +338,18 @@ impl ConfigExt for Config {
     }
 
     fn open_rdma(&self, ip: Option<IpAddr>) -> Result<Rdma, RdmaError> {
-        let software = self.link == LinkChoice::Rdma;
-        let wanted = Wanted { device: self.rdma_device.as_deref(), gid: self.rdma_gid, software, ip };
-        Rdma::open(braid_rdma::find_port(&wanted)?, self.rdma_mode, !self.encrypt, self.paths)
+        Rdma::open(
+            braid_rdma::find_port(&self.wanted(ip))?,
+            self.rdma_fabric,
+            self.rdma_mode,
+            !self.encrypt,
+            self.paths,
+        )
+    }
+
+    fn rdma_ports(&self) -> Vec<Port> {
+        let may_use = matches!(self.link, LinkChoice::Auto | LinkChoice::Rdma);
+        braid_rdma::find_ports(&self.wanted(None)).ok().filter(|_| may_use).unwrap_or_default()
     }
 
     fn uses_shm(&self) -> bool {

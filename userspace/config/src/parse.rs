@@ -64,7 +64,7 @@ pub(super) const EXPECTED_ENGINES: &str = "expected auto, or a number from 1 to 
 pub(super) const EXPECTED_PORTS: &str = "expected FIRST-LAST within 1-65535, such as 7000-7099";
 pub(super) const EXPECTED_SECONDS: &str = "expected seconds, from 0.1 to 2592000";
 
-pub(super) fn parse_switch(text: &str) -> Result<bool, &'static str> {
+pub fn parse_switch(text: &str) -> Result<bool, &'static str> {
     match text.to_ascii_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Ok(true),
         "0" | "false" | "no" | "off" => Ok(false),
@@ -106,4 +106,10 @@ pub(super) fn parse_listener(text: &str) -> Result<SocketAddr, &'static str> {
 
 pub(super) fn parse_engines(text: &str) -> Result<usize, &'static str> {
     if text.eq_ignore_ascii_case("auto") { Ok(0) } else { text.parse().ok().filter(|&n| n > 0).ok_or(EXPECTED_ENGINES) }
+}
+
+/// In Mb/s. The top is far beyond any host's NICs together, and well within NCCL's `int`.
+pub(crate) fn parse_speed(text: &str) -> Result<u32, &'static str> {
+    let speed = text.parse().ok().filter(|speed| (1..=100_000_000).contains(speed));
+    speed.ok_or("expected Mb/s, such as 100000 for 100 Gb/s")
 }

@@ -77,6 +77,8 @@ counters! {
     rdma_bytes_received => "link_received_bytes_total" via "rdma",
     /// Bytes that the NIC wrote to a receive, or to the buffer from which a receive is combined.
     rdma_bytes_placed => "rdma_placed_bytes_total",
+    /// Times that host memory had to be registered with the NIC, since the cache lacked it.
+    rdma_registrations => "rdma_registrations_total",
     /// Packets that the XDP program steered to the AF_XDP socket.
     xdp_redirected => "xdp_redirected_packets_total",
     /// braid's packets that the XDP program left to the kernel, because they landed on another queue.

@@ -169,11 +169,6 @@ impl Copies {
         self.copies.clear();
         Ok(self.regions.swap_remove(0))
     }
-
-    /// Whether the device reaches the host memory directly, with no use of the reserve.
-    pub fn is_direct(&self) -> bool {
-        self.copies.iter().all(|copy| copy.end == 0 || copy.device.gpu().0.pool.find(copy.host, copy.end).is_some())
-    }
 }
 
 impl DeviceRegion {

@@ -25,8 +25,8 @@ pub enum Error {
     },
     /// A copy never ended. This process can no longer use that GPU through braid.
     #[error(
-        "a copy to or from the GPU has not ended in {COPY_LIMIT:?}: it is probably queued behind a kernel that waits \
-         for it; set CUDA_DEVICE_MAX_CONNECTIONS=32 and CUDA_MODULE_LOADING=EAGER, or use host memory"
+        "a copy to or from the GPU has failed, or not ended in {COPY_LIMIT:?}: the GPU is broken, or is running a kernel that \
+         waits for the copy; see `dmesg`, or use host memory"
     )]
     Stuck,
     /// A message was longer than the receive that matched it.

@@ -2,8 +2,8 @@
 //! Where an RDMA NIC can reach that memory, large messages bypass the pool.
 //!
 //! This crate owns every call to the CUDA driver, which it loads at run time. It uses only the public APIs of `braid`
-//! and `braid-collective`. It runs no kernel, never synchronises the device while data moves, and puts no copy on a
-//! caller's stream. Whatever reports that it is done has finished its copies, so any stream may use the memory at once.
+//! and `braid-collective`. Collectives run one small kernel of its own. It never synchronises the device while data moves,
+//! and puts no copy on a caller's stream. Whatever reports that it is done has finished its copies, so any stream may use the memory at once.
 //!
 //! ```no_run
 //! use braid::{Config, Group, Membership, Rank};
@@ -32,11 +32,15 @@ mod limits;
 mod lock;
 mod pipe;
 mod pool;
+mod queue;
 mod region;
+mod stream;
 #[cfg(test)]
 mod tests;
 
+pub use cuda::launch::Launch;
 pub use error::{Error, Result};
 pub use gpu::Gpu;
 pub use pipe::{Buffer, Done, Pipe, Pump, Request};
 pub use region::DeviceRegion;
+pub use stream::Stream;

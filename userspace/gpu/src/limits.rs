@@ -19,10 +19,13 @@ pub const LOAD_MIN: usize = WINDOW / 64;
 /// What a collective stages at a time. It takes milliseconds on the network, against tens of microseconds a ring step.
 pub const CHUNK: usize = 8 << 20;
 
-/// The least of each rank's block in a chunk, so that a large world still sends several packets to a step.
-pub const COLUMN_MIN: usize = 16 << 10;
+/// What one block of the kernel takes at a time: some tens of microseconds, against the few that a command costs.
+pub const PIECE: usize = 128 << 10;
 
-/// Pinned memory for each GPU: three chunks of a collective, and eight windows beside them.
+/// Between two looks at a kernel that has only to end.
+pub const DRAIN_POLL: Duration = Duration::from_millis(1);
+
+/// Pinned memory for each GPU's messages: fourteen windows.
 pub const POOL_MIB_DEFAULT: usize = 64;
 pub const POOL_MIB: RangeInclusive<usize> = 8..=16 << 10;
 

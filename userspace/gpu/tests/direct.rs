@@ -35,8 +35,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use braid::{Config, Endpoint, Group, LinkChoice, Rank, Region};
+use braid_collective::{Algorithm, Communicator, DataType};
 
-use self::device::Direction;
 use self::error::{Error, Result};
 use self::gpu::Gpu;
 use self::host_device::{HostGpu, Refusal};
@@ -158,15 +158,41 @@ fn memory_that_cannot_be_registered_goes_through_the_pool_and_is_tried_only_once
 
 #[test]
 #[ignore = "needs an RDMA device"]
-fn a_small_message_reaches_a_large_receive_with_its_flags_last() {
+fn the_nic_writes_small_messages_too_from_either_kind_of_memory() {
     let pair = Pair::open();
     let ([source, sink], message) = (&pair.gpus, noise(4, 3000));
-    let to = sink.holding(&vec![0; SEGMENT]);
-    assert_eq!(pair.carry(source.holding(&message), to.clone()).len, 3000);
-    assert!(sink.contents(&to.slice(0..3001)) == [&message[..], &[0]].concat());
-    assert_eq!([source.staged(), source.state().exposures], [3000, 0]);
-    assert_eq!([sink.staged(), sink.copied()], [0, 3000]);
-    assert!(sink.state().copies.iter().all(|copy| copy.direction == Direction::UpFlagsLast));
+    for capacity in [3001, SEGMENT] {
+        for from in [source.holding(&message).into(), Buffer::from(Region::copy_of(&message).unwrap())] {
+            let to = sink.holding(&vec![0; capacity]);
+            assert_eq!(pair.carry(from, to.clone()).len, 3000);
+            assert!(sink.flushed(&to)[..3001] == [&message[..], &[0]].concat());
+        }
+    }
+    assert_eq!([source.state().copies.len(), sink.state().copies.len(), pair.placed()], [0, 0, 4 * 3000]);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_region_is_registered_for_its_first_collective_only_and_a_slice_once_a_call() {
+    let pair = Pair::open();
+    let run = |group: &Group| {
+        let mut communicator = Communicator::on_channel(group.clone(), 1).unwrap();
+        communicator.set_algorithm(Some(Algorithm::Ring));
+        let (mut region, mut seen) = (Region::zeroed(8 * SEGMENT).unwrap(), Vec::new());
+        for call in 0..4 {
+            let before = group.endpoint().stats().rdma_registrations;
+            match call {
+                0..3 => region = communicator.all_gather(region).unwrap(),
+                _ => communicator.broadcast(&mut region, DataType::U8, Rank(0)).unwrap(),
+            }
+            seen.push(group.endpoint().stats().rdma_registrations - before);
+        }
+        assert!(seen[0] > 0 && seen[1..] == [0, 0, 1], "{seen:?}");
+        communicator
+    };
+    std::thread::scope(|scope| {
+        [0, 1].map(|rank| &pair.groups[rank]).map(|it| scope.spawn(move || run(it))).map(|it| it.join().unwrap())
+    });
 }
 
 #[test]
@@ -180,8 +206,7 @@ fn a_registration_serves_every_slice_and_ends_with_the_last() {
     }
     assert!(sink.contents(&to) == message);
     pair.assert_placed(2 * SEGMENT);
-    // Each message's short tail.
-    assert_eq!([source.staged(), sink.staged()], [200, 200]);
+    assert_eq!([source.staged(), sink.staged()], [0, 0]);
     assert_eq!([source.state().exposures, sink.state().exposures], [1, 1]);
     assert!(!from.is_shared() && !to.is_shared());
     drop((from, to));

@@ -18,7 +18,7 @@ static void call_cuda(const char *name, uintptr_t a, uintptr_t b, uintptr_t c) {
 }
 
 // The first call is on the main thread, before any other exists.
-static void enter_context(void) {
+void enter_context(void) {
     static void *context;
     if (!context) {
         CUDA("cuInit", 0, 0, 0);

@@ -26,14 +26,17 @@ enum { GROUP_MAX = 8 };
 
 // main.c
 extern struct options {
-    const char *plugin, *meet, *libnccl, *sizes;
-    int abi, rank, traffic_class, iters;
+    const char *plugin, *meet, *libnccl, *sizes, *topology;
+    int abi, rank, traffic_class, iters, dev;
     bool cuda;
     // Of functions in libnccl that it does not export.
-    size_t adapter_at, init_at, finalize_at;
+    size_t adapter_at, init_at, finalize_at, load_at, search_at[7];
 } options;
 _Noreturn void fail(const char *file, int line, const char *what, const char *format, ...);
 double seconds(void);
+
+// libnccl.c
+void run_nccl_loader(void), run_nccl_search(void);
 
 // plugin.c: the calls of version options.abi.
 ncclResult_t plugin_load(void);
@@ -59,6 +62,7 @@ struct end {
     // What the driver reads and writes, and what the plugin is given. With --cuda the second is a copy on the device.
     unsigned char *buffer, *registered;
 };
+void enter_context(void);
 void register_buffer(struct end *, size_t size);
 void free_buffer(struct end *, size_t size);
 void upload(struct end *, size_t offset, size_t len);
@@ -104,5 +108,5 @@ int count_entries(const char *directory);
 void case_in_flight(void), case_short(void), case_larger(void), case_grouped(void), case_many(void), case_self(void);
 void case_watch(void);
 void case_setup(void), case_misuse(void), case_too_long(void), case_close_pending(void), case_close_at_once(void);
-void case_reload(void), case_fork(void), case_exit(void), case_dead_peer(void);
+void case_aborted(void), case_reload(void), case_fork(void), case_exit(void), case_dead_peer(void);
 void bench_pingpong(void), bench_stream(void);

@@ -34,6 +34,22 @@ void case_setup(void) {
     close_duplexes(kept, 1);
 }
 
+// NCCL is aborted between two calls of `connect`. Since version 11 it also leaves a listener behind.
+void case_aborted(void) {
+    char handle[NCCL_NET_HANDLE_MAXSIZE];
+    void *listener, *comm;
+    OK(net_listen(0, handle, &listener));
+    exchange(handle, sizeof handle);
+    OK(net_connect(handle, &comm));
+    CHECK(!comm && count_entries("/proc/self/task") > 1);
+    barrier();
+    if (options.abi < 11) OK(net_close_listen(listener));
+    plugin_unload();
+    // The runner bounds the wait.
+    while (count_entries("/proc/self/task") > 1) usleep(10000);
+    OK(plugin_load());
+}
+
 void case_misuse(void) {
     struct duplex *duplex = open_duplexes(1, SOME_TRAFFIC_BUFFER, OTHER_RANK);
     struct end *in = &duplex->in;

@@ -25,18 +25,6 @@ double seconds(void) {
     return now.tv_sec + now.tv_nsec * 1e-9;
 }
 
-// NCCL's own loader finds the plugin by NCCL_NET_PLUGIN, initialises it and unloads it, twice. That part of NCCL needs
-// no GPU, and reads nothing from a communicator for which zeros will not do.
-static void run_nccl_loader(void) {
-    ncclResult_t (*init)(void *) = in_libnccl(options.init_at), (*finalize)(void *) = in_libnccl(options.finalize_at);
-    for (int round = 0; round < 2; round++) {
-        void *communicator = calloc(1, 64 * MIB);
-        OK(init(communicator));
-        OK(finalize(communicator));
-        free(communicator);
-    }
-}
-
 static const struct {
     const char *name;
     void (*run)(void);
@@ -54,6 +42,7 @@ static const struct {
     {"too-long", case_too_long},
     {"close-pending", case_close_pending},
     {"close-at-once", case_close_at_once},
+    {"aborted", case_aborted},
     {"reload", case_reload},
     {"fork", case_fork},
     {"exit", case_exit},
@@ -64,8 +53,9 @@ static const struct {
 
 static _Noreturn void usage(void) {
     fputs("usage: nccl-driver --plugin LIBRARY --rank 0|1 --meet IP:PORT|/SOCKET [--abi 8..12] [--traffic-class N]\n"
-          "                   [--cuda] [--sizes 64,4K,1M] [--iters N] [--libnccl LIBRARY --adapter-at OFFSET] CASE...\n"
-          "       nccl-driver --libnccl LIBRARY --init-at OFFSET --finalize-at OFFSET\n"
+          "                   [--cuda] [--dev N] [--sizes 64,4K,1M] [--iters N] [--libnccl LIBRARY --adapter-at OFFSET] CASE...\n"
+          "       nccl-driver --libnccl LIBRARY [--load-at OFFSET] --init-at OFFSET [--finalize-at OFFSET]\n"
+          "       nccl-driver --libnccl LIBRARY --topology XML --search-at OFFSET...\n"
           "cases:",
           stderr);
     for (size_t i = 0; i < LENGTH(cases); i++) fprintf(stderr, " %s", cases[i].name);
@@ -86,8 +76,10 @@ static void parse_options(int argc, char **argv) {
         {"abi", 1, 0, 'a'},         {"sizes", 1, 0, 's'},      {"iters", 1, 0, 'i'},
         {"cuda", 0, 0, 'c'},        {"libnccl", 1, 0, 'l'},    {"traffic-class", 1, 0, 't'},
         {"finalize-at", 1, 0, 'F'}, {"adapter-at", 1, 0, 'A'}, {"init-at", 1, 0, 'I'},
-        {0},
+        {"dev", 1, 0, 'd'},         {"load-at", 1, 0, 'L'},    {"search-at", 1, 0, 'S'},
+        {"topology", 1, 0, 'T'},    {0},
     };
+    size_t searches = 0;
     for (int flag; (flag = getopt_long(argc, argv, "", flags, NULL)) != -1;) {
         switch (flag) {
         case 'c': options.cuda = true; break;
@@ -102,6 +94,10 @@ static void parse_options(int argc, char **argv) {
         case 'A': options.adapter_at = number(1, INT32_MAX); break;
         case 'I': options.init_at = number(1, INT32_MAX); break;
         case 'F': options.finalize_at = number(1, INT32_MAX); break;
+        case 'L': options.load_at = number(1, INT32_MAX); break;
+        case 'S': options.search_at[searches++ % LENGTH(options.search_at)] = number(1, INT32_MAX); break;
+        case 'T': options.topology = optarg; break;
+        case 'd': options.dev = number(0, 15); break;
         default: usage();
         }
     }
@@ -110,11 +106,12 @@ static void parse_options(int argc, char **argv) {
 int main(int argc, char **argv) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     parse_options(argc, argv);
-    if (options.init_at) {
-        run_nccl_loader();
+    if (options.init_at || options.topology) {
+        options.topology ? run_nccl_search() : run_nccl_loader();
         return 0;
     }
     if (!options.plugin || optind == argc) usage();
+    if (options.cuda) enter_context();
     OK(plugin_load());
     for (char **name = argv + optind; *name; name++) {
         size_t i = 0;

@@ -63,7 +63,7 @@ struct duplex *open_duplexes(int count, size_t size, enum far_end far_end) {
     char(*handles)[NCCL_NET_HANDLE_MAXSIZE] = calloc(count, sizeof *handles);
     void **listeners = calloc(count, sizeof *listeners);
     for (int i = 0; i < count; i++) {
-        OK(net_listen(0, handles[i], &listeners[i]));
+        OK(net_listen(options.dev, handles[i], &listeners[i]));
         CHECK(listeners[i]);
     }
     if (far_end == OTHER_RANK) exchange(handles, count * sizeof *handles);

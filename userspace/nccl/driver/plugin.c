@@ -78,7 +78,7 @@ void plugin_unload(void) {
     struct { TYPE fields; unsigned char guard[GUARD]; } padded; \
     memset(&padded, POISON, sizeof padded); \
     TYPE *p = &padded.fields; \
-    OK(table->getProperties(0, p)); \
+    OK(table->getProperties(options.dev, p)); \
     for (int i = 0; i < GUARD; i++) CHECK(padded.guard[i] == POISON); \
     printf("name=%s pciPath=%s guid=%lu ptrSupport=%d regIsGlobal=%d speed=%d port=%d latency=%g maxComms=%d " \
            "maxRecvs=%d netDeviceType=%d netDeviceVersion=%d", \
@@ -124,10 +124,10 @@ ncclResult_t net_connect(void *handle, void **comm) {
     ncclNetDeviceHandle_t *offload = NULL;
     ncclNetCommConfig_v10_t config = {options.traffic_class};
     switch (version) {
-    case 8: return net.v8->connect(0, handle, comm, &offload);
-    case 9: return net.v9->connect(0, handle, comm, &offload);
-    case 10: return net.v10->connect(0, &config, handle, comm, &offload);
-    default: return SINCE_V11(connect)(context, 0, handle, comm, &offload);
+    case 8: return net.v8->connect(options.dev, handle, comm, &offload);
+    case 9: return net.v9->connect(options.dev, handle, comm, &offload);
+    case 10: return net.v10->connect(options.dev, &config, handle, comm, &offload);
+    default: return SINCE_V11(connect)(context, options.dev, handle, comm, &offload);
     }
 }
 

@@ -6,6 +6,8 @@ use std::ffi::{c_char, c_int, c_ulong, c_void};
 
 pub const HANDLE_MAXSIZE: usize = 128;
 pub const MAX_REQUESTS: usize = 32;
+/// What a request's place may hold when `irecv` is called.
+pub const OPTIONAL_RECV_COMPLETION: usize = 1;
 pub const PTR_HOST: c_int = 1;
 pub const PTR_CUDA: c_int = 2;
 pub const LOG_WARN: c_int = 2;

@@ -9,10 +9,12 @@
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{array, ptr, slice};
 
 use crate::abi::GROUP_MAX;
-use crate::abi::{CommConfig, HANDLE_MAXSIZE, Opaque, Out, Status};
+use crate::abi::{CommConfig, HANDLE_MAXSIZE, OPTIONAL_RECV_COMPLETION, Opaque, Out, Status};
 use crate::comm::{Comm, Direction, Request};
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -69,32 +71,32 @@ pub unsafe extern "C" fn close<T>(object: Opaque) -> Status {
     })
 }
 
-fn check_device(dev: c_int) -> Result<()> {
-    let unknown = || Error::new(Status::InvalidArgument, format!("there is no device {dev}; braid offers only 0"));
-    (dev == 0).then_some(()).ok_or_else(unknown)
-}
-
 pub unsafe extern "C" fn devices(count: *mut c_int) -> Status {
     // SAFETY: see the module.
-    guard(|| unsafe { place(count) }.map(|count| *count = 1))
+    guard(|| unsafe { place(count) }.map(|count| *count = process::device_count() as c_int))
 }
 
 pub unsafe extern "C" fn get_properties<Props: From<&'static Device>>(dev: c_int, properties: *mut Props) -> Status {
     guard(|| {
-        check_device(dev)?;
         let properties = ptr::NonNull::new(properties).ok_or_else(null_argument)?;
         // SAFETY: it has room for this version's properties, and may be uninitialised.
-        unsafe { properties.write(process::device()?.into()) };
+        unsafe { properties.write(process::device(dev)?.into()) };
         Ok(())
     })
 }
 
 pub unsafe extern "C" fn listen(dev: c_int, handle: Opaque, listener: Out) -> Status {
+    // SAFETY: the same contract.
+    unsafe { listen_in(ptr::null_mut(), dev, handle, listener) }
+}
+
+pub unsafe extern "C" fn listen_in(context: Opaque, dev: c_int, handle: Opaque, listener: Out) -> Status {
     guard(|| {
-        check_device(dev)?;
+        let lease = Lease::take()?;
+        process::device(dev)?;
         // SAFETY: see the module.
         let (handle, listener) = unsafe { (place(handle.cast::<[u8; HANDLE_MAXSIZE]>())?, place(listener)?) };
-        let new = Listener::new(Lease::take()?)?;
+        let new = Listener::new(lease, context.addr(), dev as usize)?;
         *handle = new.handle().encode()?;
         *listener = give(Some(new));
         Ok(())
@@ -103,19 +105,27 @@ pub unsafe extern "C" fn listen(dev: c_int, handle: Opaque, listener: Out) -> St
 
 pub unsafe extern "C" fn connect(dev: c_int, handle: Opaque, comm: Out, _offload: Out) -> Status {
     // SAFETY: the same contract.
-    unsafe { connect_in_class(dev, None, handle, comm) }
+    unsafe { connect_in(ptr::null_mut(), dev, None, handle, comm) }
 }
 
-pub unsafe fn connect_in_class(dev: c_int, config: Option<&CommConfig>, handle: Opaque, comm: Out) -> Status {
+pub unsafe fn connect_in(
+    context: Opaque,
+    dev: c_int,
+    config: Option<&CommConfig>,
+    handle: Opaque,
+    comm: Out,
+) -> Status {
     guard(|| {
         // SAFETY: see the module.
         let (handle, comm) = unsafe { (borrow(handle)?, place(comm)?) };
         // NCCL closes whatever is here after an error.
         *comm = ptr::null_mut();
-        check_device(dev)?;
         let (handle, lease) = (Handle::decode(handle)?, Lease::take()?);
+        process::device(dev)?;
         config.map_or(Ok(()), |config| lease.set_traffic_class(config.traffic_class))?;
-        *comm = give(listener::connect(&lease, &handle)?.map(|wire| Comm::sending(wire, lease)));
+        *comm = give(
+            listener::connect(&lease, context.addr(), dev as usize, &handle)?.map(|wire| Comm::sending(wire, lease)),
+        );
         Ok(())
     })
 }
@@ -171,9 +181,20 @@ pub unsafe extern "C" fn isend<Size: TryInto<usize>>(
         *request = ptr::null_mut();
         // SAFETY: see the module.
         let buffer = unsafe { buffer(data, size, memory) }?;
-        *request = lend(comm.post(Direction::Send, [(tag, buffer)])?);
+        *request = lend(comm.post(Direction::Send, [(tag, buffer)], false)?);
         Ok(())
     })
+}
+
+/// NCCL offers to do without a lone receive's completion just when the GPU watches the buffer, as in LL and LL128. So any other
+/// can be copied at full speed, or written by the NIC. But the offers can be turned off, so one must have been seen.
+fn may_be_watched(offer: Opaque, count: c_int) -> bool {
+    static MAKES_OFFERS: AtomicBool = AtomicBool::new(false);
+    let is_offered = offer.addr() == OPTIONAL_RECV_COMPLETION;
+    if is_offered {
+        MAKES_OFFERS.store(true, Relaxed);
+    }
+    is_offered || count > 1 || !MAKES_OFFERS.load(Relaxed)
 }
 
 pub unsafe extern "C" fn irecv<Size: TryInto<usize> + Copy>(
@@ -188,8 +209,7 @@ pub unsafe extern "C" fn irecv<Size: TryInto<usize> + Copy>(
     guard(|| {
         // SAFETY: see the module.
         let (comm, request) = unsafe { (borrow::<Comm>(comm)?, place(request)?) };
-        // It may hold NCCL's offer to skip the completion, which saves nothing here.
-        *request = ptr::null_mut();
+        let may_be_watched = may_be_watched(std::mem::take(request), count);
         let count = usize::try_from(count).ok().filter(|count| (1..=GROUP_MAX).contains(count)).ok_or_else(|| {
             Error::new(Status::InvalidArgument, format!("a receive groups 1 to {GROUP_MAX} buffers, not {count}"))
         })?;
@@ -203,7 +223,7 @@ pub unsafe extern "C" fn irecv<Size: TryInto<usize> + Copy>(
             // SAFETY: see the module.
             *part = Some((tags[i], unsafe { buffer(data[i], sizes[i], memory) }?));
         }
-        *request = lend(comm.post(Direction::Receive, group.into_iter().flatten())?);
+        *request = lend(comm.post(Direction::Receive, group.into_iter().flatten(), may_be_watched)?);
         Ok(())
     })
 }
@@ -233,6 +253,13 @@ pub unsafe extern "C" fn test(request: Opaque, done: *mut c_int, sizes: *mut c_i
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_receive_is_taken_for_unwatched_only_once_nccl_has_shown_that_it_would_say() {
+        let (offer, none) = (ptr::without_provenance_mut(OPTIONAL_RECV_COMPLETION), ptr::null_mut());
+        let calls = [(none, 1), (offer, 1), (none, 1), (none, 2)];
+        assert_eq!(calls.map(|(offer, count)| may_be_watched(offer, count)), [true, true, false, true]);
+    }
 
     #[test]
     fn a_panic_becomes_an_error_code() {

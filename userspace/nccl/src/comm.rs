@@ -72,6 +72,7 @@ impl Comm {
         &self,
         direction: Direction,
         buffers: impl IntoIterator<Item = (c_int, Buffer)>,
+        may_be_watched: bool,
     ) -> Result<Option<&Request>> {
         let Shared { wire, messages, .. } = &*self.shared;
         if direction != self.shared.direction {
@@ -88,7 +89,7 @@ impl Comm {
                     messages.set(messages.get() + 1);
                     wire.send(tag as u32, buffer)
                 }
-                Direction::Receive => wire.recv(tag as u32, buffer),
+                Direction::Receive => wire.recv(tag as u32, buffer, may_be_watched),
             };
             Part { tag, len, message: Some(message) }
         };

@@ -1,4 +1,4 @@
-//! The one device that NCCL sees: the endpoint's NICs together, as sysfs describes them.
+//! A device as NCCL sees it: an endpoint's NICs together, or its RDMA port.
 
 use std::ffi::{CString, c_int};
 use std::os::unix::ffi::OsStringExt;
@@ -11,9 +11,8 @@ use crate::abi::{
 };
 
 pub const INTERFACES: &str = "/sys/class/net";
+pub const RDMA_DEVICES: &str = "/sys/class/infiniband";
 
-/// In Mb/s: what NCCL's own sockets assume of a NIC that does not say.
-const ASSUMED_SPEED: u32 = 10_000;
 /// As NCCL's sockets report. A comm costs braid no descriptor and no thread.
 const COMMS_MAX: c_int = 65_536;
 /// `test` reports a size in an `int`, and this is the largest power of two in one.
@@ -23,6 +22,8 @@ const NESTING_MAX: usize = 8;
 
 #[derive(Debug, PartialEq)]
 pub struct Device {
+    /// Devices with one `guid` share their bandwidth in NCCL's search, so this is that too.
+    index: c_int,
     name: CString,
     pci_path: Option<CString>,
     /// In Mb/s.
@@ -31,35 +32,18 @@ pub struct Device {
 }
 
 impl Device {
-    /// `names` has commas between the interfaces, each a directory under `interfaces`.
-    pub fn describe(interfaces: &Path, names: &str, speed: Option<u32>, cuda: bool) -> Self {
-        let speed_of = |name: &str| {
-            let text = fs::read_to_string(interfaces.join(name).join("speed")).unwrap_or_default();
-            // A driver that does not know says -1.
-            text.trim()
-                .parse::<i32>()
-                .ok()
-                .filter(|&speed| speed > 0)
-                .map_or_else(|| assume_speed(name), i32::unsigned_abs)
-        };
-        let pci_path = names.split(',').find_map(|name| pci_path(&interfaces.join(name), NESTING_MAX));
-        Self {
-            name: CString::new(names).unwrap_or_default(),
-            pci_path: pci_path.and_then(|path| CString::new(path.into_os_string().into_vec()).ok()),
-            speed: speed.unwrap_or_else(|| names.split(',').map(speed_of).fold(0, u32::saturating_add)),
-            cuda,
-        }
+    /// `names` are the endpoint's interfaces with commas between, or its RDMA port. Each is a directory under `class`.
+    pub fn describe(index: usize, class: &Path, names: &str, speed: u32, cuda: bool) -> Self {
+        let directory = |name: &str| class.join(name.split(':').next().unwrap_or(name));
+        let pci_path = names.split(',').find_map(|name| pci_path(&directory(name), NESTING_MAX));
+        let pci_path = pci_path.and_then(|path| CString::new(path.into_os_string().into_vec()).ok());
+        Self { index: index as c_int, name: CString::new(names).unwrap_or_default(), pci_path, speed, cuda }
     }
 
     pub fn summary(&self) -> String {
         let pointers = if self.cuda { "host and CUDA pointers" } else { "host pointers" };
         format!("{}, {} Mb/s, {pointers}", self.name.to_string_lossy(), self.speed)
     }
-}
-
-fn assume_speed(name: &str) -> u32 {
-    tracing::warn!("{name} reports no speed, so NCCL will plan for {ASSUMED_SPEED} Mb/s; set BRAID_SPEED to its Mb/s");
-    ASSUMED_SPEED
 }
 
 /// The PCI function behind an interface: its device, one above that (virtio), or that of an interface beneath it (a
@@ -79,7 +63,7 @@ impl From<&'static Device> for PropertiesV8 {
         Self {
             name: device.name.as_ptr(),
             pci_path: device.pci_path.as_ref().map_or(ptr::null(), |path| path.as_ptr()),
-            guid: 0,
+            guid: device.index as u64,
             ptr_support: if device.cuda { PTR_HOST | PTR_CUDA } else { PTR_HOST },
             reg_is_global: 0,
             speed: device.speed.try_into().unwrap_or(c_int::MAX),
@@ -110,7 +94,7 @@ impl<const DEVS: usize, Tail: Default> From<&'static Device> for Properties<DEVS
             max_recvs: old.max_recvs,
             net_device_type: old.net_device_type,
             net_device_version: old.net_device_version,
-            v_props: VDeviceProps { ndevs: 1, devs: [0; DEVS] },
+            v_props: VDeviceProps { ndevs: 1, devs: [device.index; DEVS] },
             max_p2p_bytes: TRANSFER_MAX,
             max_coll_bytes: TRANSFER_MAX,
             tail: Tail::default(),
@@ -136,7 +120,7 @@ mod tests {
 
     use super::*;
 
-    /// A physical NIC, a virtio one that knows no speed, a VLAN on the first, and a veth.
+    /// A physical NIC, a virtio one, a VLAN on the first, and a veth.
     fn sysfs() -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         let link = |at: &str, to: &str| symlink(root.path().join(to), root.path().join(at)).unwrap();
@@ -144,10 +128,7 @@ mod tests {
             fs::create_dir(root.path().join(device)).unwrap();
             link(&format!("{device}/subsystem"), bus);
         }
-        for (name, speed) in [("eth0", "25000\n"), ("eth1", "-1\n"), ("eth0.7", "25000\n"), ("veth0", "10000\n")] {
-            fs::create_dir(root.path().join(name)).unwrap();
-            fs::write(root.path().join(name).join("speed"), speed).unwrap();
-        }
+        ["eth0", "eth1", "eth0.7", "veth0"].iter().for_each(|name| fs::create_dir(root.path().join(name)).unwrap());
         link("eth0/device", "0000:00:05.0");
         link("eth1/device", "0000:00:06.0/virtio1");
         link("eth0.7/lower_eth0", "eth0");
@@ -158,22 +139,12 @@ mod tests {
     fn the_pci_function_is_found_through_virtio_and_stacked_interfaces() {
         let root = sysfs();
         let function = |name| {
-            let path = Device::describe(root.path(), name, None, false).pci_path?;
+            let path = Device::describe(0, root.path(), name, 1, false).pci_path?;
             path.to_str().unwrap().rsplit('/').next().map(String::from)
         };
         assert_eq!(function("eth0").as_deref(), Some("0000:00:05.0"));
         assert_eq!(function("eth1").as_deref(), Some("0000:00:06.0"));
         assert_eq!(function("eth0.7").as_deref(), Some("0000:00:05.0"));
         assert_eq!(function("veth0"), None);
-    }
-
-    #[test]
-    fn speeds_add_up_unless_one_is_given() {
-        let root = sysfs();
-        let speed = |names, given| Device::describe(root.path(), names, given, false).speed;
-        assert_eq!(speed("eth0", None), 25_000);
-        assert_eq!(speed("eth1", None), ASSUMED_SPEED);
-        assert_eq!(speed("eth0,eth1", None), 25_000 + ASSUMED_SPEED);
-        assert_eq!(speed("eth0,eth1", Some(7)), 7);
     }
 }

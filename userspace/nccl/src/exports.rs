@@ -2,6 +2,7 @@
 #![allow(unsafe_code, non_upper_case_globals)]
 
 use std::ffi::c_int;
+use std::ptr;
 
 use crate::abi::{
     CommConfig, Logger, Net, NetTailV9, NetTailV11, NetV8, NetV9, NetV10, NetV11, NetV12, Opaque, Out, Status,
@@ -9,7 +10,7 @@ use crate::abi::{
 use crate::calls::{self, guard, place};
 use crate::comm::Comm;
 use crate::device::Device;
-use crate::listener::Listener;
+use crate::listener::{Context, Listener};
 use crate::log;
 use crate::process::{self, Lease};
 
@@ -24,12 +25,12 @@ static ncclNetPlugin_v9: NetV9 = table(init_v8, calls::listen, calls::connect, c
 #[unsafe(no_mangle)]
 static ncclNetPlugin_v10: NetV10 = table(init_v10, calls::listen, connect_v10, isend_v10, irecv_v10, TAIL_V9);
 #[unsafe(no_mangle)]
-static ncclNetPlugin_v11: NetV11 = table(init_v11, listen_v11, connect_v11, isend_v10, irecv_v10, TAIL_V11);
+static ncclNetPlugin_v11: NetV11 = table(init_v11, calls::listen_in, connect_v11, isend_v10, irecv_v10, TAIL_V11);
 #[unsafe(no_mangle)]
-static ncclNetPlugin_v12: NetV12 = table(init_v11, listen_v11, connect_v11, isend_v10, irecv_v10, TAIL_V11);
+static ncclNetPlugin_v12: NetV12 = table(init_v11, calls::listen_in, connect_v11, isend_v10, irecv_v10, TAIL_V11);
 
 const TAIL_V9: NetTailV9 = NetTailV9 { make_v_device: None };
-const TAIL_V11: NetTailV11 = NetTailV11 { make_v_device: None, finalize: calls::close::<Lease>, set_net_attr: None };
+const TAIL_V11: NetTailV11 = NetTailV11 { make_v_device: None, finalize: calls::close::<Context>, set_net_attr: None };
 
 const fn table<Init, Props: From<&'static Device>, Listen, Connect, Isend, Irecv, Tail>(
     init: Init,
@@ -76,7 +77,7 @@ unsafe extern "C" fn init_v10(logger: Option<Logger>, _profiler: Opaque) -> Stat
     unsafe { init_v8(logger) }
 }
 
-/// Called for each communicator. Its context is a lease, which `finalize` ends.
+/// Called for each communicator. `finalize` ends its context.
 unsafe extern "C" fn init_v11(
     context: Out,
     _comm_id: u64,
@@ -92,24 +93,19 @@ unsafe extern "C" fn init_v11(
         };
         let lease = Lease::take()?;
         config.map_or(Ok(()), |config| lease.set_traffic_class(config.traffic_class))?;
-        *context = calls::give(Some(lease));
+        *context = calls::give(Some(Context(lease)));
         Ok(())
     })
 }
 
-unsafe extern "C" fn listen_v11(_context: Opaque, dev: c_int, handle: Opaque, listener: Out) -> Status {
-    // SAFETY: the same contract.
-    unsafe { calls::listen(dev, handle, listener) }
-}
-
 unsafe extern "C" fn connect_v10(dev: c_int, config: *const CommConfig, handle: Opaque, comm: Out, _: Out) -> Status {
     // SAFETY: the same contract, and `config` is valid or null.
-    unsafe { calls::connect_in_class(dev, config.as_ref(), handle, comm) }
+    unsafe { calls::connect_in(ptr::null_mut(), dev, config.as_ref(), handle, comm) }
 }
 
-unsafe extern "C" fn connect_v11(_context: Opaque, dev: c_int, handle: Opaque, comm: Out, offload: Out) -> Status {
+unsafe extern "C" fn connect_v11(context: Opaque, dev: c_int, handle: Opaque, comm: Out, _: Out) -> Status {
     // SAFETY: the same contract.
-    unsafe { calls::connect(dev, handle, comm, offload) }
+    unsafe { calls::connect_in(context, dev, None, handle, comm) }
 }
 
 unsafe extern "C" fn isend_v10(

@@ -1,68 +1,89 @@
-//! NCCL's `listen`, `accept` and `connect`.
+//! NCCL's `listen`, `accept` and `connect`, and the context that they are made in.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::Duration;
 
 use braid::Region;
 
 use crate::abi::Status;
 use crate::engine::Engine;
-use crate::error::Error;
-use crate::error::Result;
-use crate::handle::Handle;
-use crate::handle::Hello;
-use crate::handle::ListenerId;
+use crate::error::{Error, Result};
+use crate::handle::{Handle, Hello, ListenerId};
 use crate::lock;
-use crate::meeting::Connecting;
-use crate::meeting::HELLO_CHANNEL;
-use crate::meeting::HELLO_TAG;
-use crate::meeting::NOBODY_LISTENS;
-use crate::process::Lease;
+use crate::meeting::{Connecting, ContextId, HELLO_CHANNEL, HELLO_TAG, Listening, NOBODY_LISTENS};
+use crate::process::{Lease, Net, Nic};
 use crate::wire::Wire;
+
+/// NCCL calls `connect` in a tight loop, so after this long without a call it has given up.
+const ABANDONED_AFTER: Duration = Duration::from_secs(5);
+/// Longer than RDMA's probes go on.
+const RDMA_LIMIT: Duration = Duration::from_secs(5);
+
+/// One communicator's, since version 11. It keeps the endpoints open for all that is being set up in it.
+pub struct Context(pub Lease);
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        let id = std::ptr::from_ref(self).addr();
+        self.0.nics.iter().for_each(|nic| lock(&nic.meetings).forget(id));
+    }
+}
 
 pub struct Listener {
     id: ListenerId,
-    lease: Lease,
+    net: Arc<Net>,
+    dev: usize,
+    /// Unless a context has one.
+    _lease: Option<Lease>,
 }
 
 impl Listener {
-    pub fn new(lease: Lease) -> Result<Self> {
-        let mut meetings = lock(&lease.meetings);
+    pub fn new(lease: Lease, context: ContextId, dev: usize) -> Result<Self> {
+        let mut meetings = lock(&lease.nics[dev].meetings);
         let spent = || Error::new(Status::SystemError, "an endpoint can accept 2^31 comms; restart the process");
         let id = ListenerId::new(meetings.listeners_made + 1).ok_or_else(spent)?;
         meetings.listeners_made += 1;
-        meetings.listeners.insert(id, None);
+        meetings.listeners.insert(id, Listening { context, arrived: None });
         drop(meetings);
-        Ok(Self { id, lease })
+        Ok(Self { id, net: lease.net(), dev, _lease: Some(lease).filter(|_| context == 0) })
+    }
+
+    fn nic(&self) -> &Nic {
+        &self.net.nics[self.dev]
     }
 
     pub fn handle(&self) -> Handle {
-        let hello = Hello { listener: self.id, staged: self.lease.takes_cuda };
-        Handle { address: self.lease.engine.address, hello }
+        Handle { address: self.nic().engine.address, hello: Hello { listener: self.id, staged: self.net.takes_cuda } }
     }
 
     /// The receiving end, once a connector has come.
     pub fn accept(&self) -> Result<Option<Wire>> {
-        let mut meetings = lock(&self.lease.meetings);
-        meetings.collect_hellos(&self.lease.engine)?;
-        Ok(meetings.listeners.get_mut(&self.id).and_then(Option::take))
+        let mut meetings = lock(&self.nic().meetings);
+        meetings.collect_hellos(&self.nic().engine)?;
+        let arrived = meetings.listeners.get_mut(&self.id).map(|listening| &mut listening.arrived);
+        Ok(arrived.and_then(|arrived| arrived.take_if(|wire| wire.is_ready(RDMA_LIMIT))))
     }
 }
 
 impl Drop for Listener {
     /// A connector that was never accepted must fail rather than wait.
     fn drop(&mut self) {
-        if let Ok(Some(wire)) = self.accept() {
-            wire.close(NOBODY_LISTENS);
-        }
-        lock(&self.lease.meetings).listeners.remove(&self.id);
+        let mut meetings = lock(&self.nic().meetings);
+        let _ = meetings.collect_hellos(&self.nic().engine);
+        let arrived = meetings.listeners.remove(&self.id).and_then(|listening| listening.arrived);
+        arrived.into_iter().for_each(|wire| wire.close(NOBODY_LISTENS));
     }
 }
 
 /// The sending end, once the peer's engine has the hello. So a peer that cannot be reached fails NCCL's set-up, while
 /// one that has not yet called `accept` does not hold it up.
-pub fn connect(lease: &Lease, handle: &Handle) -> Result<Option<Wire>> {
-    let (engine, Handle { address, hello }) = (&lease.engine, *handle);
+pub fn connect(lease: &Lease, context: ContextId, dev: usize, handle: &Handle) -> Result<Option<Wire>> {
+    let Handle { address, hello } = *handle;
     let hello = Hello { staged: hello.staged || lease.takes_cuda, ..hello };
-    let mut meetings = lock(&lease.meetings);
-    if address == engine.address {
+    if let Some(nic) = lease.nics.iter().find(|nic| nic.engine.address == address) {
         let [sender, receiver] = lease.inner_pair()?;
         let channel = hello.listener.channel(&address, &address);
         let end = |own: &Engine, other: &Engine| -> Result<Wire> {
@@ -70,26 +91,49 @@ pub fn connect(lease: &Lease, handle: &Handle) -> Result<Option<Wire>> {
                 own.with(|endpoint| endpoint.connect_named(&other.address, "a rank of this process"))??;
             Ok(Wire::new(own.clone(), connection.channel(channel), hello.staged))
         };
-        meetings.deliver(hello.listener, end(&receiver, &sender)?);
+        lock(&nic.meetings).deliver(hello.listener, end(&receiver, &sender)?);
         return end(&sender, &receiver).map(Some);
     }
 
+    let begun = lease.nics.iter().find(|nic| lock(&nic.meetings).connecting.contains_key(handle));
+    let Nic { engine, meetings } = begun.unwrap_or_else(|| lease.nic_towards(dev, address.socket_addr().ip()));
+    let mut meetings = lock(meetings);
     let Some(connecting) = meetings.connecting.remove(handle) else {
         let connection = engine.with(|endpoint| endpoint.connect(&address))??;
         let channel = connection.channel(hello.listener.channel(&address, &engine.address));
         let connecting = Connecting {
-            _lease: Box::new(Lease::take()?),
+            context,
             hello: connection.channel(HELLO_CHANNEL).send(HELLO_TAG, Region::copy_of(&hello.encode())?),
             wire: Wire::new(engine.clone(), channel, hello.staged),
+            calls: if context == 0 { hold_open_while_called()? } else { Arc::default() },
         };
         meetings.connecting.insert(*handle, connecting);
         // `accept` does not report a connection that this end began.
         return meetings.expect_hello(connection).map(|()| None);
     };
-    if !connecting.hello.is_done() {
+    if !connecting.hello.is_done() || !connecting.wire.is_ready(RDMA_LIMIT) {
+        connecting.calls.fetch_add(1, Relaxed);
         meetings.connecting.insert(*handle, connecting);
         return engine.with(|endpoint| endpoint.poll()).map(|()| None);
     }
     connecting.hello.wait().map_err(|failed| engine.record(Error::from(failed.error).during("connect")))?;
     Ok(Some(connecting.wire))
+}
+
+/// Before version 11, nothing says that NCCL has been aborted in the middle of a `connect`, but that it stops calling.
+fn hold_open_while_called() -> Result<Arc<AtomicU64>> {
+    const TICKS: u32 = 500;
+    let (calls, lease) = (Arc::<AtomicU64>::default(), Lease::take()?);
+    let watched = Arc::downgrade(&calls);
+    // Ticks and not the clock, which runs on while the process is stopped.
+    let hold = move || {
+        let mut idle = 0;
+        while let Some(count) = watched.upgrade().map(|calls| calls.swap(0, Relaxed)).filter(|_| idle < TICKS) {
+            idle = if count == 0 { idle + 1 } else { 0 };
+            thread::sleep(ABANDONED_AFTER / TICKS);
+        }
+        drop(lease);
+    };
+    let refused = |cause| Error::new(Status::SystemError, format!("cannot start a thread: {cause}"));
+    thread::Builder::new().name("braid-connect".into()).spawn(hold).map(|_| calls).map_err(refused)
 }

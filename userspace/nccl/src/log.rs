@@ -51,17 +51,23 @@ impl Subscriber for ToNccl {
 
     fn event(&self, event: &Event<'_>) {
         let Some(logger) = *lock(&LOGGER) else { return };
-        let mut line = String::from("NET/braid:");
+        let is_warning = *event.metadata().level() == Level::WARN;
+        let mut line = String::from(if is_warning { "NET/braid: warning:" } else { "NET/braid:" });
         event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
             let _ = match field.name() {
                 "message" => write!(line, " {value:?}"),
                 name => write!(line, " {name}={value:?}"),
             };
         });
+        // NCCL keeps its last WARN as the cause of whatever fails next. So a warning goes as INFO, which few have turned on.
+        let is_shown = |level: String| ["INFO", "TRACE"].iter().any(|name| level.trim().eq_ignore_ascii_case(name));
+        if is_warning && !std::env::var("NCCL_DEBUG").is_ok_and(is_shown) {
+            let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{line}\n").as_bytes());
+        }
         let text = |text: &str| CString::new(text.replace('\0', " ")).unwrap_or_default();
         let origin = event.metadata();
         let (line, file) = (text(&line), text(origin.file().unwrap_or("braid")));
-        let level = if *origin.level() <= Level::WARN { LOG_WARN } else { LOG_INFO };
+        let level = if *origin.level() == Level::ERROR { LOG_WARN } else { LOG_INFO };
         let number = origin.line().unwrap_or(0) as c_int;
         // SAFETY: the contract of `start`. The line may hold a peer's text, so it is never the format.
         unsafe { logger(level, SUBSYSTEMS, file.as_ptr(), number, c"%s".as_ptr(), line.as_ptr()) };

@@ -5,6 +5,8 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use braid::{Connection, Region, Transfer};
@@ -24,17 +26,26 @@ pub const NOBODY_LISTENS: &str = "it no longer listens for this comm";
 pub struct Meetings {
     pub listeners_made: u32,
     /// Each open listener, with the comm that it has not yet accepted.
-    pub listeners: HashMap<ListenerId, Option<Wire>>,
+    pub listeners: HashMap<ListenerId, Listening>,
     /// Each live connection, with the receive for its next hello.
     peers: HashMap<Connection, Transfer>,
     pub connecting: HashMap<Handle, Connecting>,
 }
 
+/// Names the communicator that something was begun for. It is 0 before version 11, where NCCL does not say.
+pub type ContextId = usize;
+
+pub struct Listening {
+    pub context: ContextId,
+    pub arrived: Option<Wire>,
+}
+
 pub struct Connecting {
+    pub context: ContextId,
     pub hello: Transfer,
     pub wire: Wire,
-    /// Keeps the endpoint open meanwhile.
-    pub _lease: Box<dyn Send>,
+    /// Counts NCCL's calls for it.
+    pub calls: Arc<AtomicU64>,
 }
 
 impl Meetings {
@@ -69,9 +80,16 @@ impl Meetings {
         }
     }
 
+    /// Ends what an aborted communicator has left half made. NCCL itself closes only comms that it has finished setting up.
+    pub fn forget(&mut self, context: ContextId) {
+        let listening = self.listeners.extract_if(|_, it| it.context == context).filter_map(|(_, it)| it.arrived);
+        let connecting = self.connecting.extract_if(|_, it| it.context == context).map(|(_, it)| it.wire);
+        listening.chain(connecting).for_each(|wire| wire.close("its NCCL was aborted during set-up"));
+    }
+
     pub fn deliver(&mut self, listener: ListenerId, wire: Wire) {
         match self.listeners.get_mut(&listener) {
-            Some(arrived @ None) => *arrived = Some(wire),
+            Some(Listening { arrived: arrived @ None, .. }) => *arrived = Some(wire),
             _ => wire.close(NOBODY_LISTENS),
         }
     }

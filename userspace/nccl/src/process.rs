@@ -1,9 +1,11 @@
-//! The process's one endpoint, which is open while NCCL holds anything that needs it.
+//! The process's endpoints, one for each device, which are open while NCCL holds anything that needs them.
 //!
-//! Closing it is what gets the last acknowledgements to the peers under loss, as the kernel would for a TCP socket.
-//! NCCL has no `finalize` before version 11, so it closes with the last comm, or at exit, and opens again on demand.
+//! Closing one is what gets the last acknowledgements to the peers under loss, as the kernel would for a TCP socket.
+//! NCCL has no `finalize` before version 11, so they close with the last comm, or at exit, and open again on demand.
 
 use std::ffi::c_int;
+use std::iter;
+use std::net::IpAddr;
 use std::ops::Deref;
 use std::path::Path;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
@@ -12,6 +14,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use braid::{Config, Endpoint, LinkKind, RdmaMode};
+use braid_config::ConfigExt;
 use braid_fork::Owner;
 use braid_gpu::Gpu;
 
@@ -29,20 +32,25 @@ const EXIT_TICK: Duration = Duration::from_millis(1);
 
 const NO_CLASS: c_int = UNDEFINED as c_int;
 
-static PROCESS: Mutex<Process> = Mutex::new(Process { net: None, leases: 0, device: None, exiting: false });
+static PROCESS: Mutex<Process> = Mutex::new(Process { net: None, leases: 0, devices: Vec::new(), exiting: false });
 static OPENED_BY: OnceLock<Owner> = OnceLock::new();
 
 struct Process {
     net: Option<Arc<Net>>,
     leases: usize,
-    /// NCCL keeps pointers to its strings.
-    device: Option<&'static Device>,
+    /// NCCL keeps pointers to their strings.
+    devices: Vec<&'static Device>,
     exiting: bool,
 }
 
-pub struct Net {
+/// One device's endpoint.
+pub struct Nic {
     pub engine: Engine,
     pub meetings: Mutex<Meetings>,
+}
+
+pub struct Net {
+    pub nics: Vec<Nic>,
     pub settings: Settings,
     pub takes_cuda: bool,
     /// An endpoint cannot connect to itself, so comms within the process run between two more, on loopback.
@@ -58,32 +66,48 @@ impl Process {
             return Ok(net.clone());
         }
         let settings = Settings::from_env()?;
-        if settings.cuda == Some(true) {
-            Gpu::count().map_err(|error| Error::from(error).during("BRAID_NCCL_CUDA is set"))?;
+        let engines = settings.devices()?.iter().map(Engine::open).collect::<Result<Vec<_>>>()?;
+        let takes_cuda = settings.cuda != Some(false) && engines[0].with(has_gpudirect)?;
+        if settings.cuda == Some(true) && !takes_cuda {
+            tracing::warn!(
+                "BRAID_NCCL_CUDA is set, but there is no GPUDirect here, so NCCL stages through host memory"
+            );
         }
-        let engine = Engine::open(&settings.config)?;
-        let takes_cuda = engine.with(|endpoint| settings.cuda.unwrap_or_else(|| has_gpudirect(endpoint)))?;
-        let names = engine.with(|endpoint| endpoint.interface().to_owned())?;
-        let device = Device::describe(Path::new(device::INTERFACES), &names, settings.speed, takes_cuda);
-        tracing::info!("{} at {}: {}", env!("CARGO_PKG_VERSION"), engine.address.socket_addr(), device.summary());
-        if self.device != Some(&device) {
-            self.device = Some(Box::leak(Box::new(device)));
+        let mut devices = Vec::new();
+        for (index, engine) in engines.iter().enumerate() {
+            let device = engine.with(|endpoint| describe(index, endpoint, takes_cuda))?;
+            tracing::info!("{} at {}: {}", env!("CARGO_PKG_VERSION"), engine.address.socket_addr(), device.summary());
+            let known = self.devices.iter().copied().find(|known| **known == device);
+            devices.push(known.unwrap_or_else(|| Box::leak(Box::new(device))));
         }
+        self.devices = devices;
         if OPENED_BY.set(Owner::this_process()).is_ok() {
             close_at_exit();
         }
-        let (meetings, inner_pair, traffic_class) = (Mutex::default(), Mutex::new(None), AtomicI32::new(NO_CLASS));
-        Ok(self.net.insert(Arc::new(Net { engine, meetings, settings, takes_cuda, inner_pair, traffic_class })).clone())
+        let nics = engines.into_iter().map(|engine| Nic { engine, meetings: Mutex::default() }).collect();
+        let (inner_pair, traffic_class) = (Mutex::new(None), AtomicI32::new(NO_CLASS));
+        Ok(self.net.insert(Arc::new(Net { nics, settings, takes_cuda, inner_pair, traffic_class })).clone())
     }
 
     fn close(&mut self) {
         if let Some(net) = self.net.take() {
-            net.engine.close();
+            net.nics.iter().for_each(|nic| nic.engine.close());
             lock(&net.inner_pair).iter().flatten().for_each(Engine::close);
         }
     }
 }
 
+fn describe(index: usize, endpoint: &Endpoint, takes_cuda: bool) -> Device {
+    let config = endpoint.config();
+    let (class, name, speed) = match config.rdma_ports().first().filter(|_| endpoint.link() == LinkKind::Rdma) {
+        Some(port) => (device::RDMA_DEVICES, port.name(), config.speed.or(Some(port.speed).filter(|&it| it > 0))),
+        None => (device::INTERFACES, endpoint.interface().into(), None),
+    };
+    Device::describe(index, Path::new(class), &name, speed.unwrap_or(endpoint.speed()), takes_cuda)
+}
+
+/// Without GPUDirect the plugin would have to copy on NCCL's proxy thread, and that deadlocks once the program waits for the GPU.
+///
 /// Whether the NIC can reach the GPU on which NCCL is starting. It is asked once, since NCCL keeps the answer, and a later
 /// opening may be on a thread that has no GPU. Without RDMA, CUDA is not even loaded.
 fn has_gpudirect(endpoint: &Endpoint) -> bool {
@@ -100,11 +124,18 @@ pub fn open() -> Result<()> {
     lock(&PROCESS).open().map(drop)
 }
 
-pub fn device() -> Result<&'static Device> {
-    lock(&PROCESS).device.ok_or_else(|| Error::new(Status::InternalError, "the plugin has not been initialised"))
+pub fn device_count() -> usize {
+    lock(&PROCESS).devices.len()
 }
 
-/// Keeps the endpoint open.
+pub fn device(dev: c_int) -> Result<&'static Device> {
+    let devices = &lock(&PROCESS).devices;
+    let unknown =
+        || Error::new(Status::InvalidArgument, format!("there is no device {dev}; braid offers {}", devices.len()));
+    devices.get(dev as usize).copied().ok_or_else(unknown)
+}
+
+/// Keeps the endpoints open.
 pub struct Lease(Arc<Net>);
 
 impl Lease {
@@ -113,6 +144,11 @@ impl Lease {
         let net = process.open()?;
         process.leases += 1;
         Ok(Self(net))
+    }
+
+    /// The same endpoints, without keeping them open.
+    pub fn net(&self) -> Arc<Net> {
+        self.0.clone()
     }
 }
 
@@ -147,7 +183,15 @@ impl Net {
             before if before == NO_CLASS => tracing::info!("traffic class {class}: DSCP {dscp}"),
             before => tracing::warn!("traffic class {class} replaces {before}: a process's communicators share one"),
         }
-        self.engine.with(|endpoint| endpoint.set_dscp(dscp))
+        self.nics.iter().try_for_each(|nic| nic.engine.with(|endpoint| endpoint.set_dscp(dscp)))
+    }
+
+    /// The device from which to reach `peer`. NCCL may pair two that are on different networks, and leave it to the kernel.
+    pub fn nic_towards(&self, dev: usize, peer: IpAddr) -> &Nic {
+        let is_on_link =
+            |nic: &&Nic| nic.engine.with(|it| braid_link::is_on_link(it.interface(), peer)).unwrap_or(false);
+        let own = &self.nics[dev];
+        iter::once(own).chain(&self.nics).filter(|_| self.nics.len() > 1).find(is_on_link).unwrap_or(own)
     }
 
     /// The sending and the receiving engine for a comm within this process.

@@ -44,7 +44,7 @@ pub const BULK_MIN: u64 = 16 * 1024;
 pub const CHUNK_MAX: u64 = 256 * 1024;
 
 /// The protocol version that this build speaks.
-pub const VERSION: u8 = 3;
+pub const VERSION: u8 = 4;
 
 /// What an idle sender may send before it hears from the receiver: a few packets, so that a small message does not wait.
 pub(crate) const UNSCHEDULED: u64 = 16 * 1024;

@@ -1,7 +1,7 @@
 """A multipath transport for distributed training, as the `torch.distributed` backend "braid".
 
 torch finds the backend by itself: `init_process_group("braid")` needs no import of this package. `Dataset` gives data
-loaders their files, and needs no torch.
+loaders their files, and needs no torch. `Publisher` and `Subscriber` carry weights from one job to others.
 """
 
 # torch imports this module whenever it is imported itself, so it loads neither torch nor the native library.
@@ -11,8 +11,19 @@ import sys
 from typing import Any, TypedDict
 
 from braid._dataset import CacheStats, Dataset, DatasetServer, ServerStats
+from braid._weights import Publisher, Subscriber
 
-__all__ = ["CacheStats", "Dataset", "DatasetServer", "ServerStats", "Stats", "register", "stats"]
+__all__ = [
+    "CacheStats",
+    "Dataset",
+    "DatasetServer",
+    "Publisher",
+    "ServerStats",
+    "Stats",
+    "Subscriber",
+    "register",
+    "stats",
+]
 
 
 class Stats(TypedDict):

@@ -24,6 +24,8 @@ class ProcessGroupBraid(ProcessGroupWrapper):
     def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> dist.ProcessGroup:
         name, limit = f"quorum {self._quorum_id}", seconds(self._timeout, None)
         new = process.join(store, list(range(world_size)), rank, name, limit, succeeds=not dist.is_initialized())
+        # A step is committed only if its collectives succeeded.
+        new.scheduler.waits_block = True
         old, self._membership = self._membership, new
         if not old or old.endpoint is not new.endpoint:
             process.keep_listening(new.endpoint, self)

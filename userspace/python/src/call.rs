@@ -6,7 +6,6 @@ use braid_collective::{Communicator, Progress};
 use braid_fork::Owner;
 use pyo3::prelude::*;
 
-use crate::cuda::{Stream, on_device};
 use crate::memory::{Span, leave_in_place, lend};
 use crate::names::What;
 use crate::queue::Queue;
@@ -69,22 +68,12 @@ impl Call {
         Ok(())
     }
 
-    /// Runs a reserved call, or a part of it. With a `stream` the spans are CUDA memory, which that stream wrote last.
-    fn run(
-        &self,
-        py: Python<'_>,
-        stream: Option<Stream>,
-        what: What,
-        mut inputs: Vec<Span>,
-        mut outputs: Vec<Span>,
-    ) -> PyResult<()> {
+    /// Runs a reserved call, or a part of it.
+    fn run(&self, py: Python<'_>, what: What, mut inputs: Vec<Span>, mut outputs: Vec<Span>) -> PyResult<()> {
         let reserved = self.reserved.as_ref().ok_or_else(|| raise("this call runs by itself"))?;
-        let run = |group: &mut Communicator| match stream {
-            Some(stream) => on_device(group, stream, what, &inputs, &outputs),
-            None => {
-                leave_in_place(what.0, group.group().rank(), &mut inputs, &mut outputs);
-                lend(&inputs, &outputs, |inputs, outputs| group.perform(what.0, what.1, inputs, outputs).map_err(raise))
-            }
+        let run = |group: &mut Communicator| {
+            leave_in_place(what.0, group.group().rank(), &mut inputs, &mut outputs);
+            lend(&inputs, &outputs, |inputs, outputs| group.perform(what.0, what.1, inputs, outputs).map_err(raise))
         };
         interrupt::released(py, || reserved.with(run)?)
     }

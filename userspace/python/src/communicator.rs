@@ -15,6 +15,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
 use crate::call::Call;
+use crate::cuda::{Launch, Stream, Streams};
 use crate::endpoint::Endpoint;
 use crate::interrupt::seconds;
 use crate::memory::{Footprint, Span, leave_in_place};
@@ -91,6 +92,7 @@ pub struct Communicator {
     orders: Unforked<Orders>,
     messenger: Unforked<Messenger>,
     abort: Unforked<AbortHandle>,
+    streams: Unforked<Streams>,
     rank: Rank,
 }
 
@@ -128,6 +130,7 @@ impl Communicator {
                 messenger: Unforked::new(first.messenger()),
                 abort: Unforked::new(first.abort_handle()),
                 orders: Unforked::new(Orders { all, unfinished: Vec::new() }),
+                streams: Unforked::new(Streams::default()),
                 rank: group.rank(),
             })
         })
@@ -196,6 +199,46 @@ impl Communicator {
         Ok(call)
     }
 
+    /// Numbers a collective on device memory that `owner` keeps allocated, and enqueues it behind what `stream` has now.
+    fn enqueue(
+        &self,
+        py: Python<'_>,
+        settings: Settings,
+        what: What,
+        stream: Stream,
+        inputs: Vec<Span>,
+        outputs: Vec<Span>,
+        owner: Py<PyAny>,
+    ) -> PyResult<(Call, Launch)> {
+        self.failure()?.map_or(Ok(()), |cause| Err(raise(cause)))?;
+        let size = what.0.size(self.rank, inputs.iter().map(|it| it.len), outputs.iter().map(|it| it.len).sum());
+        let reserve = |orders: &mut Orders| {
+            let (reserved, progress) = orders.prepare(&settings).reserve(what.0, size);
+            (reserved, orders.note(settings.2, progress, Footprint::of(&[], &[]), None))
+        };
+        // The driver may block. The lock on the streams keeps the launches in the order of the numbers.
+        let enqueue = |streams: &mut Streams| {
+            let (reserved, call) = self.orders.with(reserve)?;
+            Ok((call, streams.enqueue((reserved, settings.2), stream, what, [inputs, outputs], owner)?))
+        };
+        py.detach(|| self.streams.with(enqueue))?
+    }
+
+    /// Enqueues the copy of a receive's message to device memory, in place of waiting for it.
+    fn enqueue_arrival(
+        &self,
+        py: Python<'_>,
+        message: &Message,
+        timeout: Option<f64>,
+        stream: Stream,
+        to: Span,
+        owner: Py<PyAny>,
+    ) -> PyResult<Launch> {
+        interrupt::forget_earlier();
+        let (request, abort) = ((message.take()?, seconds(timeout)), self.abort.with(|handle| handle.clone())?);
+        py.detach(|| self.streams.with(|streams| streams.enqueue_arrival(request, abort, stream, to, owner)))?
+    }
+
     /// Waits for a call whose caller cannot leave it behind. What a signal handler raises fails the group.
     fn finish(&self, py: Python<'_>, call: &Call) -> PyResult<()> {
         if let Err(raised) = call.wait(py, None) {
@@ -245,7 +288,7 @@ impl Communicator {
             if let Some((orders, linger)) = orders.as_mut().zip(linger) {
                 orders.all.iter_mut().for_each(|order| order.set_timeout(Some(Duration::from_secs_f64(linger))));
             }
-            drop((messenger, orders));
+            drop((self.streams.take(), messenger, orders));
             Ok(())
         })
     }

@@ -15,6 +15,11 @@ use crate::unforked::Unforked;
 /// Many ticks, even on a busy host.
 const LETTING_GO: Duration = Duration::from_secs(2);
 
+pub fn counters(endpoint: &braid::Endpoint) -> HashMap<&'static str, u64> {
+    let stats = endpoint.stats();
+    braid_counters::COUNTERS.iter().map(|counter| (counter.name, (counter.get)(&stats))).collect()
+}
+
 #[pyclass(frozen, module = "braid._native")]
 pub struct Endpoint {
     shared: Unforked<Arc<braid::Endpoint>>,
@@ -38,11 +43,13 @@ impl Endpoint {
         world: usize,
         route_to: Option<&str>,
         patterns: Option<String>,
+        gpu_address: Option<String>,
     ) -> PyResult<Self> {
         start_logging()?;
         let mut config = Config::from_env().map_err(raise)?;
         config.route_to = route_to.map(str::parse::<IpAddr>).transpose()?;
         config.ifname_patterns = patterns;
+        config.gpu_address = gpu_address.or(config.gpu_address);
         let endpoint = py.detach(|| braid::Endpoint::listen(&config)).map_err(raise)?;
         endpoint.recorder().joining(Rank(rank), world);
         endpoint.recorder().continue_run();
@@ -57,8 +64,7 @@ impl Endpoint {
 
     fn counters(&self, py: Python<'_>) -> PyResult<HashMap<&'static str, u64>> {
         let endpoint = self.shared()?;
-        let stats = py.detach(move || endpoint.stats());
-        Ok(braid_counters::COUNTERS.iter().map(|counter| (counter.name, (counter.get)(&stats))).collect())
+        Ok(py.detach(move || counters(&endpoint)))
     }
 
     /// Writes the flight record of a group that did not form.

@@ -16,6 +16,12 @@ impl From<Request> for Message {
     }
 }
 
+impl Message {
+    pub fn take(&self) -> PyResult<Request> {
+        self.0.take().ok_or_else(|| raise("this message belongs to the process that posted it"))
+    }
+}
+
 #[pymethods]
 impl Message {
     /// False once `wait` has begun.
@@ -30,7 +36,7 @@ impl Message {
 
     /// Only once. Returns the peer's rank in the group.
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<usize> {
-        let request = self.0.take().ok_or_else(|| raise("this message belongs to the process that posted it"))?;
+        let request = self.take()?;
         interrupt::released(py, || request.wait(seconds(timeout)).map(|delivery| delivery.peer.0).map_err(raise))
     }
 }

@@ -61,5 +61,5 @@ pub fn inherited() -> PyErr {
 }
 
 fn closed() -> PyErr {
-    raise("the group was destroyed; make a new one")
+    raise("it was closed or its group destroyed; make a new one")
 }

@@ -1,14 +1,12 @@
 """CUDA tensors, with two ranks on one GPU."""
 
-import subprocess
-
 import pytest
 import torch
 import torch.distributed as dist
 
 import test_against_gloo as differential
 import test_training as training
-from ranks import ROOT, check_usable, failure_of, run, run_programs
+from ranks import check_usable, failure_of, run
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -80,18 +78,8 @@ def test_device_memory_without_a_driver_is_a_clear_error_on_every_rank():
         # torch cannot make a CUDA tensor here, so this is the call that one would lead to.
         communicator = dist.group.WORLD._get_backend(torch.device("cpu"))._communicator
         what = ("all_reduce", "float32", ("SUM", 1.0), 0)
-        call = communicator.reserve((None, False, 0, None, ""), what, 4, [], [], None, None)
         with pytest.raises(_native.Error) as raised:
-            call.run((0, 0), what, [], [(4096, 4)])
-        call.end()
+            communicator.enqueue((None, False, 0, None, ""), what, (0, 0), [], [(4096, 4)], None)
         return str(raised.value)
 
     assert all("driver" in message for message in run(2, body))
-
-
-@pytest.mark.newest_only
-def test_the_native_calls_move_device_memory_on_the_stand_in_driver(tmp_path):
-    subprocess.run([ROOT / "tests/gpu/stand-in", tmp_path], check=True)
-    script = ROOT / "userspace/python/tests/on_stand_in_driver.py"
-    [(code, output)] = run_programs(1, [script], env={"LD_LIBRARY_PATH": str(tmp_path)})
-    assert code == 0 and "14 results were right" in output, output

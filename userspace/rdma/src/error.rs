@@ -23,6 +23,12 @@ pub enum RdmaError {
     WrongGid { port: String, index: u8, problem: &'static str, right: u8 },
     #[error("RDMA port {port} has an MTU of {mtu}, and braid needs 1024; raise its interface's MTU to 1500 or more")]
     SmallMtu { port: String, mtu: usize },
+    #[error("RDMA port {port} has {count} partition keys, and none at index {index}; set BRAID_RDMA_PKEY lower")]
+    NoPartition { port: String, index: u16, count: u16 },
+    #[error(
+        "{device} is an EFA device, on which braid has never been measured; to use it, set BRAID_RDMA_DEVICE={device}"
+    )]
+    Efa { device: String },
     #[error("{0}; run: apt-get install libibverbs1 ibverbs-providers")]
     Library(String),
     #[error(

@@ -7,6 +7,7 @@
 mod device;
 mod error;
 mod link;
+mod nearness;
 mod note;
 mod registry;
 mod session;
@@ -19,9 +20,21 @@ use std::str::FromStr;
 pub use crate::session::Notice;
 pub use error::RdmaError;
 pub use link::{Outgoing, Rdma};
+pub use nearness::gpu_at;
 pub use note::refusal;
 pub use registry::Registration;
-pub use survey::{Port, Wanted, find_port};
+pub use survey::{Port, Wanted, find_port, find_ports};
+
+/// What the fabric's operator asks of every packet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fabric {
+    /// The partition key's place in the port's table.
+    pub pkey_index: u16,
+    /// From 0 to 15.
+    pub service_level: u8,
+    /// The whole byte, in place of the mark of braid's own class.
+    pub traffic_class: Option<u8>,
+}
 
 /// How bytes travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,7 +44,7 @@ pub enum RdmaMode {
     Uc,
     /// Reliable connected: the NIC places chunks and repeats what is lost.
     Rc,
-    /// Unreliable datagram: the NIC gathers each packet from the sender's buffer, and braid places it.
+    /// Unreliable datagram: braid cuts the packets and places them.
     Ud,
 }
 

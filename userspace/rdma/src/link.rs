@@ -18,7 +18,7 @@ use crate::session::Notice;
 use crate::session::{Probe, Session, SessionContext};
 use crate::verbs::MemoryRegion;
 use crate::verbs::abi::*;
-use crate::{Modes, PATHS_MAX, Port, RdmaError, RdmaMode, Registration};
+use crate::{Fabric, Modes, PATHS_MAX, Port, RdmaError, RdmaMode, Registration};
 
 /// Send buffers that stay taken for this long belong to a peer that is not answering, and hold up no other.
 const STALL: Duration = Duration::from_millis(50);
@@ -26,13 +26,13 @@ const STALL: Duration = Duration::from_millis(50);
 /// Tidying costs a system call.
 const TIDY_INTERVAL: Duration = Duration::from_millis(500);
 
-/// A caller's memory to send after, or for, a datagram's head.
+/// A caller's memory to write for a datagram's head.
 pub struct Outgoing<'a> {
     pub keys: &'a Registration,
     pub address: u64,
     pub len: usize,
-    /// The address and key at which to write it in the peer's memory. Without them it goes inside the datagram.
-    pub target: Option<(u64, u32)>,
+    /// The address and key at which to write it in the peer's memory.
+    pub target: (u64, u32),
 }
 
 /// Peers are numbered by the caller. After any call, it empties [`next_notice`](Self::next_notice).
@@ -58,8 +58,14 @@ pub struct Rdma {
 
 impl Rdma {
     /// Offers peers `mode`, or else whatever the device has. The NIC places no bytes unless `may_place`.
-    pub fn open(port: Port, mode: Option<RdmaMode>, may_place: bool, paths: usize) -> Result<Self, RdmaError> {
-        let mut device = Device::open(port)?;
+    pub fn open(
+        port: Port,
+        fabric: Fabric,
+        mode: Option<RdmaMode>,
+        may_place: bool,
+        paths: usize,
+    ) -> Result<Self, RdmaError> {
+        let mut device = Device::open(port, fabric)?;
         let offered = device.modes;
         device.modes =
             offered.iter().filter(|&own| mode.is_none_or(|mode| mode == own) && (may_place || !own.places())).collect();
@@ -184,8 +190,10 @@ impl Rdma {
         writable: bool,
     ) -> Result<Registration, RdmaError> {
         let domain = &self.device.as_ref().map_err(|_| RdmaError::NoDevice)?.domain;
-        let register =
-            |range: &Range<u64>| domain.register(range.start, (range.end - range.start) as usize, access(writable));
+        let register = |range: &Range<u64>| {
+            self.counters.rdma_registrations += 1;
+            domain.register(range.start, (range.end - range.start) as usize, access(writable))
+        };
         self.registry.get(owner, whole, part, writable, register).map(Registration)
     }
 
@@ -215,8 +223,7 @@ impl Rdma {
 
     /// Queues the datagram that `write` makes, whose length it returns. If the peer is not up, it is lost.
     ///
-    /// The NIC reads `payload` until the peer has a later datagram of the same path, or the session is down and
-    /// [`drain`](Self::drain) has returned.
+    /// The NIC reads `payload` until the peer has a later datagram of the same path, or the session is down.
     #[inline]
     pub fn send(&mut self, peer: usize, path: u8, payload: Option<Outgoing>, write: impl FnOnce(&mut [u8]) -> usize) {
         let (Some(to), Ok(device)) =
@@ -227,23 +234,13 @@ impl Rdma {
         let extra = payload.as_ref().map_or(0, |payload| payload.len);
         let attached = payload.map_or(Attached::Nothing, |Outgoing { keys, address, len, target }| {
             let (from, _keys) = (ibv_sge { addr: address, length: len as u32, lkey: keys.0.lkey }, keys.clone());
-            match target {
-                Some((address, key)) => Attached::Write { from, _keys, address, key },
-                None => Attached::Gather { from, _keys },
-            }
+            Attached::Write { from, _keys, address: target.0, key: target.1 }
         });
         self.counters.rdma_bytes_sent += (device.stage(to, attached, write) + extra) as u64;
     }
 
     pub fn flush(&mut self) {
         self.device.iter_mut().for_each(Device::flush);
-    }
-
-    /// Waits until the NIC has read every payload that goes inside a datagram.
-    pub fn drain(&mut self, now: Instant) {
-        if !self.device.as_mut().map_or(true, Device::drain_gathers) {
-            self.lose_device("it stopped sending".into(), now);
-        }
     }
 
     /// Whether [`receive`](Self::receive) has something that no descriptor announces.
@@ -345,8 +342,9 @@ impl Rdma {
     }
 }
 
+/// Relaxed ordering doubles the rate across some PCIe roots. A completion still follows the data that it reports.
 fn access(writable: bool) -> u32 {
-    if writable { IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE } else { 0 }
+    IBV_ACCESS_RELAXED_ORDERING | if writable { IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE } else { 0 }
 }
 
 fn names(modes: Modes) -> String {

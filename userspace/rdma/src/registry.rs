@@ -54,7 +54,7 @@ impl<T> Registry<T> {
         whole: Range<u64>,
         part: Range<u64>,
         writable: bool,
-        register: impl Fn(&Range<u64>) -> Result<T, RdmaError>,
+        mut register: impl FnMut(&Range<u64>) -> Result<T, RdmaError>,
     ) -> Result<Arc<T>, RdmaError> {
         let id = Arc::as_ptr(owner).addr();
         let serves = |entry: &&Entry<T>| {

@@ -262,7 +262,14 @@ impl Session {
         let first_packets = [own.cookie, theirs.cookie].map(|cookie| (cookie >> 40) as u32);
         for (path, (&queue, &other)) in own.queue_pairs.iter().zip(&theirs.queue_pairs).enumerate() {
             let flow_label = fastrand::u32(1..1 << 20);
-            let route = Route { from: &device.port, gid: theirs.gid, lid: theirs.lid, flow_label, dscp: around.dscp };
+            let route = Route {
+                from: &device.port,
+                gid: theirs.gid,
+                lid: theirs.lid,
+                flow_label,
+                dscp: around.dscp,
+                fabric: device.fabric,
+            };
             self.destinations.push(if self.mode.places() {
                 device.queue_pair(queue).connect(&route, other, own.mtu.min(theirs.mtu), first_packets)?;
                 Destination { queue, peer: None }

@@ -1,10 +1,12 @@
 //! Choosing a device, a port and a GID from what sysfs says, with no library and no privilege.
 
+use std::cmp::Reverse;
 use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
 use crate::RdmaError;
+use crate::nearness::{PCI_DEVICES, distance};
 
 /// What the user asked for.
 #[derive(Clone, Copy, Debug)]
@@ -12,8 +14,12 @@ pub struct Wanted<'a> {
     /// `NAME` or `NAME:PORT`.
     pub device: Option<&'a str>,
     pub gid: Option<u8>,
-    /// A device that is emulated in software will do, even if it was not named.
-    pub software: bool,
+    /// RDMA was asked for, so a device in software or an EFA will do even if it was not named.
+    pub is_required: bool,
+    /// The PCI address of the process's GPU. The ports nearest to it come before all others.
+    pub gpu: Option<&'a str>,
+    /// Among those, the host's ranks take turns by this number.
+    pub local_rank: usize,
     /// A port that has this address is preferred.
     pub ip: Option<IpAddr>,
 }
@@ -28,6 +34,10 @@ pub struct Port {
     /// Peers are addressed by LID.
     pub is_infiniband: bool,
     pub is_software: bool,
+    /// In Mb/s; 0 if it does not say.
+    pub speed: u32,
+    /// The link in sysfs to its PCI function.
+    pub pci_device: PathBuf,
 }
 
 impl Port {
@@ -56,10 +66,26 @@ const SYSFS: &str = "/sys/class/infiniband";
 
 /// The best port of this host.
 pub fn find_port(wanted: &Wanted) -> Result<Port, RdmaError> {
-    find_port_in(Path::new(SYSFS), wanted)
+    Ok(nearest(find_ports(wanted)?, Path::new(PCI_DEVICES), wanted))
 }
 
-fn find_port_in(sysfs: &Path, wanted: &Wanted) -> Result<Port, RdmaError> {
+/// The ports that will do, of which there is at least one.
+pub fn find_ports(wanted: &Wanted) -> Result<Vec<Port>, RdmaError> {
+    find_ports_in(Path::new(SYSFS), wanted)
+}
+
+fn nearest(mut ports: Vec<Port>, pci_devices: &Path, wanted: &Wanted) -> Port {
+    let Some(gpu) = wanted.gpu.map(|address| pci_devices.join(address.to_ascii_lowercase())) else {
+        return ports.swap_remove(ports.iter().position(|it| Some(it.gid.to_canonical()) == wanted.ip).unwrap_or(0));
+    };
+    // A slower NIC beside the GPU is the host's storage or management network.
+    let rank = |port: &Port| (Reverse(port.speed), distance(&port.pci_device, &gpu));
+    let best = ports.iter().map(rank).min();
+    ports.retain(|port| Some(rank(port)) == best);
+    ports.swap_remove(wanted.local_rank % ports.len())
+}
+
+fn find_ports_in(sysfs: &Path, wanted: &Wanted) -> Result<Vec<Port>, RdmaError> {
     let ports_of = |device: String| {
         let root = sysfs.join(&device);
         let numbers = names_in(&root.join("ports")).into_iter().filter_map(|name| name.parse().ok());
@@ -69,9 +95,9 @@ fn find_port_in(sysfs: &Path, wanted: &Wanted) -> Result<Port, RdmaError> {
     let named =
         all.iter().filter(|found| wanted.device.is_none_or(|name| name == found.device || name == found.name()));
     let (usable, refused): (Vec<_>, Vec<_>) = named.map(|found| found.judge(wanted)).partition(Result::is_ok);
-    let rank = |port: &Port| (port.is_software, Some(port.gid.to_canonical()) != wanted.ip);
-    if let Some(best) = usable.into_iter().flatten().min_by_key(rank) {
-        return Ok(best);
+    let usable: Vec<Port> = usable.into_iter().flatten().collect();
+    if let Some(is_software) = usable.iter().map(|port| port.is_software).min() {
+        return Ok(usable.into_iter().filter(|port| port.is_software == is_software).collect());
     }
     // A real device's trouble matters more than that another is in software.
     let reason =
@@ -121,8 +147,11 @@ impl Found {
         // rxe and siw name the interface that they sit on.
         let parent = fs::read_to_string(self.root.join("parent")).ok();
         let (is_software, layer) = (parent.is_some(), self.read("link_layer"));
-        if is_software && !wanted.software && wanted.device.is_none() {
+        let is_asked_for = wanted.is_required || wanted.device.is_some();
+        if is_software && !is_asked_for {
             return Err(RdmaError::Software { device: self.device.clone() });
+        } else if fs::read_link(self.root.join("device/driver")).is_ok_and(|it| it.ends_with("efa")) && !is_asked_for {
+            return Err(RdmaError::Efa { device: self.device.clone() });
         }
         if !self.is_active() {
             let interface = parent.unwrap_or_else(|| self.read("gid_attrs/ndevs/0"));
@@ -135,7 +164,19 @@ impl Found {
         }
         let (gid_index, gid) = self.choose_gid(wanted, layer == "Ethernet")?;
         let is_infiniband = layer == "InfiniBand";
-        Ok(Port { device: self.device.clone(), number: self.number, gid_index, gid, is_infiniband, is_software })
+        // Such as "200 Gb/sec (4X HDR)".
+        let gigabits = self.read("rate").split(' ').next().and_then(|number| number.parse::<f32>().ok());
+        let (speed, pci_device) = ((1000.0 * gigabits.unwrap_or(0.0)) as u32, self.root.join("device"));
+        Ok(Port {
+            device: self.device.clone(),
+            number: self.number,
+            gid_index,
+            gid,
+            is_infiniband,
+            is_software,
+            speed,
+            pci_device,
+        })
     }
 
     fn gid(&self, index: u8, is_roce: bool) -> Result<Ipv6Addr, &'static str> {
@@ -166,9 +207,11 @@ impl Found {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::symlink;
+
     use super::*;
 
-    const ANY: Wanted = Wanted { device: None, gid: None, software: false, ip: None };
+    const ANY: Wanted = Wanted { device: None, gid: None, is_required: false, gpu: None, local_rank: 0, ip: None };
 
     /// A host with these devices: `(name, state, IPv4 address)`. Each has the GID table of a ConnectX port.
     fn host(devices: &[(&str, &str, &str)]) -> tempfile::TempDir {
@@ -189,13 +232,16 @@ mod tests {
             }
             if name.starts_with("rxe") {
                 put("parent", "eth0");
+            } else if name.starts_with("efa") {
+                put("device/vendor", "0x1d0f");
+                symlink("../drivers/efa", sysfs.path().join(name).join("device/driver")).unwrap();
             }
         }
         sysfs
     }
 
     fn choice(devices: &[(&str, &str, &str)], wanted: Wanted) -> String {
-        let found = find_port_in(host(devices).path(), &wanted);
+        let found = find_ports_in(host(devices).path(), &wanted).map(|ports| nearest(ports, Path::new(""), &wanted));
         found.map_or_else(|error| error.to_string(), |port| format!("{} GID {}", port.name(), port.gid_index))
     }
 
@@ -207,20 +253,55 @@ mod tests {
     fn a_real_device_is_picked_with_its_routable_roce_v2_gid() {
         assert_eq!(choice(&[REAL, SOFT], ANY), "mlx5_0:1 GID 3");
         assert_eq!(
-            choice(&[REAL, SOFT], Wanted { software: true, ip: "10.0.0.3".parse().ok(), ..ANY }),
+            choice(&[REAL, SOFT], Wanted { is_required: true, ip: "10.0.0.3".parse().ok(), ..ANY }),
             "mlx5_0:1 GID 3"
         );
         assert_eq!(
             choice(&[REAL, ("mlx5_1", UP, "10.0.0.2")], Wanted { ip: "10.0.0.2".parse().ok(), ..ANY }),
             "mlx5_1:1 GID 3"
         );
-        assert_eq!(choice(&[("efa_0", UP, "none")], ANY), "efa_0:1 GID 0");
+    }
+
+    #[test]
+    fn efa_is_picked_only_when_asked_for() {
+        let efa = [("efa_0", UP, "none")];
+        assert!(choice(&efa, ANY).ends_with("set BRAID_RDMA_DEVICE=efa_0"));
+        assert_eq!(choice(&efa, Wanted { is_required: true, ..ANY }), "efa_0:1 GID 0");
+    }
+
+    #[test]
+    fn each_gpu_gets_a_fast_nic_on_its_own_switch_or_else_its_numa_node() {
+        let nics = [
+            ("mlx5_0", "a/s0", 25),
+            ("mlx5_1", "a/s0", 200),
+            ("mlx5_2", "a/s1", 200),
+            ("mlx5_3", "a/s1", 200),
+            ("mlx5_4", "b/s2", 200),
+        ];
+        let (sysfs, pci) = (host(&nics.map(|(name, ..)| (name, UP, "10.0.0.1"))), tempfile::tempdir().unwrap());
+        let place = |link: PathBuf, switch: &str, name: &str| {
+            let function = pci.path().join("tree").join(switch).join(name);
+            fs::create_dir_all(&function).unwrap();
+            fs::write(function.join("numa_node"), if switch.starts_with('a') { "0" } else { "1" }).unwrap();
+            symlink(function, link).unwrap();
+        };
+        for (name, switch, gigabits) in nics {
+            place(sysfs.path().join(name).join("device"), switch, name);
+            fs::write(sysfs.path().join(name).join("ports/1/rate"), format!("{gigabits} Gb/sec (4X)\n")).unwrap();
+        }
+        let taken = ["a/s0", "a/s0", "a/s1", "a/s1", "c/s3"].into_iter().zip(0..).map(|(switch, local_rank)| {
+            let gpu = format!("gpu{local_rank}");
+            place(pci.path().join(&gpu), switch, &gpu);
+            let wanted = Wanted { gpu: Some(&gpu), local_rank, ..ANY };
+            nearest(find_ports_in(sysfs.path(), &wanted).unwrap(), pci.path(), &wanted).device
+        });
+        assert_eq!(taken.collect::<Vec<_>>(), ["mlx5_1", "mlx5_1", "mlx5_2", "mlx5_3", "mlx5_4"]);
     }
 
     #[test]
     fn a_software_device_is_picked_only_when_asked_for() {
         assert!(choice(&[SOFT], ANY).ends_with("set BRAID_RDMA_DEVICE=rxe0"));
-        assert_eq!(choice(&[SOFT], Wanted { software: true, ..ANY }), "rxe0:1 GID 3");
+        assert_eq!(choice(&[SOFT], Wanted { is_required: true, ..ANY }), "rxe0:1 GID 3");
         assert_eq!(choice(&[REAL, SOFT], Wanted { device: Some("rxe0:1"), ..ANY }), "rxe0:1 GID 3");
     }
 

@@ -1,8 +1,8 @@
 //! Two ranks of real NCCL, which take each other for different hosts.
 
-use std::fmt::Write;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Instant;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
@@ -18,13 +18,15 @@ found = [path for root in sys.path for path in glob.glob(glob.escape(root) + '/n
 print(*found[:1])
 ";
 
+/// So that one run does not take all that the earlier ones have left.
+const SECONDS_MAX: u64 = 90;
+
 const SYSTEM_LIBRARY: &str = "libnccl.so.2";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Net {
     Sockets,
-    BraidHost,
-    BraidDevice,
+    Braid,
 }
 
 #[derive(Deserialize)]
@@ -35,24 +37,23 @@ pub struct Row {
     wrong: u64,
 }
 
-pub fn run(machine: &mut Machine, net: Net, protocol: Option<&str>) -> Result<Verdict> {
+pub fn run(machine: &mut Machine, net: Net, protocol: &'static str) -> Result<Verdict> {
     let Some(library) = find_library(machine) else {
         return Ok(Verdict::Skipped(format!(
             "no {SYSTEM_LIBRARY} in {}'s packages or the system; name one with --nccl",
             machine.args.python.display()
         )));
     };
-    if net == Net::BraidDevice && !machine.gpu.has_gpudirect {
-        return Ok(Verdict::Skipped("NCCL passes device pointers only on a GPU that supports GPUDirect RDMA".into()));
-    }
-    println!("NCCL: {}", library.display());
-    let file = |name: &str| machine.scratch.join(format!("nccl-{}-{}-{name}", net as u8, protocol.unwrap_or("any")));
+    machine.report.say(format_args!("NCCL: {}", library.display()));
+    // The ranks leave out the sizes that there is no time for.
+    let seconds = machine.deadline.saturating_duration_since(Instant::now()).as_secs().min(SECONDS_MAX).to_string();
+    let file = |name: &str| machine.scratch.join(format!("nccl-{}-{protocol}-{name}", net as u8));
     let rank = |rank: usize| {
         let mut command = launcher(machine, net);
         command.arg(machine.pack.program("nccl-rank")).arg(&library);
-        command.args([machine.args.gpus[rank].to_string(), rank.to_string()]).arg(file("id"));
+        command.args([machine.args.gpus[rank].to_string(), rank.to_string()]).arg(file("id")).arg(&seconds);
         command.env("NCCL_HOSTID", format!("braid-test-{rank}")).env("NCCL_DEBUG_FILE", file(&rank.to_string()));
-        command.envs(protocol.map(|protocol| ("NCCL_PROTO", protocol)));
+        command.env("NCCL_PROTO", protocol);
         command
     };
     let ended = machine.run([rank(0), rank(1)]);
@@ -65,9 +66,14 @@ pub fn run(machine: &mut Machine, net: Net, protocol: Option<&str>) -> Result<Ve
         }
         Ok(rows)
     };
-    let rows = ended.and_then(check).inspect_err(|_| logs.iter().for_each(|log| println!("{log}")))?;
-    println!("{} operations and sizes gave the right data on both ranks", rows.len());
-    machine.nccl_times.extend(protocol.is_none().then_some((net, rows)));
+    let rows = ended.and_then(check).inspect_err(|_| logs.iter().for_each(|log| machine.report.say(log)))?;
+    machine.report.say(format_args!("{} operations and sizes gave the right data on both ranks", rows.len()));
+    if net == Net::Sockets {
+        machine.nccl_times.insert(protocol, rows);
+    } else {
+        let sockets = machine.nccl_times.get(protocol).map_or(&[][..], Vec::as_slice);
+        machine.report.say(comparison(sockets, &rows, machine.args.gpus[0] == machine.args.gpus[1]));
+    }
     Ok(Verdict::Passed)
 }
 
@@ -78,12 +84,11 @@ fn launcher(machine: &Machine, net: Net) -> Command {
         command.env_remove(name);
     }
     command.envs([("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_SUBSYS", "INIT,NET,ENV"), ("NCCL_SOCKET_IFNAME", "=lo")]);
-    // NVLink between hosts would go round the network, and before Ampere NCCL would send from host memory.
-    command.envs([("NCCL_MNNVL_ENABLE", "0"), ("NCCL_NET_GDR_READ", "1")]);
+    // NVLink between hosts would go round the network.
+    command.env("NCCL_MNNVL_ENABLE", "0");
     let settings = match net {
         Net::Sockets => "export NCCL_NET=Socket NCCL_NET_PLUGIN=none",
-        Net::BraidHost => r#"eval "$("$0" env)""#,
-        Net::BraidDevice => r#"eval "$("$0" env --cuda)""#,
+        Net::Braid => r#"eval "$("$0" env)""#,
     };
     command.arg("-c").arg(format!(r#"{settings} && exec "$@""#)).arg(machine.pack.program("braid"));
     command
@@ -120,8 +125,6 @@ fn verify(net: Net, rows: &[Row], log: &str) -> Result<()> {
     for route in &routes {
         ensure!(route.starts_with(expected), "NCCL sent data via {route}, and not via {expected}");
     }
-    let has_device_pointers = routes.iter().any(|route| route.contains("/GDRDMA"));
-    ensure!(has_device_pointers == (net == Net::BraidDevice), "NCCL used the other kind of pointer, via {}", routes[0]);
     if net != Net::Sockets {
         let sent = |line: &str| line.split_once(" sent ")?.1.split_once(" bytes, received ")?.0.parse::<u64>().ok();
         let counted =
@@ -133,21 +136,13 @@ fn verify(net: Net, rows: &[Row], log: &str) -> Result<()> {
 }
 
 /// A table of times, and of each one's speed-up over the sockets.
-pub fn comparison(times: &[(Net, Vec<Row>)], one_gpu: bool) -> String {
-    let Some((_, first)) = times.first() else { return String::new() };
-    let mut table = String::from("\n== NCCL on loopback: mean µs (times faster than sockets)\n");
-    table += "        op      bytes              sockets  braid, host pointers  braid, device pointers\n";
-    for (at, row) in first.iter().enumerate() {
-        let time = |net| times.iter().find(|(ran, _)| *ran == net).and_then(|(_, rows)| Some(rows.get(at)?.us));
-        let [sockets, host, device] = [Net::Sockets, Net::BraidHost, Net::BraidDevice].map(|net| {
-            match (time(net), time(Net::Sockets).filter(|_| net != Net::Sockets)) {
-                (Some(own), Some(sockets)) => format!("{own:.1} ({:.2})", sockets / own),
-                (Some(own), None) => format!("{own:.1}"),
-                (None, _) => "-".into(),
-            }
-        });
-        writeln!(table, "{:>10} {:>10} {sockets:>20} {host:>21} {device:>23}", row.op, row.bytes)
-            .expect("a string takes any text");
+fn comparison(sockets: &[Row], braid: &[Row], one_gpu: bool) -> String {
+    let mut table = String::from("        op      bytes   sockets µs     braid µs  times faster\n");
+    for Row { op, bytes, us, .. } in braid {
+        let theirs = sockets.iter().find(|row| (&row.op, row.bytes) == (op, *bytes));
+        let [time, ratio] =
+            theirs.map_or(["-".into(), "-".into()], |row| [format!("{:.1}", row.us), format!("{:.2}", row.us / us)]);
+        table += &format!("{op:>10} {bytes:>10} {time:>12} {us:>12.1} {ratio:>13}\n");
     }
     if one_gpu {
         table += "Two processes take turns on one GPU unless MPS is running, and the turns then set these times: try --gpus 0,1.\n";
@@ -173,18 +168,15 @@ mod tests {
 
     #[test]
     fn a_run_passes_only_if_the_data_is_right_and_went_the_way_that_was_asked_for() {
-        for (net, route) in
-            [(Net::Sockets, "NET/Socket/0"), (Net::BraidHost, "NET/braid/0"), (Net::BraidDevice, "NET/braid/0/GDRDMA")]
-        {
+        for (net, route) in [(Net::Sockets, "NET/Socket/0"), (Net::Braid, "NET/braid/0")] {
             verify(net, &rows(1.0, 0), &log(route, 1024)).unwrap();
         }
         for (net, wrong, log, complaint) in [
-            (Net::BraidHost, 3, log("NET/braid/0", 1024), "3 elements were wrong"),
-            (Net::BraidHost, 0, log("NET/Socket/0", 1024), "via NET/Socket/0"),
-            (Net::BraidHost, 0, log("NET/braid/0", 1024) + &log("SHM/direct/direct", 0), "via SHM"),
-            (Net::BraidDevice, 0, log("NET/braid/0", 1024), "other kind of pointer"),
-            (Net::BraidHost, 0, log("NET/braid/0", 1023), "braid sent 1023 bytes"),
-            (Net::BraidHost, 0, String::new(), "no route"),
+            (Net::Braid, 3, log("NET/braid/0", 1024), "3 elements were wrong"),
+            (Net::Braid, 0, log("NET/Socket/0", 1024), "via NET/Socket/0"),
+            (Net::Braid, 0, log("NET/braid/0", 1024) + &log("SHM/direct/direct", 0), "via SHM"),
+            (Net::Braid, 0, log("NET/braid/0", 1023), "braid sent 1023 bytes"),
+            (Net::Braid, 0, String::new(), "no route"),
         ] {
             let error = verify(net, &rows(1.0, wrong), &log).unwrap_err().to_string();
             assert!(error.contains(complaint), "{error}");
@@ -193,8 +185,9 @@ mod tests {
 
     #[test]
     fn the_comparison_gives_speed_ups_and_leaves_out_what_did_not_run() {
-        let table = comparison(&[(Net::Sockets, rows(100.0, 0)), (Net::BraidHost, rows(25.0, 0))], false);
-        let cells: Vec<_> = table.lines().last().unwrap().split_whitespace().collect();
-        assert_eq!(cells, ["allreduce", "1024", "100.0", "25.0", "(4.00)", "-"]);
+        let cells = |sockets: &[Row]| {
+            comparison(sockets, &rows(25.0, 0), false).split_whitespace().skip(8).collect::<Vec<_>>().join(" ")
+        };
+        assert_eq!([cells(&rows(100.0, 0)), cells(&[])], ["allreduce 1024 100.0 25.0 4.00", "allreduce 1024 - 25.0 -"]);
     }
 }

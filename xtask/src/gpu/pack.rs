@@ -29,7 +29,11 @@ pub struct Pack(PathBuf);
 
 impl Pack {
     pub fn at(directory: &Path) -> Result<Self> {
-        ensure!(directory.join(PLUGIN).is_file(), "{} is not a pack; make one with --pack", directory.display());
+        ensure!(
+            directory.join(PLUGIN).is_file(),
+            "{} is not a pack; make one with `cargo xtask gpu`",
+            directory.display()
+        );
         Ok(Self(directory.canonicalize()?))
     }
 
@@ -42,13 +46,19 @@ impl Pack {
                 .with_context(|| format!("cannot create {}", directory.display()))?;
         }
         copy_python(&cargo::root().join("userspace/python/braid"), &directory.join("python/braid"))?;
-        fs::copy(source("torch_cuda.py"), directory.join("python/torch_cuda.py"))?;
+        for script in ["torch_cuda.py", "training.py"] {
+            fs::copy(source(script), directory.join("python").join(script))?;
+        }
         fs::copy(source("run"), directory.join("run"))?;
-        compile_nccl_rank(&directory.join("bin"))?;
+        compile("nccl_rank", &directory.join("bin"))?;
+        compile("pcie", &directory.join("bin"))?;
         strip(&env::current_exe()?, &directory.join("bin/xtask"))?;
         let artifacts = build_artifacts(profile)?;
         for (kind, name, place) in BINARIES {
-            let is_it = |artifact: &&Value| artifact["target"]["kind"][0] == kind && artifact["target"]["name"] == name;
+            let is_it = |artifact: &&Value| {
+                let (target, is_test) = (&artifact["target"], artifact["profile"]["test"] == true);
+                target["kind"][0] == kind && target["name"] == name && is_test == (kind == "test")
+            };
             let built = artifacts.iter().find(is_it).and_then(|artifact| artifact["filenames"][0].as_str());
             strip(
                 Path::new(built.with_context(|| format!("cargo built no {kind} called {name}"))?),
@@ -74,22 +84,23 @@ impl Pack {
     }
 }
 
-pub fn compile_nccl_rank(directory: &Path) -> Result<PathBuf> {
-    let program = directory.join("nccl-rank");
-    output_of(Command::new("cc").args(["-O2", "-s", "-o"]).args([&program, &source("nccl_rank.c")]).arg("-ldl"), "")?;
+pub fn compile(name: &str, directory: &Path) -> Result<PathBuf> {
+    let (program, source) = (directory.join(name.replace('_', "-")), source(&format!("{name}.c")));
+    output_of(Command::new("cc").args(["-O2", "-s", "-pthread", "-o"]).args([&program, &source]).arg("-ldl"), "")?;
     Ok(program)
 }
 
 fn build_artifacts(profile: &str) -> Result<Vec<Value>> {
     let mut cargo = cargo::command();
     cargo.args(["build", "--message-format=json-render-diagnostics", "--profile", profile]);
-    cargo
-        .args(["braid-cli", "braid-gpu", "braid-nccl", "braid-python"].into_iter().flat_map(|package| ["-p", package]));
-    let output = cargo
-        .args(["--lib", "--bins", "--test", "cuda"])
-        .stderr(Stdio::inherit())
-        .output()
-        .context("cannot run cargo")?;
+    if profile == "dev" {
+        // As the tests are built, so that nothing is compiled twice.
+        cargo.args(["--workspace", "--tests"]);
+    } else {
+        let packages = ["braid-cli", "braid-gpu", "braid-nccl", "braid-python"];
+        cargo.args(packages.into_iter().flat_map(|package| ["-p", package])).args(["--test", "cuda"]);
+    }
+    let output = cargo.args(["--lib", "--bins"]).stderr(Stdio::inherit()).output().context("cannot run cargo")?;
     ensure!(output.status.success(), "the build failed");
     Ok(String::from_utf8_lossy(&output.stdout).lines().filter_map(|line| serde_json::from_str(line).ok()).collect())
 }

@@ -42,8 +42,8 @@ pub unsafe trait DeviceMemory: Send + Sync + 'static {
     /// Its dma-buf, and the offset of its first byte there, if it has one.
     fn dmabuf(&self) -> Option<(BorrowedFd<'_>, u64)>;
 
-    /// Copies out, and returns when done. The engine calls this for each packet that the NIC cannot move: a small
-    /// message, a tail probe, or the rest of a transfer after RDMA has failed. An error stops the endpoint.
+    /// Copies out, and returns when done. The engine calls this for each packet that the NIC cannot move, such as
+    /// the rest of a transfer after RDMA has failed. An error stops the endpoint.
     fn read(&self, offset: usize, into: &mut [u8]) -> std::result::Result<(), String>;
 
     /// The mirror image of [`read`](Self::read).

@@ -41,6 +41,8 @@ pub(crate) struct Operation {
     pub region: Region,
     pub action: Action,
     pub lease: Option<Box<Lease>>,
+    /// It is for the NIC to move, however small it is.
+    pub is_direct: bool,
     /// Its part of the shards' loads, which is given back when dropped.
     pub claim: Option<Box<dyn Send + Sync>>,
     pub owner: Owner,
@@ -59,7 +61,7 @@ pub(crate) trait Gather: Send + Sync {
 
 impl Operation {
     pub fn new(region: Region, action: Action, owner: Owner) -> Self {
-        Self { region, action, lease: None, claim: None, owner }
+        Self { region, action, lease: None, is_direct: false, claim: None, owner }
     }
 
     pub fn finish(self, result: Result<usize>) {

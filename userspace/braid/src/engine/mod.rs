@@ -76,7 +76,7 @@ impl Engine {
     fn obey(&mut self, order: Order) {
         match order {
             Order::Post(Submission { connection, stream, mut operation }) => {
-                let may_lease = operation.len() as u64 > braid_proto::limits::EAGER_MAX;
+                let may_lease = operation.len() > if operation.is_direct { 0 } else { crate::EAGER_MAX };
                 let lease = |link: &mut dyn PlacementLink| link.lease(connection, &mut operation);
                 let generation = may_lease.then(|| self.placements().find_map(lease)).flatten();
                 self.state.post(connection, stream, operation, generation);
@@ -110,7 +110,7 @@ impl Engine {
             }
             Deferred::Finish(op, result) => {
                 let mut lease = self.state.memory.take_lease(op);
-                self.placements().for_each(|link| link.end_lease(&mut lease, result.is_err()));
+                self.placements().for_each(|link| link.end_lease(&mut lease));
                 drop(lease);
                 self.state.memory.finish(op, result);
             }

@@ -30,6 +30,7 @@ pub(crate) struct Runtime {
     pub link: LinkKind,
     /// The NICs' names, with commas between.
     pub interface: String,
+    pub speed: u32,
     tracer: Option<Tracer>,
 }
 
@@ -52,6 +53,7 @@ impl Runtime {
         };
         let address = transport(0).address();
         let interface = nics.iter().map(|nic| nic.interface.as_str()).collect::<Vec<_>>().join(",");
+        let speed = super::shards::speed(&nics, config);
         let (monitor, notices) =
             Monitor::new(&address, nics, listener, config.ports.clone()).map_err(Error::cannot_start)?;
         let placements: Vec<_> =
@@ -60,7 +62,7 @@ impl Runtime {
         let links = host.into_links(config, &address, bulk_link)?;
 
         let (drivers, threads) = Default::default();
-        let mut runtime = Self { drivers, threads, monitor: notices.clone(), address, link, interface, tracer };
+        let mut runtime = Self { drivers, threads, monitor: notices.clone(), address, link, interface, speed, tracer };
         // The first comes last, since it is given the others.
         for ((shard, sleepers), links) in shards.into_iter().zip(links).rev() {
             let index = shard.index;

@@ -139,6 +139,7 @@ pub mod count {
     pub const CORE_SPEED: usize = 25_000;
     /// What a NIC that does not say is taken to have for each core, up to the most that is common. Clouds size them so.
     pub const SPEED_A_CORE: usize = 1000;
+    pub const ASSUMED_MIN: usize = 10_000;
     pub const ASSUMED_MAX: usize = 100_000;
     /// The rest are the application's.
     pub const CORES_A_SHARD: usize = 4;

@@ -26,7 +26,7 @@ pub struct Args {
     /// The speed to report to NCCL, in Mb/s [default: the NIC's own]
     #[arg(long, env = "BRAID_SPEED", value_name = "MBIT")]
     speed: Option<String>,
-    /// Let the plugin copy to and from CUDA memory itself, in place of NCCL's staging through the host
+    /// Use GPUDirect however far the NIC is from the GPU; without GPUDirect, NCCL stages through the host
     #[arg(long, env = "BRAID_NCCL_CUDA", value_parser = parse_switch)]
     cuda: bool,
 }
@@ -58,14 +58,8 @@ pub fn run(args: &Args) -> Result<()> {
     }
     if args.cuda {
         ensure!(!args.rccl, "--cuda (BRAID_NCCL_CUDA) is for NVIDIA's GPUs; with --rccl, leave it out");
-        lines.extend([
-            set("BRAID_NCCL_CUDA", "1"),
-            // NCCL otherwise passes device pointers only to a NIC on the GPU's own PCI switch.
-            set("NCCL_NET_GDR_LEVEL", "SYS"),
-            // A copy must not queue behind the kernel that waits for it, nor behind the loading of another.
-            unless_set("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
-            unless_set("CUDA_MODULE_LOADING", "EAGER"),
-        ]);
+        // NCCL otherwise passes device pointers only to a NIC on the GPU's own PCI switch.
+        lines.extend([set("BRAID_NCCL_CUDA", "1"), unless_set("NCCL_NET_GDR_LEVEL", "SYS")]);
     }
     Ok(writeln!(out, "{}", lines.join("\n"))?)
 }

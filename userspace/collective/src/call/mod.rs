@@ -1,6 +1,7 @@
 //! One numbered call: it waits for its turn, picks a plan, runs it, and spreads a failure.
 
 mod moving;
+mod offloaded;
 mod reducing;
 
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use crate::model::{self, Model};
 use crate::operation::Collective;
 use crate::planner::Planner;
 use crate::run::{Buffers, Needs, Payload, Runner, Shared};
-use crate::schedule::Task;
+use crate::schedule::{Plan, Task};
 use crate::signature::{Kind, Origin, Signature, digest};
 use crate::tuning::queue::TINY;
 
@@ -35,6 +36,9 @@ pub(crate) struct Call {
     /// A tiny call is scheduled without the measurement, so that it need not wait for one.
     uses_measurement: bool,
     measures: bool,
+    /// The size of its elements.
+    element: usize,
+
     /// The length of the collective that this call's are parts of.
     pub whole_len: Option<usize>,
     /// That of the last part that moved data.
@@ -54,7 +58,7 @@ impl Call {
             Needs { len, is_fence: matches!(kind, Kind::Barrier | Kind::Survey), measures }
         });
         let (planner, forced, uses_measurement) = (planner.clone(), settings.forced.clone(), may_measure && len > TINY);
-        Self { runner, planner, forced, uses_measurement, measures, whole_len: None, algorithm: None }
+        Self { runner, planner, forced, uses_measurement, measures, element: 1, whole_len: None, algorithm: None }
     }
 
     /// Runs the call, or one part of it.
@@ -65,6 +69,7 @@ impl Call {
         inputs: &[&[u8]],
         outputs: &mut [&mut [u8]],
     ) -> Result<(), Error> {
+        self.element = data_type.size();
         let outcome = async {
             self.runner.turn().await?;
             match (collective, inputs, outputs) {
@@ -150,14 +155,28 @@ impl Call {
         payload: Payload<'_>,
         buffers: Buffers<'_, '_>,
     ) -> Result<(), Error> {
+        let (signature, plan) = self.plan(signature, (task, algorithm), &payload, false);
+        self.runner.run(signature, payload, &plan, buffers).await
+    }
+
+    fn plan(
+        &mut self,
+        signature: Signature,
+        (task, algorithm): (Task, Algorithm),
+        payload: &Payload,
+        on_device: bool,
+    ) -> (Signature, Arc<Plan>) {
         let model = self.model();
-        let layout = match (&payload, &task) {
+        self.runner.element = Some(self.element).filter(|_| !matches!(task, Task::Exchange { .. }));
+        let layout = match (payload, &task) {
             (Payload::BlockLens(lens), _) => model.layout.digest ^ digest(lens.iter().copied()),
             (_, Task::Exchange { .. }) => 0,
             _ => model.layout.digest,
         };
-        let plan = self.planner.plan(task, algorithm, &model.layout, self.rank());
-        self.runner.run(signature.scheduled(algorithm, layout), payload, &plan, buffers).await
+        (
+            signature.scheduled(algorithm, layout),
+            self.planner.plan(task, algorithm, &model.layout, self.rank(), on_device),
+        )
     }
 
     /// Each block's length, if there is one for each rank and each holds whole elements.

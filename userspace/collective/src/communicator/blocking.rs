@@ -1,10 +1,12 @@
 //! The collectives that block, and borrow their buffers until they return.
 
+use std::ops::Range;
 use std::time::Duration;
 
-use braid::Rank;
+use braid::{Allocation, Rank};
 
 use super::Communicator;
+use crate::accelerator::OnDevice;
 use crate::element::{DataType, ReduceOp};
 use crate::error::Error;
 use crate::operation::Collective;
@@ -25,6 +27,26 @@ impl Communicator {
             outputs.iter().map(|it| it.len()).sum(),
         );
         self.block_on(collective.kind(), len, async |call| call.perform(collective, data_type, inputs, outputs).await)
+    }
+
+    /// A reduction of floats on a device, which does all the arithmetic. It gives the bits that the host's would, and
+    /// is for calls of over [`braid::EAGER_MAX`] bytes: the host schedules smaller ones in other ways.
+    pub fn perform_on(&mut self, collective: Collective, data_type: DataType, device: OnDevice) -> Result<(), Error> {
+        let len_of = |buffer: &Range<u64>| (buffer.end - buffer.start) as usize;
+        let len = collective.size(self.group().rank(), device.inputs.iter().map(len_of), len_of(&device.output));
+        self.block_on(collective.kind(), len, async |call| call.perform_on(collective, data_type, device).await)
+    }
+
+    /// Says that the buffers of `calls` lie in these, so that RDMA registers them once and not at each call.
+    pub fn within<T>(
+        &mut self,
+        allocations: impl IntoIterator<Item = Allocation>,
+        calls: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let outer = std::mem::replace(&mut self.allocations, allocations.into_iter().collect());
+        let outcome = calls(self);
+        self.allocations = outer;
+        outcome
     }
 
     /// Replaces each element with its reduction over all ranks. Every rank gets the same bits.

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use braid::{Group, Rank};
+use braid::{Allocation, Group, Rank};
 
 use crate::algorithm::Algorithm;
 use crate::call::{Call, Settings};
@@ -45,6 +45,8 @@ pub struct Communicator {
     reserved: Option<Call>,
     /// Set inside [`in_parts`](Self::in_parts).
     whole_len: Option<usize>,
+    /// Set inside [`within`](Self::within).
+    allocations: Vec<Allocation>,
     /// As of the last blocking call.
     measured: Option<Arc<Model>>,
     last_algorithm: Option<Algorithm>,
@@ -78,7 +80,7 @@ impl Communicator {
     }
 
     fn sharing(shared: Arc<Shared>, planner: Arc<Planner>, messenger: Messenger, settings: Settings) -> Self {
-        let (thread, reserved, whole_len, measured, last_algorithm) = Default::default();
+        let (thread, reserved, whole_len, allocations, measured, last_algorithm) = Default::default();
         Self {
             shared,
             planner,
@@ -88,6 +90,7 @@ impl Communicator {
             is_original: true,
             reserved,
             whole_len,
+            allocations,
             measured,
             last_algorithm,
         }
@@ -203,6 +206,7 @@ impl Communicator {
         let is_part = self.reserved.is_some() || self.whole_len.is_some();
         let mut call = self.reserved.take().unwrap_or_else(|| self.number(kind, self.whole_len.unwrap_or(len)));
         call.whole_len = self.whole_len;
+        call.runner.allocations.clone_from(&self.allocations);
         let outcome = run::block_on(&self.shared.members, body(&mut call));
         self.last_algorithm = call.algorithm.or(self.last_algorithm);
         if len > TINY || kind == Kind::Survey {

@@ -11,14 +11,15 @@ use crate::signature::Kind;
 impl Communicator {
     /// [`all_reduce_in_place`](Self::all_reduce_in_place) of a region.
     pub fn all_reduce(&mut self, mut buffer: Region, data_type: DataType, op: ReduceOp) -> Result<Region, Failure> {
-        let outcome = self.all_reduce_in_place(&mut buffer, data_type, op);
+        let outcome = self.within(buffer.allocation(), |it| it.all_reduce_in_place(&mut buffer, data_type, op));
         conclude(outcome, buffer)
     }
 
     /// The buffer is one equal block for each rank. Each rank fills its own, and gets everyone's.
     pub fn all_gather(&mut self, mut buffer: Region) -> Result<Region, Failure> {
+        let allocation = buffer.allocation();
         let outcome = match self.equal_blocks(&mut buffer) {
-            Ok(mut blocks) => self.all_gather_blocks(&mut blocks, DataType::U8),
+            Ok(mut blocks) => self.within(allocation, |it| it.all_gather_blocks(&mut blocks, DataType::U8)),
             Err(error) => self.refuse(Kind::AllGather, error),
         };
         conclude(outcome, buffer)
@@ -31,11 +32,12 @@ impl Communicator {
         source: Region,
         mut destination: Region,
     ) -> Result<(Region, Region), Failure<(Region, Region)>> {
+        let allocations = source.allocation().into_iter().chain(destination.allocation());
         let outcome = match ensure_equal(source.len(), destination.len()).and(self.equal_blocks(&mut destination)) {
             Ok(mut outputs) => {
                 let len = outputs[0].len();
                 let inputs: Vec<_> = (0..outputs.len()).map(|rank| &source[rank * len..][..len]).collect();
-                self.all_to_all_blocks(&inputs, &mut outputs, DataType::U8)
+                self.within(allocations, |it| it.all_to_all_blocks(&inputs, &mut outputs, DataType::U8))
             }
             Err(error) => self.refuse(Kind::AllToAll, error),
         };

@@ -3,6 +3,8 @@
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use braid::{EAGER_MAX, Region};
+
 use super::Communicator;
 use crate::error::Error;
 use crate::members::lock;
@@ -34,12 +36,15 @@ impl Communicator {
         let returned = Arc::new(Mutex::new(None));
         let progress = self.shared.tasks.add(&self.shared.members, || {
             let (mut call, returned) = (self.number(collective.kind(), len), returned.clone());
+            let large = operation.inputs.iter().chain(&operation.outputs).filter(|it| it.len() > EAGER_MAX);
+            call.runner.allocations.extend(large.filter_map(Region::allocation));
             let progress = Progress::of(&call.runner);
             let task: Task = Box::pin(async move {
                 let inputs: Vec<&[u8]> = operation.inputs.iter().map(|input| &**input).collect();
                 let mut outputs: Vec<&mut [u8]> = operation.outputs.iter_mut().map(|output| &mut **output).collect();
                 // The call keeps its outcome, and ends with it when it is dropped.
                 let _ = call.perform(collective, data_type, &inputs, &mut outputs).await;
+                call.runner.allocations.clear();
                 *lock(&returned) = Some(operation);
                 drop((returned, call));
             });

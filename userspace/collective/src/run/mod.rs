@@ -1,8 +1,10 @@
 //! Carries out one numbered call: the ranks' agreement and the schedule side by side, under one time-out.
 
 mod agreement;
+mod compression;
 mod executor;
 mod memory;
+mod offload;
 mod pool;
 mod queue;
 mod roll_call;
@@ -11,14 +13,15 @@ mod threads;
 mod timer;
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use braid::{Region, Ticket, Transfer};
+use braid::{Allocation, EAGER_MAX, Region, Ticket, Transfer};
 
 use self::agreement::{Agreement, Hop};
 pub(crate) use self::agreement::{CARGO_LIMIT, Payload};
 use self::executor::Execution;
 use self::memory::Memory;
+pub(crate) use self::offload::Offload;
 use self::pool::Pool;
 use self::queue::Queue;
 pub(crate) use self::queue::{Needs, State};
@@ -100,6 +103,10 @@ pub(crate) struct Runner {
     threads_differed: bool,
     ticket: Ticket,
     outcome: Option<Result<(), Error>>,
+    /// The size of an element, if the next plan's messages may be compressed: both ends know their lengths.
+    pub element: Option<usize>,
+    /// Memory that the call's buffers may lie in, and that outlasts it.
+    pub allocations: Vec<Allocation>,
     pub state: Arc<State>,
     pub shared: Arc<Shared>,
 }
@@ -117,7 +124,18 @@ impl Runner {
         let needs = needs();
         let ((number, state), ticket) =
             (queue.add(needs, origin.thread), shared.members.log.begin(name, needs.len as u64));
-        Self { number, timeout, origin, threads_differed: false, ticket, outcome: None, state, shared: shared.clone() }
+        Self {
+            number,
+            timeout,
+            origin,
+            threads_differed: false,
+            ticket,
+            outcome: None,
+            element: None,
+            allocations: Vec::new(),
+            state,
+            shared: shared.clone(),
+        }
     }
 
     pub fn members(&self) -> &Members {
@@ -169,27 +187,48 @@ impl Runner {
     ) -> Result<(), Error> {
         let shared = self.shared.clone();
         let mut scratch = shared.take_scratch(plan.scratch_len)?;
-        let memory = Memory::new(buffers.inputs, buffers.outputs, &mut scratch);
-        let mut execution = Execution::new(&shared.members, self.lane(), plan, memory, buffers.reduction);
-        let outcome = self.drive(signature, payload, Some(&mut execution)).await;
-        let outcome = outcome.map_err(|error| shared.members.fail(error));
-        drop(execution);
+        let kept = (scratch.len() > EAGER_MAX).then(|| scratch.allocation()).flatten();
+        let outcome = self.run_in(signature, payload, plan, buffers, (&mut scratch, kept), None).await;
         shared.keep_scratch(scratch);
         outcome
+    }
+
+    /// The same, with the caller's scratch memory, and perhaps on a device.
+    pub async fn run_in(
+        &mut self,
+        signature: Signature,
+        payload: Payload<'_>,
+        plan: &Plan,
+        buffers: Buffers<'_, '_>,
+        (scratch, allocation): (&mut [u8], Option<Allocation>),
+        offload: Option<Offload<'_>>,
+    ) -> Result<(), Error> {
+        let (shared, allocations) = (self.shared.clone(), self.allocations.iter().cloned().chain(allocation).collect());
+        let memory = Memory::new(buffers.inputs, buffers.outputs, scratch, allocations);
+        let mut execution = Execution::new(
+            &shared.members,
+            (self.lane(), self.element.take()),
+            plan,
+            memory,
+            buffers.reduction,
+            offload,
+        );
+        let outcome = self.drive(signature, payload, Some(&mut execution)).await;
+        outcome.map_err(|error| shared.members.fail(error))
     }
 
     async fn drive(
         &mut self,
         signature: Signature,
         payload: Payload<'_>,
-        mut execution: Option<&mut Execution<'_>>,
+        mut execution: Option<&mut Execution<'_, '_>>,
     ) -> Result<(), Error> {
         let Shared { members, pool, hops, .. } = &*self.shared;
         let mut agreement = Agreement::new(signature, self.origin, payload, self.number, self.lane());
         let (mut patience, mut ticks) = (WaitTimer::new(self.timeout), false);
         let mut is_in_bulk =
             signature.name() != Kind::Survey.name() && execution.as_ref().is_some_and(|it| it.bytes_left > TAIL / 2);
-        let mut wrong_length = None;
+        let (mut wrong_length, mut all_here) = (None, None);
         loop {
             let (agreed, executed) = match (&mut execution, &mut *lock(pool)) {
                 (None, pool) => (agreement.advance(hops, members, pool)?, Ok(true)),
@@ -197,9 +236,16 @@ impl Runner {
                     agreement.advance(hops, members, pool).map(|agreed| (agreed, execution.advance(pool, ticks)))
                 })?,
             };
+            if agreed && execution.as_ref().is_some_and(|it| it.bytes_left > EAGER_MAX) {
+                all_here.get_or_insert_with(Instant::now);
+            }
             match executed {
                 Ok(false) => {}
-                Ok(true) => execution = None,
+                Ok(true) => {
+                    if let Some((ended, began)) = execution.take().zip(all_here) {
+                        lock(pool).compression.on_call(ended.bytes_sent, began.elapsed());
+                    }
+                }
                 // The signatures will say more about it, if they differ.
                 Err(error @ Error::UnexpectedLength { .. }) => (wrong_length, execution) = (Some(error), None),
                 Err(error) => return Err(error),

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use braid::EAGER_MAX;
 use braid::{PeerFailure, Rank, Region, Transfer};
 
+use super::compression::Compression;
 use crate::error::{Error, is_orderly_close};
 use crate::members::Members;
 use crate::tuning::pool::{MAX_IN_FLIGHT, SMALLEST};
@@ -17,6 +18,7 @@ const fn size_index(len: usize) -> usize {
 
 #[derive(Default)]
 pub(super) struct Pool {
+    pub compression: Compression,
     free: [Vec<Region>; SIZES],
     /// Oldest first: a send, the rest of the region that it was cut from, and its receiver.
     in_flight: VecDeque<(Transfer, Region, Rank)>,

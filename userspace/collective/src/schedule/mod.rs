@@ -8,6 +8,7 @@
 mod direct;
 mod doubling;
 mod hierarchical;
+mod offload;
 mod plan;
 mod ring;
 mod span;
@@ -17,6 +18,7 @@ mod tree;
 
 use braid::Rank;
 
+pub(crate) use self::offload::offloaded;
 pub(crate) use self::plan::Plan;
 pub(crate) use self::span::{Buffer, SEGMENT, Span};
 use crate::algorithm::Algorithm;
@@ -34,6 +36,8 @@ pub(crate) enum Action {
     Copy(Span),
     /// Combines into the span every other rank's data for it, which lie end to end in this one.
     Fold(Span),
+    /// Like `Reduce`, with a message that has landed in this span.
+    Combine(Span, Counts),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -25,13 +25,24 @@ struct History {
 
 impl Step {
     pub fn bytes_moved(&self) -> usize {
-        if matches!(self.action, Action::Copy(_) | Action::Fold(_)) { 0 } else { self.span.len }
+        if self.source().is_some() { 0 } else { self.span.len }
+    }
+
+    /// What a local step reads.
+    pub fn source(&self) -> Option<Span> {
+        if let Action::Copy(from) | Action::Fold(from) | Action::Combine(from, _) = self.action {
+            Some(from)
+        } else {
+            None
+        }
     }
 
     /// The spans that it touches, each with whether it writes there.
     pub fn accesses(&self) -> impl Iterator<Item = (Span, bool)> {
-        let source = if let Action::Copy(from) | Action::Fold(from) = self.action { Some((from, false)) } else { None };
-        source.into_iter().chain([(self.span, !matches!(self.action, Action::Send(_)))])
+        self.source()
+            .map(|from| (from, false))
+            .into_iter()
+            .chain([(self.span, !matches!(self.action, Action::Send(_)))])
     }
 }
 
@@ -69,7 +80,11 @@ impl Plan {
             blockers.push(earlier.len());
         }
 
-        let scratch_len = spans().filter(|span| span.buffer == Buffer::Scratch).map(Span::end).max().unwrap_or(0);
+        let scratch_len = spans()
+            .filter(|span| matches!(span.buffer, Buffer::Scratch | Buffer::DeviceScratch))
+            .map(Span::end)
+            .max()
+            .unwrap_or(0);
         let (routes, route_of) = routes(&steps);
         Self { steps, blockers, dependents, routes, route_of, scratch_len }
     }
@@ -81,7 +96,7 @@ fn routes(steps: &[Step]) -> (Vec<Vec<usize>>, Vec<usize>) {
         let direction = match step.action {
             Action::Send(peer) => Some((peer, true)),
             Action::Receive(peer) | Action::Reduce(peer, _) => Some((peer, false)),
-            Action::Copy(_) | Action::Fold(_) => None,
+            Action::Copy(_) | Action::Fold(_) | Action::Combine(..) => None,
         };
         let route = *numbers.entry(direction).or_insert(routes.len());
         routes.resize_with(numbers.len(), Vec::new);

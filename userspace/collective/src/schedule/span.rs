@@ -19,6 +19,10 @@ pub(crate) enum Buffer {
     Input(usize),
     Output(usize),
     Scratch,
+    /// Where the three above really are, in a schedule for a device.
+    DeviceInput(usize),
+    DeviceOutput,
+    DeviceScratch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +35,15 @@ pub(crate) struct Span {
 impl Span {
     pub fn whole(buffer: Buffer, len: usize) -> Self {
         Self { buffer, start: 0, len }
+    }
+
+    pub(super) fn on_device(self) -> Self {
+        let buffer = match self.buffer {
+            Buffer::Input(index) => Buffer::DeviceInput(index),
+            Buffer::Output(_) => Buffer::DeviceOutput,
+            _ => Buffer::DeviceScratch,
+        };
+        Self { buffer, ..self }
     }
 
     pub fn end(self) -> usize {

@@ -1,18 +1,22 @@
-//! Collectives on device memory. Each is the [`Communicator`]'s call of the same meaning, with its checks, on a copy.
+//! Collectives on device memory, which block. Each is the [`Communicator`]'s call of the same meaning, with its checks.
 //!
-//! The arithmetic is the host's. Above 8 MiB, all but [`all_to_all`], [`gather`] and [`scatter`] go in chunks, with the
-//! next one coming from the device and the last one returning to it while the network has the present one. Then every
-//! rank must be using these functions: one that passes host memory to the communicator makes it a mismatch.
+//! The GPU computes sums and averages of floats of over 64 KiB, to the bits that the host would. Above 8 MiB, all but
+//! [`all_to_all`], [`gather`] and [`scatter`] go in chunks. Then every rank must be using device memory: one that passes
+//! host memory to the communicator makes it a mismatch.
 //!
 //! A failure, of the GPU too, fails the communicator on every rank.
 
 mod staging;
 
-use braid::Rank;
-use braid_collective::{Communicator, DataType, ReduceOp};
+use std::slice;
 
-use self::staging::{Block, in_chunks, whole};
-use crate::{DeviceRegion, Result};
+use braid::Rank;
+use braid_collective::{AbortHandle, Collective, Communicator, DataType, ReduceOp};
+
+use self::staging::{Block, Staging};
+use crate::device::wait_until;
+use crate::queue::Queue;
+use crate::{DeviceRegion, Error, Result};
 
 /// Replaces each element with its reduction over all ranks.
 pub fn all_reduce(
@@ -21,10 +25,7 @@ pub fn all_reduce(
     data_type: DataType,
     op: ReduceOp,
 ) -> Result<()> {
-    let blocks = [Block { from: Some(buffer), to: Some(buffer) }];
-    in_chunks(communicator, &blocks, buffer.len(), |communicator, host| {
-        communicator.all_reduce_in_place(host[0], data_type, op)
-    })
+    run(communicator, Collective::AllReduce(op), data_type, &[], slice::from_ref(buffer))
 }
 
 /// Replaces each of the root's elements with its reduction over all ranks.
@@ -35,10 +36,7 @@ pub fn reduce(
     op: ReduceOp,
     root: Rank,
 ) -> Result<()> {
-    let blocks = [Block { from: Some(buffer), to: Some(buffer).filter(|_| communicator.group().rank() == root) }];
-    in_chunks(communicator, &blocks, buffer.len(), |communicator, host| {
-        communicator.reduce(host[0], data_type, op, root)
-    })
+    run(communicator, Collective::Reduce(op, root), data_type, &[], slice::from_ref(buffer))
 }
 
 /// Copies the root's buffer to every other rank's.
@@ -48,10 +46,7 @@ pub fn broadcast(
     data_type: DataType,
     root: Rank,
 ) -> Result<()> {
-    let blocks = [if communicator.group().rank() == root { Block::input(buffer) } else { Block::output(buffer) }];
-    in_chunks(communicator, &blocks, buffer.len(), |communicator, host| {
-        communicator.broadcast(host[0], data_type, root)
-    })
+    run(communicator, Collective::Broadcast(root), data_type, &[], slice::from_ref(buffer))
 }
 
 /// Copies rank `i`'s input to every rank's output `i`. Lengths may differ by rank, and the input may be that output.
@@ -61,13 +56,7 @@ pub fn all_gather(
     outputs: &[DeviceRegion],
     data_type: DataType,
 ) -> Result<()> {
-    let mut blocks: Vec<_> = outputs.iter().map(Block::output).collect();
-    if let Some(own) = blocks.get_mut(communicator.group().rank().0) {
-        own.from = Some(input);
-    }
-    in_chunks(communicator, &blocks, total_len(outputs), |communicator, host| {
-        communicator.all_gather_blocks(host, data_type)
-    })
+    run(communicator, Collective::AllGather, data_type, slice::from_ref(input), outputs)
 }
 
 /// Gives rank `i` the reduction of every rank's input `i`. Lengths may differ by rank, and the output may be that input.
@@ -78,12 +67,7 @@ pub fn reduce_scatter(
     data_type: DataType,
     op: ReduceOp,
 ) -> Result<()> {
-    let blocks = output_then_inputs(communicator, output, inputs);
-    let total = total_len(inputs) + blocks[0].from.map_or(0, DeviceRegion::len);
-    in_chunks(communicator, &blocks, total, |communicator, host| {
-        let (output, inputs) = host.split_at_mut(1);
-        communicator.reduce_scatter(&shared(inputs), output[0], data_type, op)
-    })
+    run(communicator, Collective::ReduceScatter(op), data_type, inputs, slice::from_ref(output))
 }
 
 /// Copies rank `i`'s input `j` to rank `j`'s output `i`. Lengths may differ by pair.
@@ -93,11 +77,7 @@ pub fn all_to_all(
     outputs: &[DeviceRegion],
     data_type: DataType,
 ) -> Result<()> {
-    let blocks: Vec<_> = inputs.iter().map(Block::input).chain(outputs.iter().map(Block::output)).collect();
-    whole(communicator, &blocks, |communicator, host| {
-        let (inputs, outputs) = host.split_at_mut(inputs.len());
-        communicator.all_to_all_blocks(&shared(inputs), outputs, data_type)
-    })
+    run(communicator, Collective::AllToAll, data_type, inputs, outputs)
 }
 
 /// Copies rank `i`'s input to the root's output `i`. Other ranks give no outputs.
@@ -108,11 +88,7 @@ pub fn gather(
     data_type: DataType,
     root: Rank,
 ) -> Result<()> {
-    let blocks: Vec<_> = [Block::input(input)].into_iter().chain(outputs.iter().map(Block::output)).collect();
-    whole(communicator, &blocks, |communicator, host| {
-        let (input, outputs) = host.split_at_mut(1);
-        communicator.gather(input[0], outputs, data_type, root)
-    })
+    run(communicator, Collective::Gather(root), data_type, slice::from_ref(input), outputs)
 }
 
 /// Copies the root's input `i` to rank `i`'s output. Other ranks give no inputs.
@@ -123,28 +99,76 @@ pub fn scatter(
     data_type: DataType,
     root: Rank,
 ) -> Result<()> {
-    let blocks = output_then_inputs(communicator, output, inputs);
-    whole(communicator, &blocks, |communicator, host| {
-        let (output, inputs) = host.split_at_mut(1);
-        communicator.scatter(&shared(inputs), output[0], data_type, root)
-    })
+    run(communicator, Collective::Scatter(root), data_type, inputs, slice::from_ref(output))
 }
 
-/// As on the host, an empty input for this rank says that the output holds it already.
-fn output_then_inputs<'a>(
-    communicator: &Communicator,
-    output: &'a DeviceRegion,
-    inputs: &'a [DeviceRegion],
-) -> Vec<Block<'a>> {
-    let in_place = inputs.get(communicator.group().rank().0).is_some_and(DeviceRegion::is_empty);
-    let output = Block { from: in_place.then_some(output), to: Some(output) };
-    [output].into_iter().chain(inputs.iter().map(Block::input)).collect()
+/// Ends a wait for the work before the kernel, which may take any time.
+pub(crate) fn ensure_open(abort: &AbortHandle) -> Result<()> {
+    abort.heed_interrupt();
+    abort.failure().map_or(Ok(()), |failure| Err(failure.into()))
 }
 
-fn total_len(regions: &[DeviceRegion]) -> usize {
-    regions.iter().map(DeviceRegion::len).sum()
+fn run(
+    communicator: &mut Communicator,
+    collective: Collective,
+    data_type: DataType,
+    inputs: &[DeviceRegion],
+    outputs: &[DeviceRegion],
+) -> Result<()> {
+    let (abort, regions) = (communicator.abort_handle(), || inputs.iter().chain(outputs));
+    let mut attempt = || {
+        let gpu = regions().next().ok_or_else(|| Error::Refused("no buffer was given".into()))?.gpu();
+        for region in regions() {
+            wait_until(|| ensure_open(&abort).and_then(|()| region.is_ready()))?;
+        }
+        let mut queue = Queue::take(gpu)?;
+        let outcome = perform(&mut queue, communicator, collective, data_type, inputs, outputs);
+        let outcome = outcome.and(queue.wait(queue.last()));
+        queue.give_back();
+        outcome
+    };
+    attempt().inspect_err(|error| abort.abort(&error.to_string()))
 }
 
-fn shared<'a>(blocks: &'a [&mut [u8]]) -> Vec<&'a [u8]> {
-    blocks.iter().map(|block| &**block).collect()
+pub(crate) fn perform(
+    queue: &mut Queue,
+    communicator: &mut Communicator,
+    collective: Collective,
+    data_type: DataType,
+    inputs: &[DeviceRegion],
+    outputs: &[DeviceRegion],
+) -> Result<()> {
+    let (rank, gpu) = (communicator.group().rank(), queue.workspace.gpu().ordinal());
+    if inputs.iter().chain(outputs).any(|region| region.gpu().ordinal() != gpu) {
+        return Err(Error::Refused("the buffers of a collective must be on one GPU".into()));
+    }
+    let total =
+        collective.size(rank, inputs.iter().map(DeviceRegion::len), outputs.iter().map(DeviceRegion::len).sum());
+    let mut blocks: Vec<_> = inputs.iter().map(|input| Block { from: Some(input.clone()), to: None }).collect();
+    let mut results: Vec<_> = outputs.iter().map(|output| Block { from: None, to: Some(output.clone()) }).collect();
+    match (collective, &mut results[..]) {
+        (Collective::AllReduce(_), [buffer]) => buffer.from = buffer.to.clone(),
+        (Collective::Reduce(_, root), [buffer]) => {
+            buffer.from = if root == rank { buffer.to.clone() } else { buffer.to.take() }
+        }
+        (Collective::Broadcast(root), [buffer]) if root == rank => buffer.from = buffer.to.take(),
+        (Collective::AllGather, all) if rank.0 < all.len() => {
+            all[rank.0].from = blocks.pop().map_or(all[rank.0].to.clone(), |own| own.from)
+        }
+        // As on the host, an empty input for this rank says that the output holds it already.
+        (Collective::ReduceScatter(_) | Collective::Scatter(_), [result]) if rank.0 < inputs.len() => {
+            let (own, output) = (&inputs[rank.0], &outputs[0]);
+            if own.is_empty() || (own.address(), own.len()) == (output.address(), output.len()) {
+                (blocks[rank.0].from, result.from) = (Some(own.slice(0..0)), result.to.clone());
+            }
+        }
+        _ => {}
+    }
+    let inputs = blocks.len();
+    blocks.append(&mut results);
+    // Only the others have lengths that every rank knows, and so a number of chunks.
+    let is_whole = matches!(collective, Collective::AllToAll | Collective::Gather(_) | Collective::Scatter(_));
+    let width = if is_whole { usize::MAX } else { Staging::width_of(blocks.len()) };
+    let staging = Staging { queue, collective, data_type, blocks, inputs, width };
+    if staging.chunks() == 1 { staging.run(communicator) } else { communicator.in_parts(total, |it| staging.run(it)) }
 }

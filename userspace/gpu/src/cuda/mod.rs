@@ -1,11 +1,12 @@
 //! The CUDA device: a stream for each direction, and events that are used again.
 //!
-//! NCCL's kernels spin until these copies land, so nothing on the way of a copy may wait for a kernel. The streams are
+//! Nothing on the way of a copy may wait for a kernel, which may be waiting for the network. So the streams are
 //! non-blocking, they never wait for an event, and their host memory is pinned beforehand.
 #![allow(unsafe_code)]
 
 mod direct;
 mod driver;
+pub(crate) mod launch;
 
 use std::ffi::{CStr, c_int, c_uint};
 use std::ops::Range;
@@ -14,12 +15,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use cudarc::driver::sys::{
-    CU_MEMHOSTALLOC_PORTABLE, CUDA_MEMCPY2D, CUcontext, CUdevice, CUevent, CUevent_flags, CUmemorytype,
-    CUpointer_attribute, CUstream, CUstream_flags, CUstreamCaptureMode, CUstreamCaptureStatus,
+    CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUDA_MEMCPY2D, CUcontext, CUdevice, CUevent, CUevent_flags,
+    CUmemorytype, CUpointer_attribute, CUstream, CUstream_flags, CUstreamCaptureMode, CUstreamCaptureStatus,
 };
 
 use self::direct::Support;
 use self::driver::{Driver, NOT_READY};
+use self::launch::Launcher;
 use crate::device::{Device, Direction, DmaBuf, Event, FLAG, LINE};
 use crate::limits::COPY_LIMIT;
 use crate::lock::lock;
@@ -92,6 +94,13 @@ unsafe impl Send for Cuda {}
 unsafe impl Sync for Cuda {}
 
 impl Context {
+    fn of(ordinal: usize) -> Result<Arc<Self>> {
+        let (driver, device, mut handle) = (Driver::get()?, device(ordinal)?, ptr::null_mut());
+        // SAFETY: the pointer is to a local.
+        unsafe { driver.cuDevicePrimaryCtxRetain(&raw mut handle, device) }?;
+        Ok(Arc::new(Self { driver, handle, spare_events: Mutex::default() }))
+    }
+
     /// Makes calls in this context, and leaves the thread as it was: it may be PyTorch's or NCCL's, on another GPU.
     ///
     /// By default, querying an event spoils a graph that any other thread is capturing. These calls are no part of that
@@ -110,6 +119,36 @@ impl Context {
             let _ = self.driver.cuCtxPopCurrent_v2(&raw mut popped);
             outcome
         }
+    }
+
+    /// Pinned host memory, for ever.
+    fn pin(&self, len: usize) -> Result<&'static mut [u8]> {
+        let mut host = ptr::null_mut();
+        // SAFETY: on success the driver gives `len` bytes that nothing else has and nothing frees.
+        unsafe {
+            self.enter(|driver| {
+                driver.cuMemHostAlloc(&raw mut host, len, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP)
+            })?;
+            host.cast::<u8>().write_bytes(0, len);
+            Ok(std::slice::from_raw_parts_mut(host.cast(), len))
+        }
+    }
+
+    /// An event that follows the work now in a caller's stream, which must be live.
+    unsafe fn record(self: &Arc<Self>, stream: usize) -> Result<CudaEvent> {
+        let stream: CUstream = ptr::with_exposed_provenance_mut(stream);
+        // SAFETY: the caller vouches for the stream, and the status is a 32-bit enum.
+        self.enter(|driver| unsafe {
+            let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as c_uint;
+            driver.cuStreamIsCapturing(stream, (&raw mut status).cast())?;
+            if status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as c_uint {
+                let why = "braid's transfers cannot be captured in a CUDA graph; make this call outside the capture";
+                return Err(Error::Refused(why.into()));
+            }
+            let event = self.event()?;
+            driver.cuEventRecord(event.handle, stream)?;
+            Ok(event)
+        })
     }
 
     /// Call it in the context.
@@ -155,10 +194,7 @@ impl Drop for CudaEvent {
 
 impl Cuda {
     pub fn open(ordinal: usize) -> Result<Self> {
-        let (driver, device, mut handle) = (Driver::get()?, device(ordinal)?, ptr::null_mut());
-        // SAFETY: the pointer is to a local.
-        unsafe { driver.cuDevicePrimaryCtxRetain(&raw mut handle, device) }?;
-        let context = Arc::new(Context { driver, handle, spare_events: Mutex::default() });
+        let (context, device) = (Context::of(ordinal)?, device(ordinal)?);
         let stream = |driver: &Driver| {
             let mut stream = ptr::null_mut();
             // SAFETY: the pointer is to a local.
@@ -169,20 +205,18 @@ impl Cuda {
         Ok(Self { context, to_device, to_host, device, support: OnceLock::new() })
     }
 
+    pub fn pin(&self, len: usize) -> Result<&'static mut [u8]> {
+        self.context.pin(len)
+    }
+
     fn support(&self) -> Result<&Support> {
         self.support.get_or_init(|| Support::of(self.device)).as_ref().map_err(|why| Error::Refused(why.clone()))
     }
+}
 
-    /// Pinned host memory, for ever.
-    pub fn pin(&self, len: usize) -> Result<&'static mut [u8]> {
-        let mut host = ptr::null_mut();
-        // SAFETY: on success the driver gives `len` bytes that nothing else has and nothing frees.
-        unsafe {
-            self.context.enter(|driver| driver.cuMemHostAlloc(&raw mut host, len, CU_MEMHOSTALLOC_PORTABLE))?;
-            host.cast::<u8>().write_bytes(0, len);
-            Ok(std::slice::from_raw_parts_mut(host.cast(), len))
-        }
-    }
+/// Loading the kernel may wait for others that are running.
+pub(crate) fn launcher(ordinal: usize) -> Result<Launcher> {
+    Launcher::new(&Context::of(ordinal)?)
 }
 
 /// A copy of `lines` lines without their flags.
@@ -231,19 +265,8 @@ impl Device for Cuda {
     }
 
     unsafe fn fence(&self, stream: usize) -> Result<Box<dyn Event>> {
-        let stream: CUstream = ptr::with_exposed_provenance_mut(stream);
-        // SAFETY: the caller vouches for the stream, and the status is a 32-bit enum.
-        self.context.enter(|driver| unsafe {
-            let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as c_uint;
-            driver.cuStreamIsCapturing(stream, (&raw mut status).cast())?;
-            if status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as c_uint {
-                let why = "braid's transfers cannot be captured in a CUDA graph; make this call outside the capture";
-                return Err(Error::Refused(why.into()));
-            }
-            let event = self.context.event()?;
-            driver.cuEventRecord(event.handle, stream)?;
-            Ok(Box::new(event) as Box<dyn Event>)
-        })
+        // SAFETY: the same contract.
+        Ok(Box::new(unsafe { self.context.record(stream) }?))
     }
 
     fn expose(&self, addresses: Range<u64>) -> Result<Option<DmaBuf>> {

@@ -7,7 +7,6 @@
 use std::mem;
 use std::sync::{Arc, Mutex};
 
-use braid::EAGER_MAX;
 use braid::{Channel, Region};
 
 use super::{Buffer, Done};
@@ -85,7 +84,7 @@ impl Message {
 
     /// The keys with which the NIC itself can move a segment of `len` bytes. RDMA comes and goes, so ask each time.
     pub fn keys(&self, channel: &Channel, len: usize) -> Option<Keys> {
-        let device = self.device.as_ref().filter(|device| len > EAGER_MAX && device.gpu().check().is_ok())?;
+        let device = self.device.as_ref().filter(|device| len > 0 && device.gpu().check().is_ok())?;
         braid::direct::is_placing(channel).then(|| device.whole().keys(channel, device.address()))?
     }
 

@@ -116,7 +116,7 @@ struct Shared {
 }
 
 /// A [`Channel`] for host and device memory. Copies overlap the network, one segment of 256 KiB at a time.
-/// With GPUDirect, the NIC moves the segments of over 64 KiB itself.
+/// With GPUDirect, the NIC moves them itself, and a send of any size waits for its receive.
 ///
 /// Both ends must use one pipe for the channel, and nothing else; an end that has only host memory needs no GPU. Tags
 /// are below 2³⁰ and match as a channel's do. A failure closes the channel, so that the peer is not left waiting.
@@ -153,7 +153,7 @@ impl Pipe {
         self.post(tag, buffer.into(), |state, message| state.receives.of(tag).push(message, Some(place)))
     }
 
-    /// Registers `region` with the endpoint's RDMA NIC, and returns whether the NIC can reach it. Its first large transfer
+    /// Registers `region` with the endpoint's RDMA NIC, and returns whether the NIC can reach it. Its first transfer
     /// would do that too, but it may wait for the GPU, so do it before starting a kernel that waits for the network.
     pub fn register(&self, region: &DeviceRegion) -> bool {
         !region.is_empty() && region.whole().keys(&self.0.channel, region.address()).is_some()

@@ -3,8 +3,7 @@
 
 use std::collections::VecDeque;
 
-use braid::EAGER_MAX;
-use braid::{Region, Transfer};
+use braid::{Channel, Region, Transfer, direct};
 
 use super::message::{BODIES, HEADERS, Header, Message, load_of};
 use super::{Lane, Wire};
@@ -128,9 +127,7 @@ impl Outgoing {
     fn next_stage(&mut self, wire: Wire, offset: usize, run: usize, first: bool) -> Result<Option<(Stage, usize)>> {
         let segment = run.min(SEGMENT);
         if let Some(keys) = self.message.keys(wire.channel, segment) {
-            let tail = run % SEGMENT;
-            let len = if tail > EAGER_MAX { run } else { run - tail };
-            return Ok(Some((Stage::Direct(keys, len), len)));
+            return Ok(Some((Stage::Direct(keys, run), run)));
         }
         let host = match self.message.host_memory(run, false)? {
             None => self.message.host_memory(segment, first)?,
@@ -198,7 +195,13 @@ impl Outgoing {
             loop {
                 let (offset, rest) = (self.posted, run.split_off(run.len().min(SEGMENT)));
                 self.posted += run.len();
-                self.flights.push(Flight { offset: Some(offset), transfer: wire.channel.send(tag_at(offset), run) });
+                // The receive may be on a GPU, where the engine could put a datagram only by waiting for a copy.
+                let send = if run.len() <= braid::EAGER_MAX && direct::is_placing(wire.channel) {
+                    direct::send
+                } else {
+                    Channel::send
+                };
+                self.flights.push(Flight { offset: Some(offset), transfer: send(wire.channel, tag_at(offset), run) });
                 if rest.is_empty() {
                     break;
                 }

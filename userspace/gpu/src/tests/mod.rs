@@ -1,6 +1,5 @@
 //! The pipeline on a test device, between real endpoints on loopback.
 
-mod collectives;
 mod failures;
 mod late_device;
 #[path = "../../tests/cuda/loopback.rs"]

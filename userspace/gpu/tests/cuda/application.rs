@@ -70,7 +70,24 @@ impl Application {
     /// `region`, to be copied only after what is now in the stream.
     pub fn hand_over(&self, region: &DeviceRegion) -> braid_gpu::Result<DeviceRegion> {
         // SAFETY: the stream is never destroyed.
-        unsafe { region.clone().after(self.stream.expose_provenance()) }
+        unsafe { region.clone().after(self.stream()) }
+    }
+
+    pub fn stream(&self) -> usize {
+        self.stream.expose_provenance()
+    }
+
+    /// Stands for a kernel that reads one region and writes the other.
+    pub fn copy(&self, to: &DeviceRegion, from: &DeviceRegion) {
+        // SAFETY: the caller keeps both until the stream has run.
+        unsafe { sys::cuMemcpyDtoDAsync_v2(to.address(), from.address(), to.len().min(from.len()), self.stream) }
+            .result()
+            .unwrap();
+    }
+
+    pub fn synchronise(&self) {
+        // SAFETY: the stream is live.
+        unsafe { sys::cuStreamSynchronize(self.stream) }.result().unwrap();
     }
 
     /// Reads without braid's help.

@@ -2,7 +2,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use braid::Region;
-use braid_collective::{Communicator, DataType, ReduceOp};
 use braid_gpu::{DeviceRegion, Gpu, Pipe, Pump, Request};
 
 use crate::application::{Application, current_context};
@@ -11,7 +10,7 @@ use crate::loopback::{channel, groups, noise, until};
 const LENGTHS: [usize; 6] = [1, 127, 4096, 256 << 10, (1 << 20) + 13, 20 << 20];
 
 /// One test at a time, since freeing device memory waits for another test's spinning stream.
-fn gpu() -> (Gpu, Application, MutexGuard<'static, ()>) {
+pub fn gpu() -> (Gpu, Application, MutexGuard<'static, ()>) {
     static TURN: Mutex<()> = Mutex::new(());
     let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     (Gpu::open(0).unwrap(), Application::on(0), turn)
@@ -102,25 +101,6 @@ fn a_watched_buffer_never_shows_a_flag_before_its_line() {
         assert!(before.iter().all(|&byte| byte == round));
         finish([send, recv]);
     }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn an_all_reduce_of_several_chunks_gives_the_sums() {
-    let (gpu, application, _turn) = gpu();
-    let floats =
-        |factor: usize| (0..5 << 20).flat_map(|at| ((at % 1001 * factor) as f32).to_ne_bytes()).collect::<Vec<_>>();
-    let (groups, buffers) = (groups(2), [1, 2].map(|factor| holding(&gpu, &floats(factor))));
-    thread::scope(|scope| {
-        for (group, buffer) in groups.iter().zip(&buffers) {
-            let buffer = application.hand_over(buffer).unwrap();
-            scope.spawn(move || {
-                let mut communicator = Communicator::on_channel(group.clone(), 0).unwrap();
-                braid_gpu::collective::all_reduce(&mut communicator, &buffer, DataType::F32, ReduceOp::Sum).unwrap();
-            });
-        }
-    });
-    assert!(buffers.iter().all(|buffer| application.read(buffer) == floats(3)));
 }
 
 #[test]

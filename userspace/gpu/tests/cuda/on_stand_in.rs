@@ -6,8 +6,10 @@ use std::process::{Command, Output};
 use std::thread;
 
 use braid::Region;
-use braid_gpu::{Gpu, Pipe};
+use braid_collective::{DataType, ReduceOp};
+use braid_gpu::{Gpu, Pipe, collective};
 
+use crate::collectives::{CHUNK, on_ranks};
 use crate::loopback::{channel, groups, until};
 use crate::on_gpu::holding;
 
@@ -55,6 +57,65 @@ fn assert_unavailable(words: &[&str]) {
 #[test]
 fn the_tests_for_a_gpu_keep_the_drivers_rules() {
     assert!(assert_passed(&run("on_gpu::", &[], &[])).contains("device: stand-in 0, not a GPU"));
+}
+
+#[test]
+fn the_collectives_are_right_with_the_kernel_compiled_for_the_cpu() {
+    assert_passed(&run("collectives::", &[], &[]));
+}
+
+#[test]
+fn enqueued_collectives_need_no_call_to_the_driver_while_the_program_waits() {
+    assert_passed(&run("streams::", &[], &[("STAND_IN_CUDA_EXCLUSIVE", "1")]));
+}
+
+#[test]
+fn without_either_dependency_a_test_fails() {
+    for (who, test, fault) in [
+        ("1", "follows_the_kernels_before", "read the buffer too soon"),
+        ("2", "the_kernels_after", "result was read too soon"),
+    ] {
+        // Whatever lacks a dependency may still come late by chance.
+        let fails =
+            |_| String::from_utf8_lossy(&run(test, &[], &[("STAND_IN_CUDA_FORGETS", who)]).stderr).contains(fault);
+        assert!((0..5).any(fails), "{test}");
+    }
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_sum_of_two_ranks_crosses_to_the_host_once_each_way_and_the_gpu_adds_it() {
+    in_child(&[], &[], || {
+        let (gpu, len) = (Gpu::open(0).unwrap(), 2 * CHUNK);
+        on_ranks(2, |_, on| {
+            collective::all_reduce(on, &gpu.allocate(len).unwrap(), DataType::F32, ReduceOp::Sum).unwrap()
+        });
+        // SAFETY: the stand-in has these two counters, and nothing runs on it now.
+        let count =
+            |name: &str| unsafe { **cudarc::driver::sys::culib().get::<*const u64>(name.as_bytes()).unwrap() } as usize;
+        assert_eq!([count("stand_in_crossed"), count("stand_in_computed")], [2 * 2 * len, len]);
+    });
+}
+
+#[test]
+fn a_context_that_dies_fails_every_rank_of_a_collective() {
+    in_child(&[], &[("STAND_IN_CUDA_DIES_AFTER", "3")], || {
+        let buffers = [0; 2].map(|_| Gpu::open(0).unwrap().allocate(2 * CHUNK).unwrap());
+        for error in on_ranks(2, |rank, on| {
+            collective::all_reduce(on, &buffers[rank], DataType::F32, ReduceOp::Sum).unwrap_err()
+        }) {
+            assert!(["CUDA error 719", "GPU is broken"].iter().any(|it| error.to_string().contains(it)), "{error}");
+        }
+    });
+}
+
+#[test]
+fn the_committed_kernel_was_made_from_its_source_and_rounds_each_operation() {
+    let kernel = Path::new(env!("CARGO_MANIFEST_DIR")).join("kernel");
+    let digest = Command::new("sha256sum").arg("commands.c").current_dir(&kernel).output().unwrap().stdout;
+    let ptx = std::fs::read_to_string(kernel.join("commands.ptx")).unwrap();
+    assert!(digest.len() > 64 && ptx.contains(str::from_utf8(&digest).unwrap()), "run userspace/gpu/kernel/build");
+    assert!(["fma.", ".ftz", ".approx", "add.f", "mul.f"].iter().all(|inexact| !ptx.contains(inexact)));
 }
 
 #[test]

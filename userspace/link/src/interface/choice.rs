@@ -52,6 +52,31 @@ impl Address {
     }
 }
 
+/// The interfaces that NCCL would use for these patterns, in its order.
+pub fn interfaces_matching(patterns: &str) -> Result<Vec<String>, LinkError> {
+    let (mut names, Some(patterns)) = (Vec::new(), Patterns::parse(patterns)) else { return Ok(Vec::new()) };
+    let is_running = |address: &Address| address.flags.contains(InterfaceFlags::IFF_RUNNING);
+    for address in Address::all()?.into_iter().filter(|it| is_running(it) && patterns.rank(&it.ifname).is_some()) {
+        // These lead to no other host, so NCCL's own sockets would fail on them.
+        if !(names.contains(&address.ifname) || address.is_loopback() || address.is_local_bridge()) {
+            names.push(address.ifname);
+        }
+    }
+    Ok(names)
+}
+
+/// Whether `peer` is on one of the interface's own subnets.
+pub fn is_on_link(interface: &str, peer: IpAddr) -> bool {
+    let bits = |ip: IpAddr| match ip {
+        IpAddr::V4(ip) => (false, u128::from(ip.to_bits())),
+        IpAddr::V6(ip) => (true, ip.to_bits()),
+    };
+    getifaddrs().into_iter().flatten().filter(|entry| entry.interface_name == interface).any(|entry| {
+        let [own, mask] = [entry.address, entry.netmask].map(|it| Some(bits(socket::internet(&it?)?.ip())));
+        own.zip(mask).is_some_and(|(own, mask)| own.0 == bits(peer).0 && (own.1 ^ bits(peer).1) & mask.1 == 0)
+    })
+}
+
 pub(super) fn is_named(config: &LinkConfig) -> bool {
     config.ifname.is_some() || config.ifname_patterns.as_deref().and_then(Patterns::parse).is_some()
 }

@@ -11,6 +11,7 @@ use std::path::PathBuf;
 use braid_ebpf_maps::MAX_QUEUES;
 
 use self::choice::Address;
+pub use self::choice::{interfaces_matching, is_on_link};
 use crate::error::During;
 use crate::netlink::{Netlink, Vlan};
 use crate::sys::{self, Mac};

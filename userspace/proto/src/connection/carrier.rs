@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::writes::{Arrived, Writes};
 use super::{Connection, Context};
 use crate::ids::MessageId;
-use crate::limits::{CAUSE_MAX, EAGER_MAX};
+use crate::limits::CAUSE_MAX;
 use crate::piece::Piece;
 use crate::policy::Policy;
 use crate::time::earliest;
@@ -119,8 +119,7 @@ impl<P: Policy> Connection<P> {
     pub(super) fn settle(&mut self, context: &mut Context) {
         for Arrived { id, op, len, .. } in self.rdma.writes.take_settled(&self.lane.paths) {
             context.events.push_back(Event::Done { op, len });
-            // A receive does not wait for word of a small message, which is never written.
-            self.signals.controls.extend((len > EAGER_MAX).then_some(Control::Settled(id)));
+            self.signals.controls.push_back(Control::Settled(id));
         }
     }
 

@@ -123,6 +123,7 @@ impl Inbox {
         stream: Stream,
         capacity: u64,
         op: OpId,
+        has_target: bool,
         events: &mut VecDeque<Event>,
     ) -> Result<Option<Control>, Failure> {
         let counters = counters(&mut self.streams, stream, self.first_sequence).ok_or(Failure::TooManyStreams)?;
@@ -133,7 +134,7 @@ impl Inbox {
         let awaited = counters.announced.is_some();
         counters.announced.take_if(|announced| *announced == upto.sequence);
         // A small message comes eagerly unless it was announced, so telling would only cost a packet.
-        let tells = early.is_none() && (awaited || capacity > EAGER_MAX);
+        let tells = early.is_none() && (awaited || has_target || capacity > EAGER_MAX);
         counters.told = tells;
 
         let target = Target::Receive { op, capacity };
@@ -261,7 +262,7 @@ impl Inbox {
             }
         };
         let message = entry.get_mut();
-        if placed && !message.exposed {
+        if placed && !(message.exposed && data.writable) {
             return violation("it wrote a message that had no target");
         }
         if message.is_range && !matches!(message.target, Target::Receive { capacity, .. } if capacity == data.total) {
@@ -299,7 +300,7 @@ impl Inbox {
         let is_partial = message.is_partial();
         self.partial = self.partial + usize::from(is_partial) - usize::from(was_partial);
         // A second copy of some chunk may yet be written, so such a buffer is not handed back on the last byte.
-        let awaits_settling = message.exposed && data.total > EAGER_MAX;
+        let awaits_settling = message.exposed && (data.writable || data.total > EAGER_MAX);
         if let (Target::Receive { op, .. }, false) = (target, is_partial || awaits_settling) {
             self.spare.keep(entry.remove().arrived);
             events.push_back(Event::Done { op, len: data.total });

@@ -54,7 +54,7 @@ impl<P: Policy> Connection<P> {
     pub fn recv(&mut self, stream: Stream, capacity: u64, op: OpId, target: Option<Target>, context: &mut Context) {
         let posted = match self.failure_of(stream) {
             Some(failure) if !self.messages.inbox.has_whole(stream) => Err(failure.clone()),
-            _ => self.messages.inbox.post(stream, capacity, op, &mut context.events),
+            _ => self.messages.inbox.post(stream, capacity, op, target.is_some(), &mut context.events),
         };
         // Before the word that lets the sender start.
         if let (Some(target), Ok(Some(Control::Posted(_)))) = (target, &posted)

@@ -110,9 +110,10 @@ impl Outbox {
         let id = MessageId { stream, sequence: counters.next };
         counters.next = id.sequence.next();
         let posted = id.sequence.precedes(counters.posted);
-        let len = division.map_or(len, Division::first_len);
+        let (len, registered) = (division.map_or(len, Division::first_len), registered && len > 0);
         let eager = !posted
             && division.is_none()
+            && !registered
             && len <= EAGER_MAX
             && self.credit_spent + len + EAGER_OVERHEAD <= self.credit;
 
@@ -226,15 +227,19 @@ impl Outbox {
     #[inline]
     pub fn describe(&self, piece: Piece) -> Option<(Data, Payload)> {
         let message = self.get(piece.message)?;
-        let data = Data { id: message.id, eager: message.eager, offset: piece.offset, total: message.len };
+        let data = Data {
+            id: message.id,
+            eager: message.eager,
+            writable: message.registered,
+            offset: piece.offset,
+            total: message.len,
+        };
         Some((data, Payload { op: message.op, offset: piece.offset, len: piece.len as usize }))
     }
 
     /// The name and length of the piece's message, if a carrier could write it.
     pub fn writable(&self, piece: Piece) -> Option<(MessageId, u64)> {
-        self.get(piece.message)
-            .filter(|message| message.registered && message.len > EAGER_MAX)
-            .map(|message| (message.id, message.len))
+        self.get(piece.message).filter(|message| message.registered).map(|message| (message.id, message.len))
     }
 
     /// Whether the message has been submitted and is over.

@@ -223,6 +223,9 @@ impl<P: Policy> Connection<P> {
     pub(super) fn start_tail_probe(&mut self) {
         let oldest =
             self.lane.pieces_in_flight().find_map(|(piece, path)| Some((self.messages.outbox.unacked(piece)?, path)));
+        // A reliable carrier repeats its own writes, and a copy would have to be fetched from the GPU.
+        let is_reliable = self.rdma.carrier.is_some_and(|(carrier, _)| carrier.reliable);
+        let oldest = oldest.filter(|&(piece, _)| !is_reliable || self.place_for(piece).is_none());
         self.signals.ping_owed = oldest.is_none() || self.lane.is_silent();
         if let (Some((mut piece, original)), None) = (oldest, &self.run.chunk) {
             let (rest, path) = (piece.split_to(self.lane.payload()), self.lane.paths.other_than(original));

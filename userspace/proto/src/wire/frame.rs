@@ -26,6 +26,7 @@ const DIVIDE: u8 = 15;
 const ACCEPT: u8 = 16;
 
 const EAGER: u8 = 1;
+const WRITABLE: u8 = 2;
 
 pub(crate) const DATA_HEADER: usize = 26;
 /// The longest [`Control`], apart from the tail of a reset or a note.
@@ -37,6 +38,8 @@ pub(crate) struct Data {
     pub id: MessageId,
     /// The message was paid for with credit, and may arrive before its receive.
     pub eager: bool,
+    /// A carrier may write it, however small it is.
+    pub writable: bool,
     pub offset: u64,
     pub total: u64,
 }
@@ -117,7 +120,7 @@ impl Data {
     #[inline]
     pub fn write(&self, out: &mut Writer) {
         let out = &mut out.reserve::<DATA_HEADER>();
-        out.bytes(&[DATA, if self.eager { EAGER } else { 0 }]);
+        out.bytes(&[DATA, (u8::from(self.eager) * EAGER) | (u8::from(self.writable) * WRITABLE)]);
         write_id(out, self.id);
         out.u48(self.offset);
         out.u48(self.total);
@@ -126,8 +129,9 @@ impl Data {
     #[inline]
     fn parse(input: &mut Reader) -> Option<Self> {
         let input = &mut Reader::new(input.take(DATA_HEADER - 1)?);
-        let eager = input.u8()? & EAGER != 0;
-        Some(Self { eager, id: read_id(input)?, offset: input.u48()?, total: input.u48()? })
+        let flags = input.u8()?;
+        let (eager, writable) = (flags & EAGER != 0, flags & WRITABLE != 0);
+        Some(Self { eager, writable, id: read_id(input)?, offset: input.u48()?, total: input.u48()? })
     }
 
     #[inline]

@@ -128,7 +128,7 @@ fn a_hello_with_impossible_limits_is_refused() {
 
 #[test]
 fn a_data_frame_has_its_golden_bytes() {
-    let data = Data { id: ID, eager: true, offset: 128, total: 130 };
+    let data = Data { id: ID, eager: true, writable: false, offset: 128, total: 130 };
     let bytes = hex("01 01  01000000 02000000 03000000  800000000000  820000000000");
     assert_eq!((written(|out| data.write(out)), DATA_HEADER), (bytes.clone(), bytes.len()));
     let packet = packet(&[&bytes[..], b"hi"].concat());
@@ -226,7 +226,7 @@ fn a_cause_past_the_limit_is_malformed() {
 #[test]
 fn data_must_lie_within_its_message_and_on_cuts() {
     let accepts = |eager, offset, len: usize, total| {
-        let head = packet(&written(|out| Data { id: ID, eager, offset, total }.write(out)));
+        let head = packet(&written(|out| Data { id: ID, eager, writable: false, offset, total }.write(out)));
         Frames::new(&head, head.len() + len).all(|frame| frame.is_some())
     };
     assert!(accepts(true, 0, 0, 0) && accepts(true, 0, 128, EAGER_MAX));
@@ -283,7 +283,7 @@ proptest! {
     #[test]
     fn any_data_frame_reads_back(channel: u32, tag: u32, sequence: u32, cut in 0..MESSAGE_MAX / CUT, len in 1..=CUT) {
         let id = MessageId { stream: Stream { channel, tag }, sequence: Sequence(sequence) };
-        let data = Data { id, eager: false, offset: cut * CUT, total: cut * CUT + len };
+        let data = Data { id, eager: false, writable: false, offset: cut * CUT, total: cut * CUT + len };
         let head = packet(&written(|out| data.write(out)));
         let frame = Frames::new(&head, head.len() + len as usize).next().flatten();
         prop_assert!(matches!(frame, Some(Frame::Data(read, at)) if read == data && at.start == head.len()));

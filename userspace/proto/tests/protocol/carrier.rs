@@ -40,16 +40,16 @@ fn bytes_written(net: &Net) -> u64 {
 }
 
 #[test]
-fn a_large_message_is_written_and_a_small_or_refused_one_is_not() {
+fn a_registered_message_of_any_size_is_written_and_a_refused_one_is_not() {
     let mut net = carried(1);
-    let small = start(&mut net, 64 * KIB, MIB);
-    net.finish(small);
     let [_, too_short] = start(&mut net, MIB + 1, MIB);
     assert!(matches!(net.wait(too_short), Err(Failure::TooLong { .. })));
     assert_eq!(bytes_written(&net), 0);
-    let large = start(&mut net, MIB - 3, MIB);
-    net.finish(large);
-    assert_eq!(bytes_written(&net), MIB - 3);
+    for (len, capacity) in [(MIB - 3, MIB), (0, MIB), (3, KIB), (KIB, MIB)] {
+        let operations = start(&mut net, len, capacity);
+        net.finish(operations);
+    }
+    assert_eq!(bytes_written(&net), MIB + KIB);
     assert!(net.log.iter().all(|packet| packet.carrier.is_some() && (packet.write.is_some() || packet.len <= 1024)));
 }
 

@@ -41,7 +41,7 @@ impl Forger {
     }
 
     fn send(&mut self, frames: &[u8]) -> Result<(), Discard> {
-        self.send_with([3, 0, 1, 0], frames)
+        self.send_with([4, 0, 1, 0], frames)
     }
 
     fn found_a_violation(&self) -> bool {
@@ -78,11 +78,11 @@ fn reserved_features_are_dropped_or_skipped_and_end_nothing() {
     let mut forger = Forger::new();
     let recv = forger.net.recv(B, A, tag(0), 10);
     let message = data(true, 0, 0, 10, 10);
-    assert_eq!(forger.send_with([3, 0, 0, 2], &message), Err(Discard::Stray), "another lane");
-    assert_eq!(forger.send_with([3, 0, 2, 0], &message), Err(Discard::Malformed), "an AEAD trailer");
-    assert_eq!(forger.send_with([3, 2, 0, 0], &message), Err(Discard::Malformed), "another kind");
+    assert_eq!(forger.send_with([4, 0, 0, 2], &message), Err(Discard::Stray), "another lane");
+    assert_eq!(forger.send_with([4, 0, 2, 0], &message), Err(Discard::Malformed), "an AEAD trailer");
+    assert_eq!(forger.send_with([4, 2, 0, 0], &message), Err(Discard::Malformed), "another kind");
     assert_eq!(forger.net.outcome(recv), None);
-    assert_eq!(forger.send_with([3, 0, 0xe0, 0], &[&[200, 2, 0, 9, 9], &message[..]].concat()), Ok(()));
+    assert_eq!(forger.send_with([4, 0, 0xe0, 0], &[&[200, 2, 0, 9, 9], &message[..]].concat()), Ok(()));
     assert_eq!(forger.net.outcome(recv), Some(Ok(10)));
 }
 

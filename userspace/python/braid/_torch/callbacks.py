@@ -24,7 +24,7 @@ import torch.distributed as dist
 from torch.futures import Future
 
 from braid import _native
-from braid._torch.origin import Callback, Source, attachments, call_as, sources, this_thread
+from braid._torch.origin import IN_STREAM, Callback, Source, attachments, call_as, sources, this_thread
 from braid._torch.work import Pending
 
 _THREAD_NAME = "braid-callback"
@@ -70,7 +70,9 @@ def _attach(attach: Callable[..., Any], future: Future[Any], function: Callable[
         return attach(future, function)
     source, outer = sources.get(future), this_thread.callback
     thread = outer.thread if outer else threading.current_thread().name
-    if source and not outer:
+    if source == IN_STREAM:
+        child = attach(future, function)
+    elif source and not outer:
         callback = Callback(thread, source, _native.next_moment())
         source = source._replace(moment=callback.moment)
         call = partial(_call, callback, function, future)

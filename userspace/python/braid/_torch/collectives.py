@@ -15,11 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from braid._torch import cuda
 from braid._torch.group import Group
 from braid._torch.scheduler import BARRIER
 from braid._torch.staging import SPARSE_SIZE, Cuts, Staged, all_reduce_sparse, all_reduce_together
 from braid._torch.tensors import TYPE_NAMES, check_together, is_plain, only, reduction, type_name
-from braid._torch.work import ALREADY_DONE, joined, seconds
+from braid._torch.work import ALREADY_DONE, seconds
 
 if TYPE_CHECKING:
     from braid._native import _What
@@ -56,6 +57,8 @@ class Collectives(Group):
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
         op, *_ = _check_coalesced([[tensor] for tensor in tensors], opts, reduces=True)
+        if tensors[0].is_cuda:
+            return self._each(Collectives.allreduce, [([tensor],) for tensor in tensors], opts)
         staged = Staged(sum(tensor.nbytes for tensor in tensors), partial(all_reduce_together, list(tensors), op))
         what = ("all_reduce", type_name(tensors[0]), op, 0)
         return self._start(opts, what, [], list(tensors), staged=staged if len(tensors) > 1 else None)
@@ -195,7 +198,7 @@ class Collectives(Group):
         return work
 
     def _each(self, start: Callable[..., dist.Work], arguments: Iterable[Any], opts: Any) -> dist.Work:
-        return joined([start(self, *each, opts) for each in arguments])
+        return cuda.join([start(self, *each, opts) for each in arguments])
 
     def _root(self, opts: Any) -> int:
         return self._peer(opts.rootRank if opts else 0)

@@ -46,6 +46,8 @@ class ElasticBackend(BraidBackend):
         new = process.join_known(self._endpoints[0], members, [opts.uuid, handles], self._name, self._is_default())
         old = vars(self).get("_membership")
         self._enter(new, self._options._timeout)
+        # A program that goes on after a failure must hear of it before it uses the result.
+        self._scheduler.waits_block = True
         work = self._scheduler.start(False, seconds(opts.timeout, self._timeout), BARRIER, [], [])
         if old:
             process.leave(old, 0, "the group was reconfigured", _LINGER_SECONDS)

@@ -11,6 +11,7 @@ from typing import Any
 
 from braid import _native
 from braid._torch import routing
+from braid._torch.cuda import gpu_address
 
 
 class Endpoints:
@@ -26,7 +27,9 @@ class Endpoints:
         """An endpoint on the interface that holds or reaches `route`, which is opened if there is none."""
         with self._lock:
             suitable = (each for each in self._users if routing.serves(each.ip, route))
-            endpoint = next(suitable, None) or _native.Endpoint(rank, world, route, routing.interface_patterns())
+            endpoint = next(suitable, None) or _native.Endpoint(
+                rank, world, route, routing.interface_patterns(), gpu_address()
+            )
             self._users[endpoint] = self._users.get(endpoint, 0) + 1
             return endpoint
 

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from braid import _native
+from braid._torch import cuda
 from braid._torch.process import Membership, process
 from braid._torch.tensors import CPU, Stage, check_together, only
-from braid._torch.work import Receipt, begin_span, joined, seconds, translated
+from braid._torch.work import Receipt, begin_span, seconds, translated
 
 # torch's tags are C ints.
 _TAGS = range(2**31)
@@ -53,9 +54,15 @@ class Group:
             raise ValueError(f"a tag runs from 0 to {_TAGS[-1]}, and {tag} does not")
         stage = Stage(CPU)
         try:
-            work = Receipt(post(lend(stage, tensor), stage, peer, tag), tensor, stage.store, self._timeout)
+            message = post(lend(stage, tensor), stage, peer, tag)
         except _native.Error as error:
             raise translated(error) from None
+        if tensor.is_cuda and lend is Stage.write and peer is not None and not self._scheduler.waits_block:
+            arrival = cuda.EnqueuedReceipt(self._communicator, message, tensor, stage.store, self._timeout, peer)
+            work: Receipt = arrival
+            self._scheduler.arrivals[:] = [*(each for each in self._scheduler.arrivals if not each.is_over()), arrival]
+        else:
+            work = Receipt(message, tensor, stage.store, self._timeout)
         if profiler._is_profiler_enabled:
             work.when_ended(begin_span("recvAnySource" if peer is None else post.__name__, [tensor]))
         self._scheduler.messages.add(work)
@@ -68,7 +75,7 @@ class Group:
 
     def end_coalescing(self, _device: torch.device | None = None) -> dist.Work:
         works, self._batch = self._batch or [], None
-        return joined(works)
+        return cuda.join(works)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = seconds(timeout, None)

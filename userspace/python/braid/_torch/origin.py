@@ -30,6 +30,10 @@ class Source(NamedTuple):
     followers: tuple[list[Any], ...]
 
 
+# Of a future that is complete from the start, on every rank, since the GPU does the waiting. Its callbacks are the program.
+IN_STREAM = Source(None, 0, 0, frozenset(), ())
+
+
 class Callback(NamedTuple):
     """A callback that is running."""
 

@@ -21,10 +21,10 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from braid import _native
-from braid._torch import callbacks
+from braid._torch import callbacks, cuda
 from braid._torch.origin import Callback, attachments, this_thread
-from braid._torch.staging import Cuts, Staged, run_staged
-from braid._torch.tensors import footprints, is_plain, spans
+from braid._torch.staging import Cuts, Staged, lend, run_staged
+from braid._torch.tensors import Stage, footprints, is_plain, spans
 from braid._torch.work import Finished, Receipt, Running, begin_span, translated
 
 if TYPE_CHECKING:
@@ -50,11 +50,14 @@ class Scheduler:
         self._refusal: str | None = None
         # Callbacks that were attached before this may still make calls.
         self._closed_at = 0
-        self._side_streams: dict[torch.device, torch.cuda.Stream] = {}
+        # Whether a wait for CUDA tensors blocks the thread, and so can raise their failure.
+        self.waits_block = cuda.waits_block()
         self._jobs, self._notices = _native.Queue(), _native.Queue()
         self._threads = [_serve(self._jobs, "worker", self._stage), _serve(self._notices, "notifier", Running.conclude)]
         # They must end with the group.
         self.messages: WeakSet[Receipt] = WeakSet()
+        # Receives that the GPU may still be waiting for, although the program has dropped their works.
+        self.arrivals: list[cuda.EnqueuedReceipt] = []
 
     def start(
         self,
@@ -75,7 +78,8 @@ class Scheduler:
             settings = (timeout, _is_deterministic(), _PROGRAM, None, _current_thread().name)
         tensors = inputs + outputs
         end_span = profiler._is_profiler_enabled and begin_span(what[0], inputs or outputs)
-        work = call = None
+        work: Running | None = None
+        call = None
         errors: list[BaseException] = []
         try:
             if not staged and all(map(is_plain, tensors)):
@@ -83,6 +87,9 @@ class Scheduler:
                 owner = tensors if blocking else [tensor.untyped_storage() for tensor in tensors]
                 memory = spans(inputs, cuts[0]), spans(outputs, cuts[1])
                 call = self._communicator.start(settings, what, *memory, owner, blocking)
+            elif not staged and tensors[0].is_cuda:
+                work = self._enqueue(settings, what, inputs, outputs, cuts, blocking)
+                return work
             if not call:
                 size = sum(
                     tensor.nbytes for tensor in (inputs if what[0] in _SIZED_BY_INPUTS else outputs) if not staged
@@ -103,6 +110,22 @@ class Scheduler:
         finally:
             if end_span:
                 work.when_ended(end_span) if work else end_span()
+
+    def _enqueue(
+        self, settings: _Settings, what: _What, inputs: list[Tensor], outputs: list[Tensor], cuts: Cuts, blocking: bool
+    ) -> Running:
+        first = (inputs or outputs)[0]
+        gpu, stage = first.get_device(), Stage(first.device)
+        memory = lend(stage, what, self._rank, inputs, outputs, cuts)
+        call, launch = self._communicator.enqueue(settings, what, cuda.current_stream(gpu), *memory, stage)
+        if blocking or stage.has_copies():
+            cuda.precede(launch, gpu)
+            stage.store()
+        if not self.waits_block:
+            return cuda.Enqueued(outputs, self, call, self._notices, launch, gpu)
+        if blocking:
+            self._communicator.finish(call)
+        return Running(outputs, self, call, self._notices, [])
 
     def run_in_place(self, timeout: float | None, what: _What, tensors: list[Tensor]) -> bool:
         """A blocking `start` on one plain tensor. Returns false, having done nothing, if there is more to it."""
@@ -168,18 +191,17 @@ class Scheduler:
             # The result of a functional collective. Older torch lets only the thread that started it wait for it.
             if hasattr(tensor, "trigger_wait"):
                 tensor.trigger_wait()
-        is_queued, action = settings[2] == _PROGRAM, staged.run
-        if is_queued and (gpu := next((tensor.device for tensor in inputs + outputs if tensor.is_cuda), None)):
-            action = self._after_current_stream(gpu, action)
+        # The worker must not call CUDA, which could wait behind the program while that waits for a later collective.
+        is_queued = settings[2] == _PROGRAM and not any(tensor.is_cuda for tensor in inputs + outputs)
         follows_callbacks = not this_thread.callback
 
         def job(call: _native.Call) -> None:
             try:
-                if is_queued:
+                if settings[2] == _PROGRAM:
                     self._wait_for_calls(call.moment, None)
                 if follows_callbacks:
                     self._wait_for_callbacks(call.moment, True, settings[0])
-                action(call)
+                staged.run(call)
             except BaseException as error:
                 errors.append(translated(error) if isinstance(error, _native.Error) else error)
                 self._communicator.abort(f"{type(error).__name__}: {error}")
@@ -196,18 +218,6 @@ class Scheduler:
     def _stage(item: tuple[_native.Call, Callable[[_native.Call], None]]) -> None:
         item[1](item[0])
 
-    def _after_current_stream(self, gpu: torch.device, action: Callable[..., None]) -> Callable[..., None]:
-        ready = torch.cuda.current_stream(gpu).record_event()
-        side = self._side_streams.get(gpu) or self._side_streams.setdefault(gpu, torch.cuda.Stream(gpu))
-
-        def on_side_stream(call: _native.Call) -> None:
-            with torch.cuda.device(gpu), torch.cuda.stream(side):
-                side.wait_event(ready)
-                action(call)
-                side.synchronize()
-
-        return on_side_stream
-
     def is_needed_here(self) -> bool:
         """Whether the caller is something that the group's end waits for."""
         source = this_thread.callback and this_thread.callback.source
@@ -221,6 +231,7 @@ class Scheduler:
         # Another thread may be closing it too.
         with suppress(_native.Error):
             has_ended = self._wait_for_calls(sys.maxsize, patience)
+            has_ended = has_ended and all(arrival.has_landed_within(patience) for arrival in self.arrivals)
             if not (has_ended and callbacks.wait_for_older(sys.maxsize, self, patience)):
                 self._communicator.abort(cause)
                 self._wait_for_calls(sys.maxsize, None)

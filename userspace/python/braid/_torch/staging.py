@@ -12,7 +12,7 @@ from braid import _native
 from braid._torch.tensors import CPU, Stage, cut, overwrite, type_name
 
 if TYPE_CHECKING:
-    from braid._native import _Reduction, _What
+    from braid._native import _Reduction, _Span, _What
 
 # For the one input and for the one output, the bytes of each rank's block, if it is to be divided.
 Cuts: TypeAlias = tuple[list[int] | None, list[int] | None]
@@ -26,13 +26,19 @@ class Staged(NamedTuple):
     run: Callable[[_native.Call], None]
 
 
+def lend(
+    stage: Stage, what: _What, rank: int, inputs: list[Tensor], outputs: list[Tensor], cuts: Cuts
+) -> tuple[list[_Span], list[_Span]]:
+    is_sent = what[0] == "broadcast" and what[3] == rank
+    use = stage.read if is_sent else stage.update if what[0] in ("all_reduce", "reduce") else stage.write
+    return cut(list(map(stage.read, inputs)), cuts[0]), cut(list(map(use, outputs)), cuts[1])
+
+
 def run_staged(
     what: _What, rank: int, inputs: list[Tensor], outputs: list[Tensor], cuts: Cuts, call: _native.Call
 ) -> None:
-    stage, (name, _, _, root) = Stage(next((tensor.device for tensor in inputs + outputs), CPU)), what
-    is_sent = name == "broadcast" and root == rank
-    lend = stage.read if is_sent else stage.update if name in ("all_reduce", "reduce") else stage.write
-    call.run(stage.stream, what, cut(list(map(stage.read, inputs)), cuts[0]), cut(list(map(lend, outputs)), cuts[1]))
+    stage = Stage(CPU)
+    call.run(what, *lend(stage, what, rank, inputs, outputs, cuts))
     stage.store()
 
 

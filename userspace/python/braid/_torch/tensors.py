@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 if TYPE_CHECKING:
-    from braid._native import _Reduction, _Span, _Stream
+    from braid._native import _Reduction, _Span
 
 _T = TypeVar("_T")
 
@@ -104,9 +104,6 @@ class Stage:
         # Storages and not tensors, since a tensor can be given other memory while the operation runs.
         self._kept: list[torch.UntypedStorage] = []
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self.stream: _Stream = None
-        if device.type == "cuda":
-            self.stream = (device.index, torch.cuda.current_stream(device).cuda_stream)
 
     def read(self, tensor: torch.Tensor) -> _Span:
         return self._span(tensor, is_read=True, is_written=False)
@@ -127,6 +124,9 @@ class Stage:
                 self._copies.append((tensor, flat))
         self._kept.append(flat.untyped_storage())
         return flat.data_ptr(), flat.nbytes
+
+    def has_copies(self) -> bool:
+        return bool(self._copies)
 
     def store(self) -> None:
         """Once the operation has succeeded, puts the copies' values where they belong."""

@@ -6,7 +6,6 @@ mod sends;
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 pub(crate) use sends::{Attached, Destination};
@@ -15,7 +14,7 @@ use self::receives::Receives;
 use self::sends::Sends;
 use crate::verbs::abi::*;
 use crate::verbs::{Completions, Domain, QueuePair};
-use crate::{Modes, PATHS_MAX, Port, RdmaError, RdmaMode};
+use crate::{Fabric, Modes, PATHS_MAX, Port, RdmaError, RdmaMode};
 
 /// Completions taken at once.
 const BATCH: usize = 32;
@@ -25,9 +24,6 @@ const SEND_DEPTH: usize = 64;
 
 /// The routing header that precedes a datagram in its receive buffer.
 const GRH: usize = 40;
-
-/// A datagram leaves in microseconds; a device that holds one this long has failed.
-const DRAIN_LIMIT: Duration = Duration::from_secs(2);
 
 /// Set in the ids of receive requests.
 const RECEIVE: u64 = 1 << 63;
@@ -65,19 +61,27 @@ pub(crate) struct Device {
     broken: Vec<(u32, String)>,
     pub domain: Arc<Domain>,
     pub port: Port,
+    pub fabric: Fabric,
     pub modes: Modes,
     pub mtu: u16,
     pub lid: u16,
 }
 
 impl Device {
-    pub fn open(port: Port) -> Result<Self, RdmaError> {
+    pub fn open(port: Port, fabric: Fabric) -> Result<Self, RdmaError> {
         let domain = Domain::open(&port.device)?;
         let attributes = domain.port(port.number)?;
         // Verbs numbers the MTUs from 1 for 256 bytes to 5 for 4,096.
         let mtu = 128 << attributes.active_mtu.min(5);
         if mtu < 1024 {
             return Err(RdmaError::SmallMtu { port: port.name(), mtu });
+        }
+        if fabric.pkey_index >= attributes.pkey_tbl_len.max(1) {
+            return Err(RdmaError::NoPartition {
+                port: port.name(),
+                index: fabric.pkey_index,
+                count: attributes.pkey_tbl_len,
+            });
         }
         let (sends, receives) = (Sends::new(&domain, mtu)?, Receives::new(&domain, GRH + mtu)?);
         let mut device = Self {
@@ -92,6 +96,7 @@ impl Device {
             broken: Vec::new(),
             domain,
             port,
+            fabric,
             modes: Modes(0),
             mtu: mtu as u16,
             lid: attributes.lid,
@@ -111,12 +116,12 @@ impl Device {
         let (max_recv_wr, max_recv_sge) = if shared.is_some() { (0, 0) } else { (own_receives.max(1) as u32, 1) };
         let cap = ibv_qp_cap {
             max_send_wr: SEND_DEPTH as u32,
-            max_send_sge: 2,
+            max_send_sge: 1,
             max_recv_wr,
             max_recv_sge,
             max_inline_data: 0,
         };
-        QueuePair::new(&self.completions, shared, mode, self.port.number, cap)
+        QueuePair::new(&self.completions, shared, mode, self.port.number, self.fabric.pkey_index, cap)
     }
 
     /// Returns the new pair's number.
@@ -185,19 +190,6 @@ impl Device {
             }
             !queue.staged.is_empty()
         });
-    }
-
-    /// Waits until the NIC has read every datagram that it gathers from a caller's memory. False if it never does.
-    pub fn drain_gathers(&mut self) -> bool {
-        let deadline = Instant::now() + DRAIN_LIMIT;
-        while self.sends.is_gathering() && Instant::now() < deadline {
-            self.flush();
-            self.completions.poll(&mut self.backlog, BATCH);
-            let mut backlog = std::mem::take(&mut self.backlog);
-            backlog.extract_if(.., |completion| completion.wr_id & RECEIVE == 0).for_each(|sent| self.on_sent(&sent));
-            self.backlog = backlog;
-        }
-        !self.sends.is_gathering()
     }
 
     /// Whether a poll would find something that no descriptor announces.

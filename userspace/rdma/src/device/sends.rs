@@ -27,11 +27,6 @@ pub(crate) struct Destination {
 /// A caller's memory that goes with a buffer.
 pub(crate) enum Attached {
     Nothing,
-    /// It follows the buffer's bytes in one datagram.
-    Gather {
-        from: ibv_sge,
-        _keys: Registration,
-    },
     /// It is written to the peer's memory, and the buffer follows as its head.
     Write {
         from: ibv_sge,
@@ -71,10 +66,6 @@ impl Sends {
         self.requests.len() < COUNT
     }
 
-    pub fn is_gathering(&self) -> bool {
-        self.requests.iter().any(|(_, request)| matches!(request.attached, Attached::Gather { .. }))
-    }
-
     /// Returns the buffer, and the length that `write` gave.
     #[inline]
     pub fn fill(
@@ -106,7 +97,7 @@ impl Sends {
     pub fn post(&mut self, queue: &mut Queue) -> Result<(), RdmaError> {
         const CHAIN: usize = 16;
         while !queue.staged.is_empty() && queue.posted + 2 <= SEND_DEPTH {
-            let (mut entries, mut chain) = ([[ibv_sge::default(); 2]; CHAIN], [ibv_send_wr::default(); CHAIN]);
+            let (mut entries, mut chain) = ([ibv_sge::default(); CHAIN], [ibv_send_wr::default(); CHAIN]);
             let mut len = 0;
             while len + 2 <= CHAIN.min(SEND_DEPTH - queue.posted)
                 && let Some(index) = queue.staged.pop_front()
@@ -115,7 +106,7 @@ impl Sends {
             }
             let mut first = std::ptr::null_mut();
             for (request, entries) in chain[..len].iter_mut().zip(&mut entries[..len]).rev() {
-                (request.next, request.sg_list) = (first, entries.as_mut_ptr());
+                (request.next, request.sg_list) = (first, entries);
                 first = request;
             }
             queue.posted += len;
@@ -126,19 +117,18 @@ impl Sends {
     }
 
     /// Writes a buffer's work requests, but for their pointers, and returns how many.
-    fn describe(&self, index: usize, entries: &mut [[ibv_sge; 2]], chain: &mut [ibv_send_wr]) -> usize {
+    fn describe(&self, index: usize, entries: &mut [ibv_sge], chain: &mut [ibv_send_wr]) -> usize {
         let request = &self.requests[index];
         let last = request.work_requests() - 1;
         let (wr_id, imm_data) = ((index as u64) << 32 | u64::from(request.serial), request.serial);
-        entries[last][0] = self.buffers.entry(index, request.len);
+        entries[last] = self.buffers.entry(index, request.len);
         chain[last] =
             ibv_send_wr { wr_id, num_sge: 1, opcode: IBV_WR_SEND, send_flags: IBV_SEND_SIGNALED, ..Default::default() };
         match request.attached {
             Attached::Nothing => {}
-            Attached::Gather { from, .. } => (entries[0][1], chain[0].num_sge) = (from, 2),
             Attached::Write { from, address: remote, key: remote_name, .. } => {
                 let opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
-                entries[0][0] = from;
+                entries[0] = from;
                 chain[0] = ibv_send_wr {
                     wr_id: UNTRACKED,
                     num_sge: 1,

@@ -43,7 +43,8 @@ functions! {
     ibv_ack_async_event(*mut ibv_async_event);
     ibv_alloc_pd(Opaque) -> Opaque;
     ibv_dealloc_pd(Opaque) -> c_int;
-    ibv_reg_mr(Opaque, Opaque, usize, c_int) -> *mut ibv_mr;
+    // Since rdma-core 28. Unlike `ibv_reg_mr`, it drops the optional flags that the kernel lacks.
+    ibv_reg_mr_iova2(Opaque, Opaque, usize, u64, c_uint) -> *mut ibv_mr;
     ibv_dereg_mr(Opaque) -> c_int;
     ibv_create_comp_channel(Opaque) -> Opaque;
     ibv_destroy_comp_channel(Opaque) -> c_int;

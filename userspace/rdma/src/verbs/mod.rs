@@ -136,7 +136,7 @@ impl Domain {
     pub fn register(self: &Arc<Self>, address: u64, len: usize, access: u32) -> Result<MemoryRegion> {
         // SAFETY: the kernel checks the range.
         self.adopt("ibv_reg_mr", len, unsafe {
-            (self.library.ibv_reg_mr)(self.pd.0, address as Opaque, len, access as c_int)
+            (self.library.ibv_reg_mr_iova2)(self.pd.0, address as Opaque, len, address, access)
         })
     }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::abi::*;
 use super::{Domain, Owned, Result, check, during, set_nonblocking};
-use crate::{Port, RdmaError, RdmaMode};
+use crate::{Fabric, Port, RdmaError, RdmaMode};
 
 /// Any number with its top bit clear, which would need privileges: "brai".
 const QKEY: u32 = 0x6272_6169;
@@ -117,6 +117,7 @@ pub(crate) struct Route<'a> {
     /// RoCE v2 derives the UDP source port from this, so it picks the path.
     pub flow_label: u32,
     pub dscp: u8,
+    pub fabric: Fabric,
 }
 
 impl Route<'_> {
@@ -127,7 +128,8 @@ impl Route<'_> {
             flow_label: self.flow_label,
             sgid_index: self.from.gid_index,
             hop_limit: HOP_LIMIT,
-            traffic_class: self.dscp << 2,
+            traffic_class: self.fabric.traffic_class.unwrap_or(self.dscp << 2),
+            sl: self.fabric.service_level,
             dlid: self.lid,
             is_global: (!self.from.is_infiniband).into(),
             port_num: self.from.number,
@@ -169,6 +171,7 @@ impl QueuePair {
         receives: Option<&Arc<SharedReceives>>,
         mode: RdmaMode,
         port: u8,
+        pkey_index: u16,
         cap: ibv_qp_cap,
     ) -> Result<Self> {
         let (domain, queue) = (&completions.domain, completions.queue.0);
@@ -187,8 +190,13 @@ impl QueuePair {
         let number = unsafe { (*pair.0.cast::<ibv_qp>()).qp_num };
         let pair = Self { number, mode, pair, completions: completions.clone(), _receives: receives.cloned() };
 
-        let first =
-            ibv_qp_attr { port_num: port, qkey: QKEY, qp_access_flags: IBV_ACCESS_REMOTE_WRITE, ..Default::default() };
+        let first = ibv_qp_attr {
+            port_num: port,
+            pkey_index,
+            qkey: QKEY,
+            qp_access_flags: IBV_ACCESS_REMOTE_WRITE,
+            ..Default::default()
+        };
         let right = if mode.places() { IBV_QP_ACCESS_FLAGS } else { IBV_QP_QKEY };
         pair.move_to(IBV_QPS_INIT, first, IBV_QP_PKEY_INDEX | IBV_QP_PORT | right)?;
         if !mode.places() {

@@ -143,7 +143,7 @@ pub(super) trait PlacementLink {
     }
 
     /// When this returns, the NIC has let go of the memory. A lease that is not this link's is left where it is.
-    fn end_lease(&mut self, _lease: &mut Option<Box<Lease>>, _has_failed: bool) {}
+    fn end_lease(&mut self, _lease: &mut Option<Box<Lease>>) {}
 
     /// `None` unless it could reach a device's memory.
     fn register_device(&self, _memory: &dyn DeviceMemory) -> Option<Result<Registration>> {

@@ -37,7 +37,7 @@ impl Host {
             // The NIC does the work that shards would share.
             _ if offload.is_open() => 1,
             0 if config.class == Class::Background => 1,
-            0 => default_count(&nics, config.ranks_on_host.map_or(1, usize::from)),
+            0 => default_count(&nics, config),
             count => count,
         };
         while queues.len() < count {

@@ -153,17 +153,16 @@ impl Offload {
         true
     }
 
-    /// The payload where the NIC can read it, if it has been leased.
+    /// The payload where the NIC can read it, if it is to be written.
     fn leased<'a>(state: &'a State, packet: &Transmit) -> Option<Outgoing<'a>> {
-        let payload = packet.payload.as_ref().filter(|payload| payload.len > 0)?;
+        let payload = packet.payload.as_ref()?;
         let Lease { keys, address, .. } = state.memory.lease(payload.op)?;
-        Some(Outgoing { keys, address: address + payload.offset, len: payload.len, target: packet.write })
+        Some(Outgoing { keys, address: address + payload.offset, len: payload.len, target: packet.write? })
     }
 
-    /// The NIC reads the payload itself if it `may`.
-    fn post(&mut self, state: &mut State, packet: &Transmit, may: bool) {
+    fn post(&mut self, state: &mut State, packet: &Transmit) {
         let (Some(rdma), peer, path) = (&mut self.rdma, packet.connection.index(), packet.path.0) else { return };
-        match Self::leased(state, packet).filter(|_| may) {
+        match Self::leased(state, packet) {
             outgoing @ Some(_) => rdma.send(peer, path, outgoing, |slot| {
                 slot[..packet.head].copy_from_slice(state.head(packet));
                 packet.head
@@ -227,7 +226,7 @@ impl DatagramLink for Offload {
     }
 
     fn send(&mut self, state: &mut State, packet: &Transmit) {
-        self.post(state, packet, !self.encrypts && self.mode(packet.connection) == Some(RdmaMode::Ud));
+        self.post(state, packet);
     }
 
     fn flush(&mut self, state: &mut State) {
@@ -275,12 +274,13 @@ impl DatagramLink for Offload {
 
 impl PlacementLink for Offload {
     fn place(&mut self, state: &mut State, chunk: &Transmit) {
-        self.post(state, chunk, true);
+        self.post(state, chunk);
     }
 
     fn lease(&mut self, id: ConnectionId, operation: &mut Operation) -> Option<u16> {
         let (mode, generation) = self.rdma.as_ref().filter(|_| !self.encrypts)?.pairs_to(id.index())?;
-        if !mode.places() && !matches!(operation.action, Action::Send) {
+        // A datagram is copied. One that the NIC gathered from the caller could not be called back when its send fails.
+        if !mode.places() {
             return None;
         }
         if operation.lease.is_none() {
@@ -300,11 +300,8 @@ impl PlacementLink for Offload {
         operation.lease.as_ref().map(|_| generation)
     }
 
-    fn end_lease(&mut self, lease: &mut Option<Box<Lease>>, has_failed: bool) {
-        let Some(lease) = lease.take() else { return };
-        // The peer may still be taking this message, and must not get what its owner writes there next.
-        self.rdma.iter_mut().filter(|_| has_failed).for_each(|rdma| rdma.drain(Instant::now()));
-        self.recycle(lease.memory);
+    fn end_lease(&mut self, lease: &mut Option<Box<Lease>>) {
+        lease.take().into_iter().for_each(|lease| self.recycle(lease.memory));
     }
 
     fn register_device(&self, memory: &dyn DeviceMemory) -> Option<Result<Registration>> {

@@ -16,7 +16,7 @@ use braid_proto::{Arrival, Class, Failure, Stream};
 
 pub(crate) use self::assembly::Assembly;
 pub(crate) use self::bonding::{Bonding, DEALT_MIN};
-pub(super) use self::count::default_count;
+pub(super) use self::count::{default_count, speed};
 use super::handover::Handover;
 use super::queue::Queue;
 use super::sleeper::{self, Sleeper};

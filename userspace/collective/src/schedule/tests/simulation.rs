@@ -122,6 +122,7 @@ pub fn simulate(plans: &[Plan], memories: &mut [Memory], seed: u64) {
                     Some(memories[peer].read(plans[peer].steps[send].span))
                 }
                 Action::Copy(from) => Some(memories[rank].read(from)),
+                Action::Combine(..) => unreachable!("only a device combines"),
                 Action::Fold(from) => {
                     for (count, start) in (1..).zip((from.start..from.end()).step_by(step.span.len)) {
                         let block = memories[rank].read(Span { start, len: step.span.len, ..from });
