@@ -26,6 +26,9 @@ pub struct LabFlags {
     /// The fabric's conditions
     #[arg(long, value_enum, value_delimiter = ',', default_value = "healthy,slow,loss5,dead")]
     pub faults: Vec<Condition>,
+    /// The cloud's round trips, each of which is run clean, and with 0.1% loss on routes that differ by 2 ms
+    #[arg(long, value_name = "MS", value_delimiter = ',', default_value = "1,10,60,100", value_parser = value_parser!(u32).range(..=1000))]
+    pub rtt: Vec<u32>,
     /// Pin no rank, where each could have cores of its own
     #[arg(long)]
     pub no_pin: bool,
@@ -40,6 +43,7 @@ pub struct LabFlags {
 pub enum Suite {
     Pair,
     Fabric,
+    Cloud,
     Protocol,
 }
 

@@ -3,10 +3,12 @@
 use std::env;
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
 
 use anyhow::{Result, bail};
 use xtask::cargo;
-use xtask::lab::{Fabric, Fault, HostSettings, Lab, Settings};
+use xtask::lab::{Cloud, Fabric, Fault, HostSettings, Lab, Settings};
 
 use crate::packages;
 use crate::privilege::{Privilege, become_command};
@@ -31,6 +33,15 @@ enum Action {
     },
     /// Build two hosts on one unshaped cable
     Pair(HostSettings),
+    /// Build two hosts at the ends of a long route, with delay, routes of unequal length and a cap on each flow
+    Cloud {
+        #[command(flatten)]
+        cloud: Cloud,
+        #[command(flatten)]
+        hosts: HostSettings,
+    },
+    #[command(hide = true)]
+    Carry,
     /// Remove the lab
     Down,
     /// Run a command as root on a host, whose interface is eth0
@@ -102,8 +113,21 @@ pub fn run(Args { name, action }: Args) -> Result<()> {
         Lab::create(&name, settings).map(drop)
     };
     match action {
-        Action::Up { fabric, hosts } => create(Settings { hosts, fabric: Some(fabric) }),
-        Action::Pair(hosts) => create(Settings { hosts, fabric: None }),
+        Action::Up { fabric, hosts } => create(Settings { hosts, fabric: Some(fabric), cloud: None }),
+        Action::Pair(hosts) => create(Settings { hosts, ..Settings::pair() }),
+        Action::Cloud { cloud, hosts } => {
+            create(Settings { hosts, cloud: Some(cloud), fabric: None })?;
+            // It outlives this command, and ends with the lab.
+            let mut route = Command::new(env::current_exe()?);
+            route
+                .args(["lab", "--name", &name, "carry"])
+                .stdin(Stdio::null())
+                .stdout(Stdio::null())
+                .stderr(Stdio::null());
+            route.process_group(0).spawn()?;
+            Lab::open(&name)?.await_route()
+        }
+        Action::Carry => Lab::open(&name)?.carry(),
         Action::Down => Lab::remove(&name),
         Action::Exec { host, command } => {
             become_command(Lab::open(&name)?.command(host, &command[0])?.args(&command[1..]))

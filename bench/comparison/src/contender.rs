@@ -50,7 +50,8 @@ pub fn uses_torch(contender: Contender) -> bool {
 pub fn takes_part(contender: Contender, op: Op, kind: Kind) -> bool {
     let is_fabric = matches!(kind, Kind::Fabric(_));
     match contender {
-        _ if op.trains() => uses_torch(contender),
+        _ if kind == Kind::Cloud && op == Op::Stream => matches!(contender, Contender::BraidAuto | Contender::Tcp),
+        _ if op.trains() || kind == Kind::Cloud => uses_torch(contender),
         Contender::RawXdp | Contender::RawUdp => !is_fabric && matches!(op, Op::Pingpong | Op::Stream),
         Contender::BraidZeroCopy | Contender::BraidRdma => kind == Kind::Hosts,
         Contender::BraidAttached => !is_fabric,
@@ -95,13 +96,14 @@ pub fn variants(contender: Contender, op: Op, kind: Kind, pinned: bool, flags: &
 }
 
 fn tcp_variants(op: Op, kind: Kind, thorough: bool) -> Vec<Variant> {
-    let is_fabric = matches!(kind, Kind::Fabric(_));
+    let is_fabric = matches!(kind, Kind::Fabric(_) | Kind::Cloud);
     let mut variants = Vec::new();
     let counts = if is_fabric { [16, 8, 4, 2, 1] } else { [1, 2, 4, 8, 16] };
     for (sockets, balanced) in counts.into_iter().flat_map(|sockets| [(sockets, true), (sockets, false)]) {
         for (congestion, busy) in [("cubic", true), ("cubic", false), ("bbr", true), ("bbr", false)] {
             let is_likely = match (op, sockets) {
                 (Op::Pingpong, _) => sockets == 1,
+                _ if kind == Kind::Cloud => sockets == 16 && balanced && congestion == "bbr" && !busy,
                 // Fewer flows collide less, and may miss a bad spine altogether.
                 (_, 2..=8) if is_fabric => balanced && congestion == "cubic" && !busy,
                 // Even stripes go at the slow spine's pace, and forwarding needs the cores that busy polling would take.

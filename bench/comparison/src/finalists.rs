@@ -23,7 +23,7 @@ const MAX_FAILURES: u32 = 2;
 
 /// A trial's share of a round's iterations. On the fabric a round has so few that fewer would time only BBR's start.
 pub fn trial_effort(kind: Kind) -> f64 {
-    if matches!(kind, Kind::Fabric(_)) { 1.0 } else { 0.25 }
+    if matches!(kind, Kind::Fabric(_) | Kind::Cloud) { 1.0 } else { 0.25 }
 }
 
 /// One variant of one contender. With no sizes it is in reserve.

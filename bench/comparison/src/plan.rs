@@ -9,11 +9,14 @@ pub const HOSTS: &str = "hosts";
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
+const CLOUD_US: f64 = 3e6;
+const CLOUD_BYTES_PER_US: f64 = 35.0;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Pair,
     Fabric(Condition),
+    Cloud,
     Hosts,
 }
 
@@ -49,7 +52,8 @@ pub fn workloads(flags: &Flags, kind: Kind, ops: &[Op], ranks: usize) -> Vec<Wor
     let workload = |&op: &Op| {
         let defaults: &[u64] = match (op, kind) {
             (Op::Ddp | Op::Fsdp, _) => &[12 * MIB],
-            (_, Kind::Fabric(_)) => &[4 * MIB],
+            (Op::Allreduce, Kind::Cloud) => &[4 * MIB, 64 * MIB],
+            (_, Kind::Fabric(_) | Kind::Cloud) => &[4 * MIB],
             (Op::Pingpong, _) => &[64, KIB, 8 * KIB, 32 * KIB],
             (Op::Stream, _) => &[4 * KIB, 64 * KIB, MIB, 32 * MIB],
             (Op::Allreduce, _) => &[8, 64, KIB, 4 * KIB, 32 * KIB, 256 * KIB, MIB, 4 * MIB, 32 * MIB, 256 * MIB],
@@ -75,6 +79,7 @@ pub fn workloads(flags: &Flags, kind: Kind, ops: &[Op], ranks: usize) -> Vec<Wor
 /// The times and rates make the default comparison take about 25 minutes on two cores.
 pub fn case(kind: Kind, op: Op, bytes: u64, overhead_us: f64, effort_percent: f64) -> Case {
     let (budget_us, bytes_per_us) = match (kind, op) {
+        (Kind::Cloud, _) => (CLOUD_US, CLOUD_BYTES_PER_US),
         (Kind::Fabric(_), Op::Stream) => (850_000.0, 50.0),
         (Kind::Fabric(_), _) => (600_000.0, 35.0),
         (_, Op::Stream) => (120_000.0, 1000.0),
@@ -93,7 +98,10 @@ pub fn case(kind: Kind, op: Op, bytes: u64, overhead_us: f64, effort_percent: f6
         _ => 5,
     };
     let iters = ((budget_us / (overhead_us + bytes as f64 / bytes_per_us)).round() as u64).max(least);
-    Case { bytes, iters, warmup: (iters / 10).max(if bytes > 4 * MIB || iters <= 3 { 1 } else { 2 }) }
+    // A long route's first second is spent finding its rate.
+    let settling =
+        if kind == Kind::Cloud { (1e6 * CLOUD_BYTES_PER_US / bytes as f64).ceil().min(1e4) as u64 } else { 0 };
+    Case { bytes, iters, warmup: (iters / 10).max(if bytes > 4 * MIB || iters <= 3 { 1 } else { 2 }).max(settling) }
 }
 
 /// The bytes that must cross between the two halves of a lab, both ways together, whatever the algorithm.

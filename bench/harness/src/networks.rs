@@ -6,7 +6,7 @@ use braid_comparison::flags::{Condition, Op, name};
 use braid_comparison::plan::{Kind, Network, workloads};
 use braid_results as results;
 use xtask::bench_flags::{LabFlags, Suite};
-use xtask::lab::{Fabric, Fault, Nic, Settings};
+use xtask::lab::{Cloud, Fabric, Fault, Nic, Settings, TcpCongestion};
 
 const SLOW_SPINE_MBIT: u32 = 10;
 /// IPv4 and TCP with timestamps, within the MTU, and Ethernet around it. The wire's limit is what TCP could carry.
@@ -18,6 +18,8 @@ pub fn all(flags: &LabFlags) -> Vec<(Settings, Option<Fault>, Network)> {
     let conditions = flags.faults.iter().filter(|_| flags.suites.contains(&Suite::Fabric));
     let pairs = flags.nic.iter().flat_map(|&nic| mtus.clone().map(move |&mtu| pair(flags, nic, mtu)));
     let mut labs: Vec<_> = pairs.chain(conditions.map(|&it| fabric(flags, it))).collect();
+    let rtts = flags.rtt.iter().filter(|_| flags.suites.contains(&Suite::Cloud));
+    labs.extend(rtts.flat_map(|&millis| [false, true].map(|is_rough| cloud(flags, millis, is_rough))));
     labs.retain(|(_, _, network)| !network.workloads.is_empty());
     labs
 }
@@ -39,6 +41,23 @@ fn pair(flags: &LabFlags, nic: Nic, mtu: u16) -> (Settings, Option<Fault>, Netwo
     let workloads =
         workloads(&flags.common, Kind::Pair, &[Op::Pingpong, Op::Stream, Op::Allreduce, Op::Ddp, Op::Fsdp], 2);
     (settings, None, Network { facts, kind: Kind::Pair, workloads })
+}
+
+fn cloud(flags: &LabFlags, millis: u32, is_rough: bool) -> (Settings, Option<Fault>, Network) {
+    let (loss, spread_us, suffix, what) =
+        if is_rough { (10, 2000, "-rough", ", 0.1% loss, routes that differ by 2 ms") } else { (0, 0, "", "") };
+    let cloud = Cloud { rtt_us: 1000 * millis, loss, spread_us, ..Cloud::default() };
+    let mut settings = Settings { cloud: Some(cloud), ..Settings::pair() };
+    (settings.hosts.mtu, settings.hosts.tcp) = (1500, TcpCongestion::Bbr);
+    let facts = results::Network {
+        name: format!("cloud-{millis}ms{suffix}"),
+        description: format!("Two hosts {millis} ms apart at {} Mb/s{what}", cloud.mbit),
+        mtu: Some(1500),
+        pinned: false,
+        capacity_mbit: Some(f64::from(cloud.mbit) * (1500.0 - TCP_HEADERS) / (1500.0 + ETHERNET_HEADER)),
+    };
+    let workloads = workloads(&flags.common, Kind::Cloud, &[Op::Stream, Op::Allreduce], 2);
+    (settings, None, Network { facts, kind: Kind::Cloud, workloads })
 }
 
 fn fabric(flags: &LabFlags, condition: Condition) -> (Settings, Option<Fault>, Network) {

@@ -1,12 +1,17 @@
 //! TCP Reno's window with round-robin spraying, as a braid policy.
 //!
-//! With a scenario file as its argument it runs in the simulator. With none it is one of two ranks, named by
+//! With a scenario file as its argument it runs in the simulator; `--compare` before the file puts every built-in
+//! controller, Pudica and ACC beside it. With none it is one of two ranks, named by
 //! `BRAID_RANK`, `BRAID_WORLD` and `BRAID_MASTER`, and sends over the real network.
+
+mod acc;
+mod pudica;
 
 use std::error::Error;
 
-use braid::policy::{Feedback, Instant, Lane, PathId, Paths, Permit, Policy};
+use braid::policy::{Congestion, Feedback, Instant, Lane, PathId, Paths, Permit, Policy};
 use braid::{Config, Group, Membership, Rank, Region};
+use braid_sim::{Scenario, run, run_with, table};
 
 struct Reno {
     window: f64,
@@ -41,14 +46,20 @@ impl Policy for Reno {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    match std::env::args_os().nth(1) {
-        Some(scenario) => {
-            let report = braid_sim::run_with(&braid_sim::Scenario::load(scenario)?, Reno::new)?;
-            print!("{}", braid_sim::table(&[report]));
-            Ok(())
+    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    let Some(file) = arguments.last() else { return on_the_wire() };
+    let mut scenario = Scenario::load(file)?;
+    let mut reports = vec![run_with(&scenario, Reno::new)?];
+    if arguments[0] == "--compare" {
+        reports.extend([run_with(&scenario, pudica::Pudica::default)?, run_with(&scenario, acc::Acc::default)?]);
+        reports.iter_mut().zip(["reno", "pudica", "acc"]).for_each(|(report, name)| report.cc = name.into());
+        for &cc in Congestion::ALL {
+            scenario.cc = cc;
+            reports.push(run(&scenario)?);
         }
-        None => on_the_wire(),
     }
+    print!("{}", table(&reports));
+    Ok(())
 }
 
 fn on_the_wire() -> Result<(), Box<dyn Error>> {

@@ -55,7 +55,7 @@ impl Guests<'_> {
 fn zero_copy_is_exact_on_every_queue_through_loss_a_link_flap_and_a_stopped_rank_and_names_a_killed_one() {
     let hosts = HostSettings { queues: QUEUES, ..HostSettings::default() };
     let fabric = Some(Fabric { mbit: SPINE_MBIT, ..Fabric::default() });
-    let testbed = Testbed::with(Settings { hosts, fabric });
+    let testbed = Testbed::with(Settings { hosts, fabric, cloud: None });
     let lab = testbed.lab();
     let boot =
         |host| Guest::boot(&Machine { linux: Linux::Recent, in_place_of: Some((lab, host)), ..Machine::default() });

@@ -12,6 +12,7 @@ const MIB: u64 = 1 << 20;
 fn four_queues(hosts: u8) -> Testbed {
     let hosts_of_a_leaf = Fabric { hosts, ..Fabric::default() };
     Testbed::with(Settings {
+        cloud: None,
         hosts: HostSettings { queues: 4, ..HostSettings::default() },
         fabric: Some(hosts_of_a_leaf),
     })

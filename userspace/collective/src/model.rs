@@ -57,6 +57,10 @@ impl Model {
     pub fn choose(&self, collective: Kind, len: usize, rounds: bool) -> Algorithm {
         if collective == Kind::AllReduce && self.layout.order.len() == 2 {
             return if len <= SWAPPED_MAX { RecursiveDoubling } else { Ring };
+        } else if collective == Kind::AllReduce && self.layout.is_far() && self.largest_cluster > 1 && len > CARGO_LIMIT
+        {
+            // Each byte then crosses once each way, and every rank carries its share.
+            return Hierarchical;
         }
         let stepwise = algorithms(collective).iter().filter(|&&algorithm| algorithm != Direct);
         let timed = stepwise.map(|&algorithm| (algorithm, self.time(collective, algorithm, len)));

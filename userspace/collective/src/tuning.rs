@@ -27,6 +27,8 @@ pub mod queue {
     pub const TINY: usize = 4 << 10;
     /// The bytes of like-sized collectives that may be under way when another starts: over a round trip at 100 Gb/s.
     pub const TAIL: usize = 4 << 20;
+    /// The same between sites: a round trip of 100 ms at 5 Gb/s, each way.
+    pub const FAR_TAIL: usize = 128 << 20;
     /// A collective overtakes those that are this many times as large, which it then delays by little.
     pub const OVERTAKING: usize = 8;
 }
@@ -53,6 +55,8 @@ pub mod pool {
 }
 
 pub mod locality {
+    /// Hosts this many nanoseconds apart are on different sites, if that is also a quarter of the longest round trip.
+    pub const FAR_RTT: u64 = 2_000_000;
     /// Far flows must on average cost this many times the near ones, or the network is taken to be flat. Two flows on one
     /// uplink give 2, and noise on a quiet network under 1.1.
     pub const CONTRAST: f64 = 1.2;

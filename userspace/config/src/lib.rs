@@ -99,6 +99,8 @@ pub struct Config {
     pub open: bool,
     /// Encrypt what staging and data sets send, even without `encrypt`. Only `BRAID_ENCRYPT=0` turns it off.
     pub encrypt_files: bool,
+    /// Likewise for every connection that has a public address at either end.
+    pub encrypt_public: bool,
     /// Encrypt and authenticate every packet (`BRAID_ENCRYPT`).
     pub encrypt: bool,
     /// The address that peers should use, behind NAT. A port other than 0 is where the first of `ports` is published
@@ -166,6 +168,7 @@ impl Default for Config {
             default_key: DefaultKey::File,
             open: false,
             encrypt_files: true,
+            encrypt_public: true,
             encrypt: false,
             advertise: None,
             engines: 0,
@@ -228,6 +231,7 @@ impl Config {
             default_key: vars.get("BRAID_USER_KEY").map(Secret).map_or(default.default_key, DefaultKey::Launchers),
             open: vars.parse("BRAID_OPEN", parse_switch)?.unwrap_or(default.open),
             encrypt_files: vars.parse("BRAID_ENCRYPT", parse_switch)?.unwrap_or(default.encrypt_files),
+            encrypt_public: vars.parse("BRAID_ENCRYPT", parse_switch)?.unwrap_or(default.encrypt_public),
             encrypt: vars.parse("BRAID_ENCRYPT", parse_switch)?.unwrap_or(default.encrypt),
             advertise: vars.parse("BRAID_ADVERTISE", parse_advertised)?,
             engines: vars.parse("BRAID_ENGINES", parse_engines)?.unwrap_or(default.engines),

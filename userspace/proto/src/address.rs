@@ -182,12 +182,12 @@ mod tests {
     #[test]
     fn another_version_is_an_error_that_names_both() {
         let error = "braid7/anything".parse::<Address>().unwrap_err().to_string();
-        assert!(error.contains("protocol 7") && error.contains("speaks 3"), "{error}");
+        assert!(error.contains("protocol 7") && error.contains("speaks 4"), "{error}");
     }
 
     #[test]
     fn cut_or_extended_text_is_refused() {
-        let whole = format!("braid3/10.0.0.1:5/6/7/{:016x}/{:032x}/0", 8, 9);
+        let whole = format!("braid4/10.0.0.1:5/6/7/{:016x}/{:032x}/0", 8, 9);
         assert!(whole.parse::<Address>().is_ok());
         for text in ["", "10.0.0.1:5", &whole[..whole.len() - 2], &whole.replace("09/", "9/"), &format!("{whole}/0")] {
             assert_eq!(text.parse::<Address>(), Err(AddressError::Malformed), "{text}");

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use curve25519_dalek::MontgomeryPoint;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::{Digest, Sha256};
 
@@ -54,7 +55,45 @@ impl fmt::Debug for Key {
     }
 }
 
+/// An endpoint's half of an X25519 exchange. No address reveals it, so it protects a job whose rendezvous is overheard.
+#[derive(Debug)]
+pub(crate) struct ExchangeKey {
+    private: Key,
+    public: std::cell::OnceCell<[u8; 32]>,
+}
+
+impl ExchangeKey {
+    pub fn new(seed: &[u8]) -> Self {
+        Self { private: Key(Key::new(seed).sign(b"exchange", &[])), public: Default::default() }
+    }
+
+    pub fn public(&self) -> [u8; 32] {
+        *self.public.get_or_init(|| MontgomeryPoint::mul_base_clamped(self.private.0).0)
+    }
+
+    /// `None` for a point that would give the same result with any key.
+    pub fn agree(&self, public: [u8; 32]) -> Option<Key> {
+        Some(MontgomeryPoint(public).mul_clamped(self.private.0).0)
+            .filter(|shared| *shared != [0; 32])
+            .map(|shared| Key::new(&shared))
+    }
+}
+
 /// It depends on the endpoint's secret, so a recorded hello does not help to guess the job's key.
 pub(crate) fn key_check(job: Option<&Key>, secret: &Secret) -> u16 {
     job.map_or(0, |key| u16::from_le_bytes(key.sign(b"braid address", secret)).max(1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_two_ends_of_an_exchange_agree() {
+        let [one, other, listener] = [b"1", b"2", b"3"].map(|seed| ExchangeKey::new(seed));
+        let agreed = |own: &ExchangeKey, peer: &ExchangeKey| own.agree(peer.public()).unwrap().0;
+        assert_eq!(agreed(&one, &other), agreed(&other, &one));
+        assert!(![agreed(&listener, &one), agreed(&listener, &other)].contains(&agreed(&one, &other)));
+        assert!(one.agree([0; 32]).is_none());
+    }
 }

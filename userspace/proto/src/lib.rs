@@ -35,7 +35,7 @@ pub use event::{Arrival, Carrier, Discard, Ecn, Event, Failure, Payload, Placeme
 pub use ids::{ConnectionId, OpId, PathId, Rank, SocketId, StashId, Stream};
 pub use key::Key;
 pub use report::{PathReport, PathState, PeerFailure, PeerReport, PeerState};
-pub use settings::{BulkLink, Settings};
+pub use settings::{BulkLink, Encryption, Settings};
 pub use time::Instant;
 pub use transport::{Traffic, Transport};
 pub use wire::Target;

@@ -1,6 +1,6 @@
 //! Sizes that both ends rely on, and the limits that bound memory.
 
-/// Messages up to this size may go before their receive is posted.
+/// Messages up to this size may go before their receive is posted. Larger ones need credit beyond the hello's.
 pub const EAGER_MAX: u64 = 64 * 1024;
 
 /// What an eager message costs in credit beyond its bytes, so that empty messages are bounded too.

@@ -34,6 +34,8 @@ struct Path {
     /// One more than the largest number that was delivered, and than the one whose loss began the quarantine.
     delivered_end: u64,
     lost_end: u64,
+    /// Likewise of the last packet of data that was sent.
+    data_end: u64,
     probe_at: Instant,
     bytes_sent: u64,
     bytes_lost: u64,
@@ -151,6 +153,24 @@ impl Paths {
         self.better_of_two()
     }
 
+    /// As [`Self::not_slow`], but seldom a path with data on its way. A path's delay is known only once that has come through,
+    /// so without this a link whose queue has begun to grow goes on drawing chunks for as long as that queue takes.
+    pub(crate) fn idle(&mut self) -> PathId {
+        for _ in 0..REDRAWS {
+            let id = self.not_slow();
+            if self.paths[id.index()].delivered_end >= self.paths[id.index()].data_end {
+                return id;
+            }
+        }
+        self.not_slow()
+    }
+
+    pub(crate) fn on_data_sent(&mut self, id: PathId, end: u64, bytes: u64) {
+        if let Some(path) = self.paths.get_mut(id.index()) {
+            (path.data_end, path.bytes_sent) = (end, path.bytes_sent + bytes);
+        }
+    }
+
     pub(crate) fn keep_to_first(&mut self) -> PathId {
         self.is_single = true;
         PathId(0)
@@ -257,9 +277,8 @@ impl Paths {
         }
     }
 
-    pub(crate) fn count(&mut self, id: PathId, sent: u64, lost: u64) {
+    pub(crate) fn count_lost(&mut self, id: PathId, lost: u64) {
         if let Some(path) = self.paths.get_mut(id.index()) {
-            path.bytes_sent += sent;
             path.bytes_lost += lost;
         }
     }

@@ -16,6 +16,38 @@ pub enum BulkLink {
     Measured,
 }
 
+/// Which connections an endpoint wants encrypted. One is, if either end wants it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Encryption {
+    Never,
+    /// Those with a public address at either end.
+    Public,
+    Always,
+}
+
+impl Encryption {
+    pub(crate) fn covers(self, ends: [IpAddr; 2]) -> bool {
+        self == Self::Always || (self == Self::Public && ends.into_iter().any(is_public))
+    }
+}
+
+/// Whether the internet routes it, by IANA's registries of special-purpose addresses. The standard library's test is unstable.
+fn is_public(ip: IpAddr) -> bool {
+    match ip.to_canonical() {
+        IpAddr::V4(ip) => {
+            let is_special = matches!(
+                ip.octets(),
+                [0 | 127 | 224.., ..] | [100, 64..=127, ..] | [192, 0, 0, _] | [198, 18 | 19, ..]
+            );
+            !(is_special || ip.is_private() || ip.is_link_local() || ip.is_documentation())
+        }
+        IpAddr::V6(ip) => {
+            matches!(ip.segments(), [0x2000..0x3fff, ..])
+                && !matches!(ip.segments(), [0x2001, 2, 0, ..] | [0x2001, 0xdb8, ..])
+        }
+    }
+}
+
 /// One endpoint's settings.
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -51,6 +83,7 @@ pub struct Settings {
     pub peer_timeout: Duration,
     /// What peers must know besides this endpoint's address.
     pub key: Option<Key>,
+    pub encryption: Encryption,
     /// Where numbering starts. Only tests of wrap-around change these, and both ends must agree on the sequence.
     pub first_sequence: u32,
     pub first_packet: u64,
@@ -80,8 +113,21 @@ impl Settings {
             eager_credit: 1 << 20,
             peer_timeout: Duration::from_secs(8),
             key: None,
+            encryption: Encryption::Public,
             first_sequence: 0,
             first_packet: 0,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_addresses_that_the_internet_routes_are_public() {
+        let public = "1.1.1.1 100.128.0.1 172.32.0.1 198.20.0.1 223.1.1.1 2600:1f18::1 ::ffff:8.8.8.8";
+        let others = "10.1.2.3 100.64.0.1 127.0.0.1 169.254.1.1 172.31.0.1 192.168.0.1 198.19.0.1 240.0.0.1 ::1 fd00::1 fe80::1 2001:2::1";
+        for (list, is) in [(public, true), (others, false)] {
+            list.split(' ').for_each(|ip| assert_eq!(super::is_public(ip.parse().unwrap()), is, "{ip}"));
         }
     }
 }

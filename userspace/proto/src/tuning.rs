@@ -55,6 +55,14 @@ pub mod liveness {
     pub const LAST_CALL: Duration = Duration::from_millis(20);
 }
 
+pub mod messages {
+    /// Over a long route a peer gets credit for large messages too: this much, and twice what it sends in a round trip,
+    pub const LONG_CREDIT: u64 = 8 << 20;
+    /// up to this much for one peer, and this much for all of a shard's together.
+    pub const LONG_CREDIT_MAX: u64 = 64 << 20;
+    pub const LONG_CREDIT_TOTAL: u64 = 256 << 20;
+}
+
 pub mod outbox {
     /// Messages up to this size are sent twice while loss is being seen. Above it, the loss of the last packet, which only a
     /// timer can find, is a small part of the time.
@@ -106,6 +114,8 @@ pub mod acks {
     pub const REPLY_WAIT: Duration = Duration::from_micros(50);
     /// Runs of numbers that are remembered. At 5% loss this is five thousand packets of reordering.
     pub const RUNS_MAX: usize = 256;
+    /// The same on a long route. Routes that differ by 2 ms leave several hundred open at 100 Gb/s.
+    pub const LONG_RUNS_MAX: usize = 4096;
     /// Every acknowledgement has the highest runs, and each other run in this many after it last grew, to outlast their loss.
     pub const HIGHEST_RUNS: usize = 8;
     pub const REPEATS: u8 = 6;
@@ -127,6 +137,8 @@ pub mod lane {
     pub const LOCAL_CHUNKS_PER_WINDOW: u64 = 4;
     /// A round trip within a data centre, with little queued.
     pub const QUICK_RTT: Duration = Duration::from_micros(200);
+    /// From this least round trip a route is long: it has left the data centre, and at 25 Gb/s holds more than any queue.
+    pub const LONG_RTT: Duration = Duration::from_micros(900);
     /// A reliable carrier's time to repeat a packet a few times.
     pub const RELIABLE_PATIENCE: Duration = Duration::from_millis(150);
 }
@@ -273,6 +285,39 @@ pub mod loss_guard {
     pub const SILENCE: Duration = Duration::from_millis(10);
 }
 
+pub mod long_haul {
+    use std::time::Duration;
+
+    /// A lane's queue is the root of its window times this, and at least the next: 1.7 ms at 300 Mb/s, which outlasts a
+    /// host's short pauses, and 1.3 MB at 100 Gb/s and 70 ms.
+    pub const QUEUE_SCALE: f64 = 2048.0;
+    pub const QUEUE_MIN: f64 = 64.0 * 1024.0;
+    /// Of a queue that other traffic keeps, a lane adds this share, as Swift's floor factor does.
+    pub const CLAIMED: f64 = 0.25;
+    /// A block has both so many samples, that some are of a short route, and such a part of a round trip.
+    pub const BLOCK_SAMPLES: u32 = 8;
+    pub const BLOCKS_A_ROUND_TRIP: u32 = 8;
+    /// The start adds this much for each byte that is acknowledged. Paced, that is BBR's 2.9 times in each round trip.
+    pub const START_GROWTH: f64 = 3.0;
+    /// It stays within this many times what the last block's rate would fill.
+    pub const START_LIMIT: f64 = 3.5;
+    /// A host's long pause slows the pace by no more than a queue of this on the way back would.
+    pub const QUEUED_BACK_MAX: Duration = Duration::from_millis(20);
+    /// Each chunk has an acknowledgement, which takes 1% of a full link back for chunks of this many packets.
+    pub const CHUNK_PACKETS: f64 = 12.0;
+    pub const CHUNK_SECONDS: f64 = 100e-6;
+    /// Beside a queue, loss is an overflow above this share and this many packets. The window then keeps what got
+    /// through, less a little.
+    pub const TOLERANCE: f64 = 0.003;
+    pub const LOSS_PACKETS: f64 = 3.0;
+    pub const KEPT: f64 = 0.98;
+    /// Loss that is no bad cable's, and that waits for no round's end.
+    pub const HEAVY_LOSS: f64 = 0.08;
+    /// A drain takes the lane's queue and this much more out of the pipe, once in so many round trips.
+    pub const DRAINED: Duration = Duration::from_millis(1);
+    pub const DRAIN_ROUND_TRIPS: u64 = 32;
+}
+
 pub mod overflow {
     use std::time::Duration;
 
@@ -335,8 +380,8 @@ pub mod window {
     pub const FLOOR_FACTOR: f64 = 1.25;
     /// Two full chunks; one eager message goes without waiting.
     pub const INITIAL: f64 = 64.0 * 1024.0;
-    /// Half of what an acknowledgement can describe at the smallest packet size.
-    pub const MAX: f64 = 32.0 * 1024.0 * 1024.0;
+    /// 100 Gb/s for 170 ms. The bytes stay in the user's buffers, so this only bounds the record of them, to about 4 MiB.
+    pub const MAX: f64 = 2048.0 * 1024.0 * 1024.0;
     /// UCCL-Tran's chunk: large enough to spread the cost of a decision, an acknowledgement and a GSO call.
     pub const CHUNK_MAX: f64 = 32.0 * 1024.0;
     /// The finer the spraying, the fewer the collisions: on a simulated fat tree at full load, the slowest flow takes about
@@ -364,6 +409,8 @@ pub mod choice {
     /// A round ends once it has both this many bytes and this much time with bulk in flight.
     pub const ROUND_BYTES: u64 = 1 << 20;
     pub const ROUND_TIME: Duration = Duration::from_millis(1);
+    /// It also lasts this many round trips, or on a long route it would time a window's growth.
+    pub const ROUND_TRIPS: u32 = 8;
     /// A way's rate is the best of this many rounds, since a pause of either host spoils one, and so does warming up.
     pub const ROUNDS: usize = 4;
     /// The other way must be this much faster to take over.

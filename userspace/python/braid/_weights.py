@@ -16,9 +16,10 @@ _RETRY_SECONDS = 0.02
 
 
 class Publisher:
-    """Offers versions of a model at `address`, a `HOST:PORT` of this host. Port 0 takes any, which `address` then shows.
+    """Offers versions of a model at `address`, a `HOST:PORT` of this host.
 
-    If the model is sharded, every rank makes one with the same address, which is on any of their hosts.
+    Port 0 takes any, which `address` then shows. If the model is sharded, every rank makes one with the same address,
+    which is on any of their hosts.
     """
 
     def __init__(self, address: str, *, traffic_class: str = "low") -> None:
@@ -39,7 +40,7 @@ class Publisher:
         self._native = _native.Publisher(self.address, traffic_class)
 
     def publish(self, state: Mapping[str, Tensor], step: int) -> None:
-        """Makes `state` the newest version. It returns once the tensors may change again, and waits for no subscriber."""
+        """Makes `state` the newest version. Returns once the tensors may change again; waits for no subscriber."""
         from braid._torch.shards import Part
 
         part = Part(state)

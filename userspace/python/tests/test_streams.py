@@ -1,4 +1,4 @@
-"""The backend's order on CUDA streams, on the stand-in driver. Its streams run late, and a wait for one stalls the driver."""
+"""The order on CUDA streams, on the stand-in driver. Its streams run late, and a wait for one stalls the driver."""
 
 import os
 import signal

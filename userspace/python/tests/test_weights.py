@@ -2,6 +2,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -27,7 +28,11 @@ def same(left, right):
 
 def alone(test):
     """In a process of its own, since this one must start no threads."""
-    return lambda: run(1, lambda _: test(), backend=None)
+
+    def in_a_process():
+        run(1, lambda _: test(), backend=None)
+
+    return in_a_process
 
 
 @alone
@@ -48,6 +53,26 @@ def test_only_what_changed_is_sent_and_an_altered_subscriber_is_repaired():
         assert subscriber.update(served) == 12 and same(served, published)
         with pytest.raises(TimeoutError, match="no newer version"):
             subscriber.update(served, timeout=0.2)
+
+
+@alone
+def test_subscribers_relay_to_each_other_and_one_that_has_gone_costs_nothing():
+    trained = {"weights": torch.randint(256, (16 << 20,), dtype=torch.uint8)}
+
+    def update(subscriber):
+        assert subscriber.update(served := {"weights": torch.zeros_like(trained["weights"])}, timeout=120) == 1
+        assert same(served, trained)
+
+    with braid.Publisher("127.0.0.1:0") as publisher:
+        publisher.publish(trained, 1)
+        subscribers = [braid.Subscriber(publisher.address) for _ in range(4)]
+        update(subscribers[0])
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(update, subscribers[1:3]))
+        assert sum(each.stats()["bytes_sent"] for each in subscribers) > 8 << 20
+        for each in subscribers[:3]:
+            each.close()
+        update(subscribers[3])
 
 
 @alone
@@ -152,7 +177,8 @@ def test_sharded_ranks_publish_their_own_shards():
             dist.barrier()
             return publisher.stats()["bytes_sent"]
 
-    assert all(150_000 < sent < 260_000 for sent in run(2, body))
+    first, second = run(2, body)
+    assert 0.4 < first / (first + second) < 0.6 and first + second > 4 * 400 * 301 * 0.7
 
 
 @pytest.mark.newest_only

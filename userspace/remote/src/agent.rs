@@ -75,7 +75,8 @@ impl Agent {
 
     /// Lets this agent use the peer's descriptors. It does not wait, and the peer need not connect back.
     pub fn connect(&self, address: &Address) -> Result<PeerId> {
-        self.endpoint().connect(address)?;
+        // `accept` tells nothing of a connection that this end began, and the peer may use it first.
+        adopt(&mut lock(&self.shared.peers), self.endpoint().connect(address)?, self.id())?;
         lock(&self.addresses).insert(PeerId::of(address), *address);
         Ok(PeerId::of(address))
     }

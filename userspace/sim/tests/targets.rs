@@ -33,7 +33,7 @@ fn a_stream_fills_a_healthy_fabric() {
 
 #[test]
 fn a_stream_fills_many_thin_spines_whose_passing_queues_look_like_bad_links() {
-    for (spines, least) in [(16, 0.92), (32, 0.83)] {
+    for (spines, least) in [(16, 0.92), (32, 0.90)] {
         let text = include_str!("../scenarios/lab-healthy.toml")
             .replace("spines = 4", &format!("spines = {spines}"))
             .replace("100Mb/s", "25Mb/s")
@@ -42,6 +42,60 @@ fn a_stream_fills_many_thin_spines_whose_passing_queues_look_like_bad_links() {
         let share = report.workloads[0].goodput_gbit / (f64::from(spines) * SPINE / 4.0);
         assert!((least..1.02).contains(&share), "{spines} spines: {share}");
     }
+}
+
+/// The long haul at a slower rate, with its timeline's mean after the first second as a share of what packets can carry.
+fn across_regions(changes: &[(&str, &str)]) -> (Report, Vec<f64>) {
+    let slower = [("25Gb/s", "300Mb/s"), ("\"4MiB", "\"256KiB"), ("9000", "1500"), ("64MiB", "4MiB"), ("160", "40")];
+    let change = |text: String, (from, to): &(&str, &str)| {
+        assert!(text.contains(from), "{from}");
+        text.replace(from, to)
+    };
+    let report = run(&slower
+        .iter()
+        .chain(changes)
+        .fold(include_str!("../scenarios/long-haul.toml").into(), change)
+        .parse()
+        .unwrap())
+    .unwrap();
+    let shares = report.workloads.iter().map(|it| mean(&it.timeline_gbit[4..16]) / 0.2805).collect();
+    (report, shares)
+}
+
+#[test]
+fn a_long_route_is_full_after_a_second_whatever_its_length_queue_loss_and_class() {
+    for (change, least) in [
+        (("17.5ms", "0.25ms"), 0.97),
+        (("17.5ms", "2.5ms"), 0.97),
+        (("17.5ms", "25ms"), 0.96),
+        (("0.01%", "0.1%"), 0.97),
+        (("0.01%", "5%"), 0.88),
+        (("256KiB", "48KiB"), 0.93),
+        (("256KiB", "4MiB"), 0.96),
+        (("name =", "class = 'background'\nname ="), 0.75),
+    ] {
+        let (report, shares) = across_regions(&[change]);
+        assert!((least..1.02).contains(&shares[0]), "{change:?}: {shares:?}\n{report}");
+    }
+}
+
+#[test]
+fn a_long_route_is_filled_at_25_gigabits() {
+    let text = include_str!("../scenarios/long-haul.toml").replace("messages = 160", "messages = 70");
+    let report = run(&text.parse().unwrap()).unwrap();
+    assert!(mean(&report.workloads[0].timeline_gbit[4..7]) > 0.9 * 25.0, "{report}");
+}
+
+#[test]
+fn a_burst_over_a_long_route_starts_at_the_rate_of_the_last() {
+    let total = |count: &str| {
+        let text =
+            include_str!("../scenarios/bursts-far.toml").replace("[0, 1, 2, 3]", "0").replace("[2, 3, 0, 1]", "2");
+        run(&text.replace("messages = 20", count).parse().unwrap()).unwrap().workloads[0].slowest_us.unwrap()
+    };
+    let each = (total("messages = 12") - total("messages = 4")) / 8.0;
+    // The pause, the wire's time and one round trip.
+    assert!((1.0..1.08).contains(&(each / (200e3 + 143.5e3 + 60e3))), "{each}");
 }
 
 #[test]
@@ -122,7 +176,7 @@ fn a_policer_is_filled_with_few_repeats() {
 #[test]
 fn the_slowest_of_1024_flows_is_close_to_a_lone_one() {
     let report = finished("permutation-1024");
-    assert!(report.workloads[0].slowest_to_lone.unwrap() <= 1.35, "{report}");
+    assert!(report.workloads[0].slowest_to_lone.unwrap() <= 1.22, "{report}");
 }
 
 #[test]

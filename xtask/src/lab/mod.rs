@@ -7,6 +7,7 @@ mod fault;
 mod middlebox;
 mod settings;
 mod topology;
+mod wire;
 
 use std::ffi::OsStr;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -21,7 +22,7 @@ use serde_json::Value;
 
 pub use fault::Fault;
 pub use middlebox::{Firewall, Nat};
-pub use settings::{Fabric, HostSettings, MTU_RANGE, Nic, Ports, Settings, TcpCongestion};
+pub use settings::{Cloud, Fabric, HostSettings, MTU_RANGE, Nic, Ports, Settings, TcpCongestion};
 use topology::Node;
 
 use crate::process::{admin_command, find_program, output_of};
@@ -53,7 +54,27 @@ impl Lab {
     /// Builds a lab with a name of its own, which goes when the guard is dropped.
     pub fn temporary(settings: Settings) -> Result<TemporaryLab> {
         Lab::remove_abandoned();
-        Lab::create(&temporary_name(), settings).map(TemporaryLab)
+        let lab = TemporaryLab(Lab::create(&temporary_name(), settings)?);
+        if settings.cloud.is_some() {
+            let route = Lab { name: lab.name.clone(), settings };
+            std::thread::spawn(move || route.carry().unwrap_or_else(|error| eprintln!("error: {error:#}")));
+            lab.await_route()?;
+        }
+        Ok(lab)
+    }
+
+    /// Carries a cloud's packets on this thread, which it moves into the lab, until the lab is removed.
+    pub fn carry(&self) -> Result<()> {
+        wire::run(
+            &Path::new(NAMESPACES).join(self.namespace(Node::Wire)),
+            self.settings.cloud.context("this lab is no cloud")?,
+        )
+    }
+
+    /// Returns once [`Lab::carry`] has its sockets.
+    pub fn await_route(&self) -> Result<()> {
+        let script = "for _ in $(seq 500); do [ $(wc -l </proc/net/packet) -lt 3 ] || exit 0; sleep 0.02; done; exit 1";
+        self.shell(Node::Wire, script).map(drop).context("the cloud's route did not start")
     }
 
     /// Finds a lab that is up.
@@ -264,7 +285,7 @@ fn namespaces_of(name: &str) -> Result<Vec<String>> {
 fn belongs_to(namespace: &str, lab: &str) -> bool {
     namespace.split_once('-').is_some_and(|(prefix, node)| {
         let kind = node.trim_end_matches(|c: char| c.is_ascii_digit());
-        prefix == lab && kind != node && ["host", "leaf", "spine", "rail"].contains(&kind)
+        prefix == lab && kind != node && ["host", "leaf", "spine", "rail", "wire"].contains(&kind)
     })
 }
 

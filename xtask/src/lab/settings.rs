@@ -16,12 +16,15 @@ pub struct Settings {
     pub hosts: HostSettings,
     /// Without one, two hosts share one unshaped cable.
     pub fabric: Option<Fabric>,
+    /// That cable is a long route instead.
+    #[serde(default)]
+    pub cloud: Option<Cloud>,
 }
 
 impl Settings {
     /// Four hosts on the default fabric.
     pub fn fabric() -> Settings {
-        Settings { hosts: HostSettings::default(), fabric: Some(Fabric::default()) }
+        Settings { fabric: Some(Fabric::default()), ..Settings::pair() }
     }
 
     /// Two hosts on one cable.
@@ -128,6 +131,35 @@ impl Default for Fabric {
     fn default() -> Self {
         // Slow enough that the links are the bottleneck, not the two cores that forward and run the hosts.
         Fabric { hosts: 2, spines: 4, mbit: 100, host_mbit: None, queue_kb: 256 }
+    }
+}
+
+/// What lies between two regions.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::Args)]
+pub struct Cloud {
+    /// The shortest round trip, in microseconds
+    #[arg(long, default_value_t = Self::default().rtt_us, value_parser = value_parser!(u32).range(..=1_000_000))]
+    pub rtt_us: u32,
+    /// Each flow takes up to this many microseconds longer, each way
+    #[arg(long, default_value_t, value_parser = value_parser!(u32).range(..=1_000_000))]
+    pub spread_us: u32,
+    /// The rate of the link, in Mb/s
+    #[arg(long, default_value_t = Self::default().mbit, value_parser = value_parser!(u32).range(1..=MAX_MBIT))]
+    pub mbit: u32,
+    /// The cap on each flow, in Mb/s
+    #[arg(long, value_parser = value_parser!(u32).range(1..=MAX_MBIT))]
+    pub flow_mbit: Option<u32>,
+    /// The queue of the link, and of each capped flow, in KiB
+    #[arg(long, default_value_t = Self::default().queue_kb, value_parser = value_parser!(u32).range(4..=1 << 20))]
+    pub queue_kb: u32,
+    /// Packets in 10,000 that are lost at random, each way
+    #[arg(long, default_value_t, value_parser = value_parser!(u16).range(..=10_000))]
+    pub loss: u16,
+}
+
+impl Default for Cloud {
+    fn default() -> Self {
+        Cloud { rtt_us: 60_000, spread_us: 0, mbit: 300, flow_mbit: None, queue_kb: 256, loss: 0 }
     }
 }
 

@@ -21,6 +21,8 @@ pub enum Node {
     Spine(usize),
     /// The Ethernet switch of the hosts' second NICs.
     Rail,
+    /// The long route of a cloud.
+    Wire,
 }
 
 impl fmt::Display for Node {
@@ -30,6 +32,7 @@ impl fmt::Display for Node {
             Node::Leaf(number) => write!(f, "leaf{number}"),
             Node::Spine(number) => write!(f, "spine{number}"),
             Node::Rail => write!(f, "rail1"),
+            Node::Wire => write!(f, "wire0"),
         }
     }
 }
@@ -47,7 +50,7 @@ pub struct Port {
 impl Port {
     /// The command that makes this port send at `mbit`, behind the fabric's queue.
     pub fn shaping(&self, mbit: u32, settings: &Settings) -> String {
-        let queue_kb = settings.fabric.unwrap_or_default().queue_kb;
+        let queue_kb = settings.cloud.map_or(settings.fabric.unwrap_or_default().queue_kb, |cloud| cloud.queue_kb);
         // The bucket must hold a whole packet.
         let burst_kb = (u32::from(settings.hosts.mtu) / 1024 + 2).max(32);
         format!("tc qdisc replace dev {} root tbf rate {mbit}mbit burst {burst_kb}kb limit {queue_kb}kb\n", self.name)
@@ -85,7 +88,11 @@ pub fn nodes(settings: &Settings) -> Vec<Node> {
     let leaves = if settings.fabric.is_some() { 0..2 } else { 0..0 };
     let hosts = (0..settings.host_count()).map(Node::Host);
     let switches = leaves.map(Node::Leaf).chain((0..settings.spine_count()).map(Node::Spine));
-    hosts.chain(switches).chain(settings.hosts.second_nic.then_some(Node::Rail)).collect()
+    hosts
+        .chain(switches)
+        .chain(settings.hosts.second_nic.then_some(Node::Rail))
+        .chain(settings.cloud.map(|_| Node::Wire))
+        .collect()
 }
 
 /// On the cable between a spine and a leaf, the spine is 1 and the leaf is 2.
@@ -111,6 +118,10 @@ fn cables(settings: &Settings) -> Vec<[Port; 2]> {
     let facing = |host, node, address| Port { node, name: format!("host{host}"), address, mbit };
     let hosts = 0..settings.host_count();
     let mut cables = match &settings.fabric {
+        None if let Some(cloud) = settings.cloud => hosts
+            .clone()
+            .map(|host| [first_nic(host), Port { mbit: Some(cloud.mbit), ..facing(host, Node::Wire, None) }])
+            .collect(),
         None => vec![[first_nic(0), first_nic(1)]],
         Some(fabric) => {
             let to_leaf = |host| [first_nic(host), facing(host, Node::Leaf(host % 2), Some(gateway_address(host)))];
@@ -144,7 +155,7 @@ pub fn configuration(settings: &Settings, node: Node) -> String {
     let mut script = String::new();
     let mut batch = String::from("link set lo up\n");
     match node {
-        Node::Host(_) => {}
+        Node::Host(_) | Node::Wire => {}
         Node::Leaf(_) | Node::Spine(_) => script += &forwarding(settings),
         Node::Rail => batch += "link add name switch up type bridge\n",
     }
@@ -162,6 +173,7 @@ pub fn configuration(settings: &Settings, node: Node) -> String {
             Some(ip) => {
                 batch.extend(families(settings).map(|is| format!("address add {} dev {name}\n", is.subnet(ip))))
             }
+            None if node == Node::Wire => {}
             None => batch += &format!("link set {name} master switch\n"),
         }
         batch += &format!("link set {name} up\n");
@@ -244,6 +256,6 @@ fn routes(settings: &Settings, node: Node, family: Family) -> String {
                 |host| format!("route add {} via {}\n", family.subnet(address(HOST_NET, host, 0)), leaf_of(host));
             (0..settings.host_count()).map(route).collect()
         }
-        Node::Rail => String::new(),
+        Node::Rail | Node::Wire => String::new(),
     }
 }

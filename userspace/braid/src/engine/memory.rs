@@ -179,7 +179,7 @@ impl Memory {
         if self.spare_stashes.len() == SPARE_STASHES {
             self.spare_stashes.remove(0);
         }
-        self.spare_stashes.extend(self.stashes.remove(&stash));
+        self.spare_stashes.extend(self.stashes.remove(&stash).filter(|spare| spare.len() <= crate::EAGER_MAX));
     }
 
     pub fn finish(&mut self, op: OpId, result: Result<usize>) {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use braid_link::{LinkInfo, LinkKind, Tracer};
 use braid_observe::Source;
+use braid_proto::Encryption;
 use braid_proto::policy::Policy;
 use braid_proto::{Address, Bond, BulkLink, Class, Key, Rail, Settings, Traffic, Transport};
 use braid_sched_client::Scheduled;
@@ -14,7 +15,6 @@ use braid_sched_client::Scheduled;
 use super::affinity::Placement;
 use super::links::Host;
 use super::presence::{Listener, Monitor, Notice, Notices};
-use super::seal::Seal;
 use super::shards::Shard;
 use super::state::State;
 use super::{Driver, Engine, Task};
@@ -224,10 +224,15 @@ fn settings(config: &Config, nics: &[LinkInfo], presence_port: u16) -> Result<Se
         further_rails: nics[1..].iter().map(rail).collect(),
         sends_steered: nics.iter().all(|nic| nic.kind == LinkKind::Xdp),
         has_kernel_paths: nics.iter().all(|nic| nic.has_kernel_paths),
-        max_datagram: least(|nic| nic.max_datagram) - if config.encrypt { Seal::GROWTH } else { 0 },
+        max_datagram: least(|nic| nic.max_datagram),
         receive_buffer: least(|nic| nic.receive_buffer),
         paths: (least(|nic| nic.paths) * nics.len()).min(config.paths.max(nics.len())),
         peer_timeout: config.peer_timeout,
+        encryption: match (config.encrypt, config.encrypt_public) {
+            (true, _) => Encryption::Always,
+            (_, true) => Encryption::Public,
+            _ => Encryption::Never,
+        },
         key: key.map(|key| if config.encrypt { key.for_encryption() } else { key }),
         ..Settings::new(ip, published(nics[0].steered_port, config), seed)
     })

@@ -1,24 +1,19 @@
 //! What protects a datagram on the network: a checksum, or AES-256-GCM.
 //!
-//! Each direction of each connection has keys of its own, which the protocol derives from the two endpoints' secrets.
+//! Each direction of each connection has keys of its own, which the protocol derives from the two endpoints' secrets and key exchange.
 //! The nonce is the packet's number, which the protocol never uses twice, not even for a repeat.
 
 use braid_proto::ConnectionId;
-use braid_proto::wire::{self, CHUNK_BIT, HEADER, Outline, TRAILER};
+use braid_proto::wire::{self, CHUNK_BIT, HEADER, Outline};
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 
-const TAG: usize = 16;
+const TAG: usize = wire::SEAL_GROWTH + wire::TRAILER;
 
 /// A key seals 2²³ packets: within the limit that QUIC sets for this cipher (RFC 9001, section 6.6).
 const EPOCH_BITS: u32 = 23;
 
-pub(super) enum Seal {
-    Checksum,
-    Cipher(Box<Cipher>),
-}
-
 #[derive(Default)]
-pub(super) struct Cipher {
+pub(super) struct Seal {
     /// By connection and lane.
     sending: Vec<Option<Epoch>>,
     receiving: Vec<Option<Epoch>>,
@@ -51,18 +46,7 @@ fn entry(epochs: &mut Vec<Option<Epoch>>, id: ConnectionId, packet: u64) -> &mut
 }
 
 impl Seal {
-    /// Bytes that encryption adds to the protocol's datagram.
-    pub const GROWTH: usize = TAG - TRAILER;
-
-    pub fn cipher() -> Self {
-        Self::Cipher(Box::default())
-    }
-
-    pub fn encrypts(&self) -> bool {
-        matches!(self, Self::Cipher(_))
-    }
-
-    /// Makes a datagram of the packet in the first `len` bytes of `slot`, and returns its length. `key_of` gives the
+    /// Makes an encrypted datagram of the packet in the first `len` bytes of `slot`, and returns its length. `key_of` gives the
     /// connection's key for an epoch.
     #[inline]
     pub fn close(
@@ -72,16 +56,14 @@ impl Seal {
         id: ConnectionId,
         key_of: impl FnOnce(u64) -> Option<[u8; 32]>,
     ) -> usize {
-        if let Self::Cipher(cipher) = self
-            && let Some(Outline::Frames { number, .. }) = wire::outline(slot)
-        {
-            return cipher.encrypt(slot, len, number, id, key_of);
+        if let Some(Outline::Frames { number, .. }) = wire::outline(slot) {
+            return self.encrypt(slot, len, number, id, key_of);
         }
         wire::seal(slot, len)
     }
 
     /// The packet in `datagram`, if it is whole and, under encryption, from the peer whose token it bears. It is decrypted
-    /// in `opened`, so it reaches a region only once its tag is known to be good.
+    /// in `opened`, so it reaches a region only once its tag is known to be good. `connection_of` gives only those that are encrypted.
     #[inline]
     pub fn open<'a>(
         &mut self,
@@ -90,17 +72,14 @@ impl Seal {
         connection_of: impl FnOnce(u64) -> Option<ConnectionId>,
         key_of: impl FnOnce(ConnectionId, u64) -> Option<[u8; 32]>,
     ) -> Option<&'a [u8]> {
-        if let Self::Cipher(cipher) = self
-            && let Outline::Frames { token, number } = wire::outline(datagram)?
+        if let Some(Outline::Frames { token, number }) = wire::outline(datagram)
+            && let Some(id) = connection_of(token)
         {
-            let id = connection_of(token)?;
-            return cipher.decrypt(datagram, opened, number, id, |epoch| key_of(id, epoch));
+            return self.decrypt(datagram, opened, number, id, |epoch| key_of(id, epoch));
         }
         wire::verify(datagram)
     }
-}
 
-impl Cipher {
     fn encrypt(
         &mut self,
         slot: &mut [u8],
@@ -174,7 +153,7 @@ mod tests {
 
     #[test]
     fn packets_open_in_any_order_across_a_change_of_key() {
-        let (mut sender, mut receiver) = (Seal::cipher(), Seal::cipher());
+        let (mut sender, mut receiver) = (Seal::default(), Seal::default());
         let turn = 1 << EPOCH_BITS;
         let sealed = [0, turn - 1, turn, turn + 1].map(|number| (number, close(&mut sender, 1, number)));
         for (number, datagram) in [0, 2, 1, 3].map(|at| &sealed[at]) {
@@ -184,7 +163,7 @@ mod tests {
 
     #[test]
     fn no_two_packets_share_a_key_stream() {
-        let (mut sender, cases) = (Seal::cipher(), [0, 1, 1 << EPOCH_BITS]);
+        let (mut sender, cases) = (Seal::default(), [0, 1, 1 << EPOCH_BITS]);
         let bodies = cases.map(|number| close(&mut sender, 1, number)[HEADER..][..BODY.len()].to_vec());
         let distinct: std::collections::HashSet<&[u8]> = bodies.iter().map(Vec::as_slice).chain([BODY]).collect();
         assert_eq!(distinct.len(), cases.len() + 1);
@@ -192,7 +171,7 @@ mod tests {
 
     #[test]
     fn a_changed_cut_foreign_or_plain_packet_does_not_open() {
-        let (datagram, mut receiver) = (close(&mut Seal::cipher(), 1, 5), Seal::cipher());
+        let (datagram, mut receiver) = (close(&mut Seal::default(), 1, 5), Seal::default());
         for at in 0..datagram.len() {
             assert_eq!(open(&mut receiver, 1, &datagram[..at]), None, "cut at {at}");
             for bit in 0..8 {
@@ -201,8 +180,10 @@ mod tests {
                 assert_eq!(open(&mut receiver, 1, &changed), None, "bit {bit} of byte {at}");
             }
         }
-        assert_eq!(open(&mut Seal::cipher(), 2, &datagram), None);
-        assert_eq!(open(&mut receiver, 1, &close(&mut Seal::Checksum, 2, 5)), None);
+        let mut plain = [packet(5), vec![0; TAG]].concat();
+        let len = wire::seal(&mut plain, HEADER + BODY.len());
+        assert_eq!(open(&mut Seal::default(), 2, &datagram), None);
+        assert_eq!(open(&mut receiver, 1, &plain[..len]), None);
         assert_eq!(open(&mut receiver, 1, &datagram), Some(packet(5)));
     }
 }

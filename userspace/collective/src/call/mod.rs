@@ -49,8 +49,7 @@ impl Call {
     /// Takes the next number. Unless its `kind` has one schedule, `len` is the same on every rank.
     pub fn new(shared: &Arc<Shared>, planner: &Arc<Planner>, settings: &Settings, kind: Kind, len: usize) -> Self {
         let group = &shared.members.group;
-        // Two ranks have one ring, and no choice that a measurement would change by much.
-        let may_measure = group.world() > 2 && !settings.deterministic && !group.endpoint().config().deterministic;
+        let may_measure = group.world() > 1 && !settings.deterministic && !group.endpoint().config().deterministic;
         let is_large = kind == Kind::Survey || (model::algorithms(kind).len() > 1 && len > EAGER_MAX);
         let mut measures = false;
         let runner = Runner::new(shared, kind.recorded_name(), settings.timeout, settings.origin, || {
@@ -167,6 +166,7 @@ impl Call {
         on_device: bool,
     ) -> (Signature, Arc<Plan>) {
         let model = self.model();
+        self.runner.round_trip = model.layout.round_trip;
         self.runner.element = Some(self.element).filter(|_| !matches!(task, Task::Exchange { .. }));
         let layout = match (payload, &task) {
             (Payload::BlockLens(lens), _) => model.layout.digest ^ digest(lens.iter().copied()),

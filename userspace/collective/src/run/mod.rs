@@ -35,7 +35,7 @@ use crate::members::{LANES, Members, lock};
 use crate::reduce::Reduction;
 use crate::schedule::{self, Layout, Plan};
 use crate::signature::{Kind, Origin, Signature, digest_of_name};
-use crate::tuning::queue::TAIL;
+use crate::tuning::queue::{FAR_TAIL, TAIL};
 use crate::tuning::run::SCRATCH_KEPT;
 
 /// The buffers that a plan's spans lie in.
@@ -105,6 +105,8 @@ pub(crate) struct Runner {
     outcome: Option<Result<(), Error>>,
     /// The size of an element, if the next plan's messages may be compressed: both ends know their lengths.
     pub element: Option<usize>,
+    /// That between the sites of the next plan, or zero.
+    pub round_trip: Duration,
     /// Memory that the call's buffers may lie in, and that outlasts it.
     pub allocations: Vec<Allocation>,
     pub state: Arc<State>,
@@ -132,6 +134,7 @@ impl Runner {
             ticket,
             outcome: None,
             element: None,
+            round_trip: Duration::ZERO,
             allocations: Vec::new(),
             state,
             shared: shared.clone(),
@@ -226,6 +229,7 @@ impl Runner {
         let Shared { members, pool, hops, .. } = &*self.shared;
         let mut agreement = Agreement::new(signature, self.origin, payload, self.number, self.lane());
         let (mut patience, mut ticks) = (WaitTimer::new(self.timeout), false);
+        let tail = if self.round_trip.is_zero() { TAIL / 2 } else { FAR_TAIL };
         let mut is_in_bulk =
             signature.name() != Kind::Survey.name() && execution.as_ref().is_some_and(|it| it.bytes_left > TAIL / 2);
         let (mut wrong_length, mut all_here) = (None, None);
@@ -243,7 +247,9 @@ impl Runner {
                 Ok(false) => {}
                 Ok(true) => {
                     if let Some((ended, began)) = execution.take().zip(all_here) {
-                        lock(pool).compression.on_call(ended.bytes_sent, began.elapsed());
+                        lock(pool)
+                            .compression
+                            .on_call(ended.bytes_sent, began.elapsed().saturating_sub(2 * self.round_trip));
                     }
                 }
                 // The signatures will say more about it, if they differ.
@@ -254,7 +260,7 @@ impl Runner {
                 self.threads_differed = agreement.threads_differ();
                 return wrong_length.map_or_else(|| lock(pool).reap(), Err);
             }
-            if is_in_bulk && execution.as_ref().is_none_or(|it| it.bytes_left <= TAIL / 2) {
+            if is_in_bulk && execution.as_ref().is_none_or(|it| it.bytes_left <= tail) {
                 is_in_bulk = false;
                 self.change_queue(Queue::on_tail);
             }

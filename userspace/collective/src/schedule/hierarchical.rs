@@ -18,7 +18,7 @@ pub(super) fn all_reduce(steps: &mut Steps, layout: &Layout, rank: Rank, span: S
     let counts: Vec<_> = clusters.iter().map(|cluster| cluster.len() as u32).collect();
     // A lap is handed round only after the next has been summed, so that both levels are busy at once.
     let mut summed: Option<Vec<Span>> = None;
-    for lap in span.laps(sizes.last().copied().unwrap_or(1)) {
+    for lap in steps.laps(span, sizes.last().copied().unwrap_or(1)) {
         let shares: Vec<_> = lap.parts(team.size()).collect();
         ring::reduce_shares(steps, team, &shares);
         // No cluster's cut falls inside a slice, so a slice has one holder in each.

@@ -16,6 +16,8 @@ mod span;
 mod tests;
 mod tree;
 
+use std::time::Duration;
+
 use braid::Rank;
 
 pub(crate) use self::offload::offloaded;
@@ -24,6 +26,7 @@ pub(crate) use self::span::{Buffer, SEGMENT, Span};
 use crate::algorithm::Algorithm;
 use crate::reduce::Counts;
 use crate::signature::digest;
+use crate::tuning::executor::WINDOW;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
@@ -86,12 +89,22 @@ pub(crate) struct Layout {
     /// The clusters end to end.
     pub order: Vec<Rank>,
     pub digest: u64,
+    /// The longest between two clusters, if they are sites far apart. Otherwise zero.
+    pub round_trip: Duration,
 }
 
 impl Layout {
     pub fn new(clusters: Vec<Vec<Rank>>) -> Self {
         let words = clusters.iter().flat_map(|cluster| cluster.iter().map(|rank| rank.0).chain([usize::MAX]));
-        Self { order: clusters.concat(), digest: digest(words), clusters }
+        Self { order: clusters.concat(), digest: digest(words), clusters, round_trip: Duration::ZERO }
+    }
+
+    pub fn apart(self, round_trip: Duration) -> Self {
+        Self { digest: self.digest ^ u64::from(!round_trip.is_zero()), round_trip, ..self }
+    }
+
+    pub fn is_far(&self) -> bool {
+        !self.round_trip.is_zero()
     }
 
     pub fn in_rank_order(world: usize) -> Self {
@@ -101,7 +114,7 @@ impl Layout {
 
 /// `rank`'s steps. `algorithm` must be one of the task's.
 pub(crate) fn build(task: &Task, algorithm: Algorithm, layout: &Layout, rank: Rank) -> Vec<Step> {
-    let mut steps = Steps { list: Vec::new(), segment: segment_for(task, algorithm, layout.order.len()) };
+    let mut steps = Steps { list: Vec::new(), segment: segment_for(task, algorithm, layout), is_far: layout.is_far() };
     let team = Team::new(&layout.order, rank);
     let whole = |len| Span::whole(Buffer::Output(0), len);
     let blocks = |buffer: fn(usize) -> Buffer, lens: &[usize]| -> Vec<_> {
@@ -140,8 +153,13 @@ pub(crate) fn build(task: &Task, algorithm: Algorithm, layout: &Layout, rank: Ra
 }
 
 /// Between two ranks nothing is forwarded. Otherwise each rank's share of a lap keeps at least four segments.
-fn segment_for(task: &Task, algorithm: Algorithm, world: usize) -> usize {
+fn segment_for(task: &Task, algorithm: Algorithm, layout: &Layout) -> usize {
+    let world = layout.order.len();
     match (task, algorithm) {
+        // Each is answered as soon as it is whole, and a route's window holds all of a share.
+        (Task::AllReduce { len }, _) if layout.is_far() => {
+            (len / (WINDOW * world)).clamp(span::SEGMENT, span::LONG_SEGMENT)
+        }
         (Task::AllReduce { .. }, _) if world == 2 => span::LONG_SEGMENT,
         (Task::AllReduce { len }, Algorithm::Ring) => (len / (8 * world)).clamp(span::SEGMENT, span::LAP / 4),
         _ => span::SEGMENT,
@@ -184,9 +202,15 @@ impl<'a> Team<'a> {
 struct Steps {
     list: Vec<Step>,
     segment: usize,
+    is_far: bool,
 }
 
 impl Steps {
+    /// For a schedule that needs no scratch memory. Far apart, each lap would cost a round trip, so there is one.
+    fn laps(&self, span: Span, ranks: usize) -> impl Iterator<Item = Span> + use<> {
+        span.laps(if self.is_far { span.len.div_ceil(span::LAP).max(1) } else { ranks })
+    }
+
     fn add(&mut self, action: Action, span: Span) {
         self.list.extend(span.segments_of(self.segment).map(|span| Step { action, span }));
     }

@@ -7,7 +7,7 @@ use super::{Action, Span, Steps, Team};
 const SLOTS: usize = 3;
 
 pub(super) fn all_reduce(steps: &mut Steps, team: Team, span: Span) {
-    for lap in span.laps(team.size()) {
+    for lap in steps.laps(span, team.size()) {
         let shares: Vec<_> = lap.parts(team.size()).collect();
         reduce_shares(steps, team, &shares);
         spread_shares(steps, team, &shares);
@@ -33,6 +33,9 @@ pub(super) fn spread_shares(steps: &mut Steps, team: Team, shares: &[Span]) {
 }
 
 pub(super) fn all_gather(steps: &mut Steps, team: Team, blocks: &[Span]) {
+    if steps.is_far {
+        return spread_shares(steps, team, blocks);
+    }
     laps_of(blocks).for_each(|(shares, _)| spread_shares(steps, team, &shares));
 }
 

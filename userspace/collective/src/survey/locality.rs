@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::tuning::locality::{CONTRAST, LATENCY_WEIGHT};
+use crate::tuning::locality::{CONTRAST, FAR_RTT, LATENCY_WEIGHT};
 
 /// One flow of a probe, between two hosts.
 #[derive(Clone, Copy, Debug)]
@@ -47,6 +47,16 @@ pub(super) fn arrange(hosts: usize, edges: &[Edge]) -> Vec<Vec<usize>> {
     let first_of_a_rack = (0..hosts).find(|&at| rack[ring[at]] != rack[ring[(at + hosts - 1) % hosts]]);
     ring.rotate_left(first_of_a_rack.unwrap_or(0));
     ring.chunk_by(|&a, &b| rack[a] == rack[b]).map(<[usize]>::to_vec).collect()
+}
+
+/// For each host, the first of its site; and the longest round trip.
+pub(super) fn sites(hosts: usize, edges: &[Edge]) -> (Vec<usize>, f64) {
+    let (longest, mut sets) = (edges.iter().map(|edge| edge.rtt).fold(0.0, f64::max), Sets::new(hosts));
+    edges
+        .iter()
+        .filter(|edge| edge.rtt < (longest / 4.0).max(FAR_RTT as f64))
+        .for_each(|edge| _ = sets.join(edge.from, edge.to));
+    ((0..hosts).map(|host| sets.find(host)).collect(), longest)
 }
 
 fn mean_by_pair(edges: &[Edge], cost: impl Fn(&Edge) -> f64) -> BTreeMap<Pair, f64> {

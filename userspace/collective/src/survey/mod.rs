@@ -10,8 +10,9 @@ mod probes;
 mod tests;
 mod timing;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use braid::{Address, Group, Rank};
 
@@ -36,6 +37,8 @@ pub(crate) struct Survey {
     /// Each endpoint's cluster, and its place in the ring.
     places: HashMap<Address, (usize, usize)>,
     costs: Costs,
+    /// The longest, if the clusters are sites.
+    round_trip: Duration,
     pub is_doubtful: bool,
 }
 
@@ -57,14 +60,24 @@ pub(crate) async fn obtain(runner: &mut Runner, accepts_doubt: bool) -> Result<A
         return Ok(survey);
     }
     let hosts = Hosts::of(addresses(&group).map(|address| address.socket_addr().ip()));
-    let timings = timing::run(runner, &hosts).await?;
-    let (clusters, costs) = interpret(&hosts, &timings);
+    let (timings, (clusters, costs)) = if group.world() == 2 {
+        // Two ranks have one ring, so only their distance matters.
+        (timing::distance(runner).await?, (vec![vec![Rank(0), Rank(1)]], Costs::ASSUMED))
+    } else {
+        let timings = timing::run(runner, &hosts).await?;
+        let interpreted = interpret(&hosts, &timings);
+        (timings, interpreted)
+    };
+    let sites = sites(&hosts, &timings, &clusters.concat());
+    // A queue can pass for distance, and is gone by the next measurement.
+    let is_doubtful = timings.is_doubtful || (sites.is_some() && group.world() == 2);
+    let (clusters, round_trip) = sites.unwrap_or((clusters, Duration::ZERO));
     tracing::debug!("measured {costs:?}, and the clusters {clusters:?}");
     let ranks = clusters.iter().enumerate().flat_map(|(cluster, ranks)| ranks.iter().map(move |&rank| (cluster, rank)));
     let places =
         ranks.enumerate().filter_map(|(place, (cluster, rank))| Some((group.address(rank)?, (cluster, place))));
     let id = digest(timings.samples.iter().flatten().map(|&word| word as usize)) | 1;
-    let survey = Arc::new(Survey { id, places: places.collect(), costs, is_doubtful: timings.is_doubtful });
+    let survey = Arc::new(Survey { id, places: places.collect(), costs, round_trip, is_doubtful });
     let mut surveys = lock(&SURVEYS);
     surveys.retain(|survey| survey.strong_count() > 0);
     surveys.push(Arc::downgrade(&survey));
@@ -77,14 +90,27 @@ async fn maximise(runner: &mut Runner, words: &mut [u64]) -> Result<(), Error> {
     runner.agree(Signature::new(Kind::Survey), Payload::Reduced(bytemuck::cast_slice_mut(words), kernel)).await
 }
 
-/// Uses only arithmetic that IEEE 754 fixes to the bit, so that every rank comes to the same answer.
-fn interpret(hosts: &Hosts, timings: &Timings) -> (Vec<Vec<Rank>>, Costs) {
+fn edges(hosts: &Hosts, timings: &Timings) -> Vec<Edge> {
     let (count, shifts) = (hosts.ranks.len(), hosts.shifts());
     let edge = |(index, &[nanos, rtt]): (usize, &[u64; 2])| {
         let (probe, from) = (index / count, index % count);
         Edge { from, to: shifts[probe][from], time: nanos as f64, rtt: rtt as f64 }
     };
-    let edges: Vec<_> = timings.samples.iter().enumerate().take(shifts.len() * count).map(edge).collect();
+    timings.samples.iter().enumerate().take(shifts.len() * count).map(edge).collect()
+}
+
+/// The ranks of each site in the order of `ring`, and the longest round trip, if there is more than one site.
+fn sites(hosts: &Hosts, timings: &Timings, ring: &[Rank]) -> Option<(Vec<Vec<Rank>>, Duration)> {
+    let (site_of, longest) = locality::sites(hosts.ranks.len(), &edges(hosts, timings));
+    let mut sites = BTreeMap::<_, Vec<_>>::new();
+    ring.iter().for_each(|&rank| sites.entry(site_of[hosts.host_of(rank)]).or_default().push(rank));
+    (sites.len() > 1).then(|| (sites.into_values().collect(), Duration::from_nanos(longest as u64)))
+}
+
+/// Uses only arithmetic that IEEE 754 fixes to the bit, so that every rank comes to the same answer.
+fn interpret(hosts: &Hosts, timings: &Timings) -> (Vec<Vec<Rank>>, Costs) {
+    let (count, shifts) = (hosts.ranks.len(), hosts.shifts());
+    let edges = edges(hosts, timings);
     let racks = locality::arrange(count, &edges);
 
     let beta = |nanos: &u64| *nanos as f64 * 1e-9 / timings.len as f64;
@@ -124,6 +150,8 @@ impl Survey {
         let mut ranks: Vec<_> = addresses(group).map(|address| self.places[&address]).zip((0..).map(Rank)).collect();
         ranks.sort_unstable();
         let clusters = ranks.chunk_by(|((one, _), _), ((other, _), _)| one == other);
-        Model::new(Layout::new(clusters.map(|it| it.iter().map(|&(_, rank)| rank).collect()).collect()), self.costs)
+        let layout = Layout::new(clusters.map(|it| it.iter().map(|&(_, rank)| rank).collect()).collect());
+        let round_trip = if layout.clusters.len() > 1 { self.round_trip } else { Duration::ZERO };
+        Model::new(layout.apart(round_trip), self.costs)
     }
 }

@@ -105,3 +105,29 @@ fn the_ranks_of_a_host_are_neighbours_and_one_of_them_measures() {
     assert_eq!(clusters.concat(), [0, 2, 4, 1, 3].map(Rank));
     assert!(costs.near < costs.ring && costs.ring < costs.far, "{costs:?}");
 }
+
+#[test]
+fn between_two_sites_each_byte_crosses_once_each_way_and_every_host_carries_some() {
+    use crate::schedule::{Action, Task, build};
+
+    let (site, len) = ([0, 1, 1, 0, 1, 0, 1], 48 << 20);
+    let hosts = Hosts::of((0..7).map(|host| Ipv4Addr::from(host as u32).into()));
+    let ring: Vec<_> = (0..7).map(Rank).collect();
+    let timings = |far: u64| {
+        let sample = |(from, &to): (usize, &usize)| [1, if site[from] == site[to] { 90_000 } else { far }];
+        let samples = hosts.shifts().iter().flat_map(|next| next.iter().enumerate().map(sample)).collect();
+        Timings { len: 1, spans: Vec::new(), samples, hop: 0, is_doubtful: false }
+    };
+    assert_eq!(sites(&hosts, &timings(900_000), &ring), None);
+    let (clusters, round_trip) = sites(&hosts, &timings(60_000_000), &ring).unwrap();
+    let model = Model::new(Layout::new(clusters).apart(round_trip), Costs::ASSUMED);
+    let mut crossing = [0; 2];
+    for rank in ring {
+        let steps = build(&Task::AllReduce { len }, model.choose(Kind::AllReduce, len, true), &model.layout, rank);
+        let leaving = steps.iter().filter(|step| matches!(step.action, Action::Send(to) if site[to.0] != site[rank.0]));
+        let bytes: usize = leaving.map(|step| step.span.len).sum();
+        assert!((len / 4..=len / 3).contains(&bytes), "{rank:?} sends {bytes}");
+        crossing[site[rank.0]] += bytes;
+    }
+    assert_eq!(crossing, [len; 2]);
+}

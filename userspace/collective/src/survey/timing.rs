@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use braid::Region;
+use braid::{Address, PeerStats, Rank, Region};
 
 use super::maximise;
 use super::probes::{Hosts, Partners};
@@ -75,6 +75,18 @@ fn nanos(duration: Duration) -> u64 {
 
 async fn barrier(runner: &mut Runner) -> Result<(), Error> {
     maximise(runner, &mut [0]).await
+}
+
+/// Of two ranks, with no probe: the calls before this one have timed their round trip.
+pub(super) async fn distance(runner: &mut Runner) -> Result<Timings, Error> {
+    let group = runner.members().group.clone();
+    let mut rtt = [min_rtt(&group.endpoint().peers(), group.address(Rank(1 - group.rank().0)))];
+    maximise(runner, &mut rtt).await?;
+    Ok(Timings { len: 0, spans: Vec::new(), samples: vec![[0, rtt[0]]; 2], hop: 0, is_doubtful: false })
+}
+
+fn min_rtt(peers: &[PeerStats], to: Option<Address>) -> u64 {
+    peers.iter().find(|peer| Some(peer.address) == to).map_or(0, |peer| nanos(peer.min_rtt))
 }
 
 pub(super) async fn run(runner: &mut Runner, hosts: &Hosts) -> Result<Timings, Error> {
@@ -167,8 +179,7 @@ async fn share(
     let mut samples = vec![[0; 2]; probes.len() * count];
     for (probe, (partners, record)) in probes.iter().zip(records).enumerate() {
         let Some(Partners { to, .. }) = *partners else { continue };
-        let rtt = peers.iter().find(|peer| Some(peer.address) == group.address(to)).map(|peer| peer.min_rtt);
-        samples[probe * count + host] = [record.flow(), rtt.map_or(0, nanos)];
+        samples[probe * count + host] = [record.flow(), min_rtt(&peers, group.address(to))];
     }
     let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut samples);
     let (task, layout) = (Task::AllReduce { len: bytes.len() }, Layout::in_rank_order(group.world()));

@@ -196,6 +196,7 @@ impl<P: Policy> Connection<P> {
                 now,
                 bytes,
                 self.messages.outbox.backlog() + self.lane.in_flight() + bulk.sockets.in_flight() > 0,
+                self.lane.min_rtt(),
             );
         }
     }

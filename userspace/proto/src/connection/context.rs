@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use braid_counters::Stats;
 
 use super::grants::Budget;
+use crate::key::ExchangeKey;
 use crate::lane::Scratch;
 use crate::{Address, Class, Event, Instant, Settings};
 
@@ -26,11 +27,19 @@ pub(crate) struct Context {
     pub scheduled: bool,
     pub(super) scratch: Scratch,
     pub(super) budget: Budget,
+    /// What all connections have lent over long routes.
+    pub(super) long_credit: u64,
+    /// Whether any connection has been encrypted.
+    pub encrypts: bool,
+    pub(super) exchange: ExchangeKey,
 }
 
 impl Context {
     pub fn new(settings: Settings, address: Address) -> Self {
         Self {
+            long_credit: 0,
+            encrypts: false,
+            exchange: ExchangeKey::new(&settings.seed),
             paths_per_peer: settings.paths,
             settings,
             address,

@@ -22,6 +22,7 @@ impl<P: Policy> Connection<P> {
         self.leave_carrier(context);
         self.abandon_writes(None, context);
         self.messages.abandon(connection, &failure, &mut context.events);
+        context.long_credit -= self.messages.long_credit;
         (self.failure, self.run.chunk, self.signals.controls) = (Some(failure), None, VecDeque::new());
         self.count_as_sender(context);
     }

@@ -4,6 +4,7 @@ use super::liveness::Liveness;
 use super::{Connection, Context, State};
 use crate::ids::Token;
 use crate::key::Key;
+use crate::limits::DATAGRAM_MIN;
 use crate::policy::Policy;
 pub(super) use crate::tuning::handshake::{HELLO_INTERVAL_MAX, HELLO_INTERVAL_MIN};
 use crate::wire::{self, Hello, Writer};
@@ -24,12 +25,27 @@ pub(crate) struct Handshake {
     /// On a further shard, the first shard's connection that this one serves.
     serves: Option<Bond>,
     pub(super) hello_owed: bool,
+    pub is_encrypted: bool,
+    /// What the two public keys gave.
+    agreed: Option<Key>,
 }
 
 impl Handshake {
     pub fn new(peer: Address, token: Token, serves: Option<Bond>, settings: &Settings) -> Self {
         let (rails, lane) = (peer.rails(), settings.shard << wire::SHARD_SHIFT);
-        Self { peer, rails, token, peer_token: Token(0), lane, shards: 1, serves, hello_owed: false }
+        let is_encrypted = settings.encryption.covers([settings.ip, peer.main().ip]);
+        Self {
+            is_encrypted,
+            agreed: None,
+            peer,
+            rails,
+            token,
+            peer_token: Token(0),
+            lane,
+            shards: 1,
+            serves,
+            hello_owed: false,
+        }
     }
 
     /// None unless both ends are known to have several shards.
@@ -39,12 +55,13 @@ impl Handshake {
 
     /// The cipher's key for one `epoch` of the packets that this end sends, or else receives. The tokens make it this
     /// connection's alone, since another between the same endpoints numbers its packets afresh.
-    pub fn packet_key(&self, sending: bool, epoch: u64, context: &Context) -> [u8; 32] {
+    pub fn packet_key(&self, sending: bool, epoch: u64, context: &Context) -> Option<[u8; 32]> {
         let (own, peer) = ((context.address.identity.secret, self.token), (self.peer.identity.secret, self.peer_token));
         let ((from, from_token), (to, to_token)) = if sending { (own, peer) } else { (peer, own) };
         let numbers = [from_token.0, to_token.0, epoch].map(u64::to_le_bytes);
         let key = Key::of_endpoint(context.settings.key.as_ref(), &to);
-        key.sign(b"braid packet", &[&from, numbers.as_flattened()].concat())
+        let agreed: [u8; 32] = self.agreed.as_ref()?.sign(b"braid agreed", &[]);
+        Some(key.sign(b"braid packet", &[&agreed[..], &from, numbers.as_flattened()].concat()))
     }
 
     fn learn(&mut self, hello: &Hello, settings: &Settings) {
@@ -66,12 +83,21 @@ impl<P: Policy> Connection<P> {
             return;
         }
         if self.handshake.peer_token == Token(0) {
+            self.handshake.agreed = hello.exchange.and_then(|public| context.exchange.agree(public));
+            self.handshake.is_encrypted |= hello.exchange.is_some();
+            // A peer that did not mean to encrypt sends its key once it has this end's hello.
+            if self.handshake.is_encrypted && self.handshake.agreed.is_none() {
+                return;
+            }
+            context.encrypts |= self.handshake.is_encrypted;
             self.handshake.learn(hello, &context.settings);
             self.liveness.on_heard(now);
             let Settings { max_datagram, has_kernel_paths, ref further_rails, .. } = context.settings;
             let bulk_nics = if has_kernel_paths { 1 + further_rails.len().min(hello.further_rails.len()) } else { 0 };
-            self.lane.open(max_datagram.min(hello.max_datagram.into()), hello.receive_buffer.into(), bulk_nics);
-            self.messages.outbox.on_credit(hello.credit.into());
+            let growth = if self.handshake.is_encrypted { wire::SEAL_GROWTH } else { 0 };
+            let datagram = (max_datagram.min(hello.max_datagram.into()) - growth).max(DATAGRAM_MIN);
+            self.lane.open(datagram, hello.receive_buffer.into(), bulk_nics);
+            self.messages.outbox.on_first_credit(hello.credit.into());
             for send in std::mem::take(&mut self.messages.held) {
                 self.send(send, context);
             }
@@ -109,6 +135,7 @@ impl<P: Policy> Connection<P> {
             credit: settings.eager_credit,
             receive_buffer: u32::try_from(settings.receive_buffer).unwrap_or(u32::MAX),
             serial: self.id.0,
+            exchange: handshake.is_encrypted.then(|| context.exchange.public()),
             further_rails: settings.further_rails.clone(),
         };
         hello.write(out, &handshake.peer, settings.key.as_ref());

@@ -97,6 +97,10 @@ impl Inbox {
         self.allowance + self.released
     }
 
+    pub fn allow(&mut self, more: u64) {
+        self.allowance += more;
+    }
+
     pub fn stashed(&self) -> u64 {
         self.stashed
     }
@@ -300,7 +304,7 @@ impl Inbox {
         let is_partial = message.is_partial();
         self.partial = self.partial + usize::from(is_partial) - usize::from(was_partial);
         // A second copy of some chunk may yet be written, so such a buffer is not handed back on the last byte.
-        let awaits_settling = message.exposed && (data.writable || data.total > EAGER_MAX);
+        let awaits_settling = message.exposed && (data.writable || (data.total > EAGER_MAX && !data.eager));
         if let (Target::Receive { op, .. }, false) = (target, is_partial || awaits_settling) {
             self.spare.keep(entry.remove().arrived);
             events.push_back(Event::Done { op, len: data.total });

@@ -8,8 +8,9 @@ use super::outbox::{Outbox, Send};
 use super::{Connection, Context};
 use crate::ids::{Sequence, Token};
 use crate::policy::Policy;
+use crate::tuning::messages::{LONG_CREDIT, LONG_CREDIT_MAX, LONG_CREDIT_TOTAL};
 use crate::wire::Control;
-use crate::{ConnectionId, Event, Failure, OpId, Settings, Stream, Target};
+use crate::{ConnectionId, Event, Failure, Instant, OpId, Settings, Stream, Target};
 
 #[derive(Debug)]
 pub(super) struct Messages {
@@ -20,6 +21,9 @@ pub(super) struct Messages {
     pub held: Vec<Send>,
     /// Payload bytes, repeats included.
     pub received: u64,
+    /// The credit that a long route has added, and when and at what count its rate was last read.
+    pub long_credit: u64,
+    measured: (Instant, u64),
 }
 
 impl Messages {
@@ -31,6 +35,8 @@ impl Messages {
             closed_channels: ClosedChannels::default(),
             held: Vec::new(),
             received: 0,
+            long_credit: 0,
+            measured: Default::default(),
         }
     }
 
@@ -64,6 +70,24 @@ impl<P: Policy> Connection<P> {
         }
         self.follow_up(op, posted, context);
         self.count_as_sender(context);
+    }
+
+    /// Over a long route, lets large messages start without the word that their receives are posted.
+    pub(super) fn extend_credit(&mut self, now: Instant, context: &mut Context) {
+        let (messages, rtt) = (&mut self.messages, self.lane.min_rtt());
+        if now - messages.measured.0 < rtt
+            || self.rdma.carrier.is_some()
+            || self.lane.is_local()
+            || self.failure.is_some()
+        {
+            return;
+        }
+        let (since, received) = std::mem::replace(&mut messages.measured, (now, messages.received));
+        let a_round_trip = (messages.received - received) as f64 * rtt.div_duration_f64(now - since);
+        let wanted = (LONG_CREDIT + 2 * a_round_trip as u64).min(LONG_CREDIT_MAX);
+        let more = wanted.saturating_sub(messages.long_credit).min(LONG_CREDIT_TOTAL - context.long_credit);
+        messages.inbox.allow(more);
+        (messages.long_credit, context.long_credit) = (messages.long_credit + more, context.long_credit + more);
     }
 
     /// Why a new operation on `stream` fails, if it does.

@@ -66,6 +66,8 @@ pub(super) struct Outbox {
     copy_allowance: u64,
     backlog: u64,
     credit: u64,
+    /// The part of the credit that is kept for small messages.
+    reserved: u64,
     credit_spent: u64,
 }
 
@@ -85,6 +87,7 @@ impl Outbox {
             copy_allowance: 0,
             backlog: 0,
             credit: 0,
+            reserved: 0,
             credit_spent: 0,
         }
     }
@@ -95,6 +98,10 @@ impl Outbox {
 
     pub fn backlog(&self) -> u64 {
         self.backlog
+    }
+
+    pub fn on_first_credit(&mut self, credit: u64) {
+        (self.credit, self.reserved) = (credit, credit);
     }
 
     pub fn on_credit(&mut self, credit: u64) {
@@ -114,8 +121,8 @@ impl Outbox {
         let eager = !posted
             && division.is_none()
             && !registered
-            && len <= EAGER_MAX
-            && self.credit_spent + len + EAGER_OVERHEAD <= self.credit;
+            && self.credit_spent + len + EAGER_OVERHEAD + if len > EAGER_MAX { self.reserved } else { 0 }
+                <= self.credit;
 
         self.serial = self.serial.wrapping_add(1);
         let acked = ByteRanges::default();

@@ -324,6 +324,9 @@ impl<P: Policy> Connection<P> {
     }
 
     fn write_ack(&mut self, now: Instant, out: &mut Writer, context: &mut Context) {
+        if self.lane.is_long() {
+            self.extend_credit(now, context);
+        }
         let senders = context.rivals(self.grants.peer_class);
         self.lane.acks.write(now, out, self.messages.inbox.credit(), u16::try_from(senders).unwrap_or(u16::MAX));
         let share = || {

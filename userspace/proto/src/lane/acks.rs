@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use crate::Instant;
 use crate::ids::PacketNumber;
-use crate::tuning::acks::{DELAY_MAX, HIGHEST_RUNS, REPEATS, REPLY_WAIT, RUNS_MAX, UNACKED_MAX};
+use crate::tuning::acks::{DELAY_MAX, HIGHEST_RUNS, LONG_RUNS_MAX, REPEATS, REPLY_WAIT, RUNS_MAX, UNACKED_MAX};
 use crate::wire::{Ack, AckFields, AckSample, RANGES_MAX, SAMPLES_MAX, WINDOW, Writer};
 
 #[derive(Debug)]
@@ -39,6 +39,7 @@ pub(crate) struct Acks {
     last_small_message: Instant,
     replies_fast: bool,
     awaiting_reply: bool,
+    pub is_long: bool,
 }
 
 impl Acks {
@@ -100,7 +101,8 @@ impl Acks {
     /// Forgets what an acknowledgement can no longer describe.
     fn forget_oldest(&mut self) {
         self.forgotten = self.forgotten.max(self.runs.back().map_or(0, |last| last.end.saturating_sub(WINDOW)));
-        while self.runs.len() > RUNS_MAX || self.runs.front().is_some_and(|first| first.end <= self.forgotten) {
+        let most = if self.is_long { LONG_RUNS_MAX } else { RUNS_MAX };
+        while self.runs.len() > most || self.runs.front().is_some_and(|first| first.end <= self.forgotten) {
             self.forgotten = self.forgotten.max(self.runs.pop_front().map_or(0, |run| run.end));
         }
     }
@@ -110,7 +112,7 @@ impl Acks {
         if number < self.forgotten {
             return false;
         }
-        let above = self.runs.len() - self.runs.iter().rev().take_while(|run| run.start > number).count();
+        let above = self.runs.partition_point(|run| run.start <= number);
         let below_end = above.checked_sub(1).map(|below| self.runs[below].end);
         if below_end.is_some_and(|end| number < end) {
             return false;

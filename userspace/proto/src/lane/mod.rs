@@ -28,7 +28,9 @@ use crate::limits::DATAGRAM_MIN;
 use crate::paths::Paths;
 use crate::policy::{self, Permit, Policy};
 use crate::time::earliest;
-use crate::tuning::lane::{ACKS_PER_PING, LOCAL_CHUNKS_PER_WINDOW, LOSS_MEMORY, QUICK_RTT, RELIABLE_PATIENCE};
+use crate::tuning::lane::{
+    ACKS_PER_PING, LOCAL_CHUNKS_PER_WINDOW, LONG_RTT, LOSS_MEMORY, QUICK_RTT, RELIABLE_PATIENCE,
+};
 use crate::wire::Control;
 use crate::{Carrier, Class, Instant, PathId};
 
@@ -165,6 +167,7 @@ impl<P: Policy> Lane<P> {
             backlog,
             packet: self.mtu.payload(),
             smoothed_rtt: self.rtt.smoothed(),
+            min_rtt: self.rtt.min().unwrap_or_default(),
             senders: self.senders,
             peer_buffer: self.peer_buffer,
             send_cost: self.send_cost,
@@ -194,6 +197,10 @@ impl<P: Policy> Lane<P> {
 
     pub fn min_rtt(&self) -> Duration {
         self.rtt.min().unwrap_or(Duration::MAX).min(self.rtt.smoothed())
+    }
+
+    pub fn is_long(&self) -> bool {
+        self.rtt.min().is_some_and(|min| min >= LONG_RTT)
     }
 
     /// Whether a chunk is through so soon that signals may as well wait for its end.
@@ -261,7 +268,7 @@ impl<P: Policy> Lane<P> {
         }
         if let Contents::Data(_) = contents {
             self.paths.on_data_packets(count);
-            self.paths.count(path, sent.payload(), 0);
+            self.paths.on_data_sent(path, sent.end(), sent.payload());
             self.acks.on_data_sent(now);
         }
     }

@@ -96,6 +96,7 @@ impl<P: Policy> Lane<P> {
             let queued_back = queued_back.min(rtt.saturating_sub(self.rtt.min().unwrap_or(rtt)));
             feedback.samples.push(Sample { path: sent.path, sent: sent.at, rtt, data, noisy, queued_back });
         }
+        self.acks.is_long = self.is_long();
         any_late
     }
 
@@ -154,7 +155,7 @@ impl<P: Policy> Lane<P> {
                 self.missing = if self.has_lost_lately(now) { self.missing.saturating_add(1) } else { 1 };
                 (self.last_loss, self.data_is_failing) = (Some(now), true);
                 self.lost += sent.payload();
-                self.paths.count(sent.path, 0, sent.payload());
+                self.paths.count_lost(sent.path, sent.payload());
                 scratch.feedback.losses.push(Loss { sent: sent.at, bytes: sent.payload() });
                 scratch.report(Outcome::Lost(piece));
             }

@@ -13,6 +13,9 @@ const PROBE_MIN: u64 = nanos(Duration::from_micros(50));
 /// Backing off further only delays recovery from an outage.
 const PROBE_MAX: u64 = nanos(Duration::from_millis(100));
 
+/// Routes between two sites differ by less.
+const MARGIN_OF_LENGTH: u64 = nanos(Duration::from_millis(8));
+
 /// In nanoseconds, since every small message waits for this arithmetic and a `Duration`'s is several times as slow.
 #[derive(Debug)]
 pub(super) struct Rtt {
@@ -57,17 +60,24 @@ impl Rtt {
         self.min.map(Duration::from_nanos)
     }
 
+    /// How much later than usual a packet may come. That is a round trip, but of a long route's length only a little.
+    #[inline]
+    fn margin(&self) -> u64 {
+        self.smoothed.saturating_sub(self.min.unwrap_or(0).saturating_sub(MARGIN_OF_LENGTH) * 7 / 8)
+    }
+
     /// How long a packet may trail one that was sent after it on another path.
     #[inline]
     pub fn reordering(&self) -> Duration {
-        let spread = (self.smoothed + 4 * self.variation).max(self.peak + self.peak / 4).max(2 * self.smoothed);
+        let spread =
+            (self.smoothed + 4 * self.variation).max(self.peak + self.peak / 4).max(self.smoothed + self.margin());
         Duration::from_nanos(spread + self.hold + nanos(self.patience))
     }
 
     /// How long to wait in silence before the next tail probe.
     #[inline]
     pub fn probe_timeout(&self, probes_unanswered: u32) -> Duration {
-        let base = (self.smoothed + (4 * self.variation).max(self.smoothed) + self.hold).max(PROBE_MIN);
+        let base = (self.smoothed + (4 * self.variation).max(self.margin()) + self.hold).max(PROBE_MIN);
         let backed_off = base.saturating_mul(1 << probes_unanswered.saturating_sub(1).min(16));
         Duration::from_nanos(backed_off.min(PROBE_MAX.max(2 * self.smoothed)) + nanos(self.patience))
     }

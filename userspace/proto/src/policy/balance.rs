@@ -49,7 +49,7 @@ impl Balancer {
         if self.chunks.is_multiple_of(if self.uneven { 2 * EXPLORE_EVERY } else { EXPLORE_EVERY }) {
             return paths.better_of_two();
         }
-        returned.or_else(|| self.next_proven(paths)).unwrap_or_else(|| paths.not_slow())
+        returned.or_else(|| self.next_proven(paths)).unwrap_or_else(|| paths.idle())
     }
 
     fn next_proven(&mut self, paths: &Paths) -> Option<PathId> {

@@ -37,6 +37,8 @@ impl Policy for Builtin {
     fn chunk_size(&mut self, lane: &Lane) -> Permit {
         if let Some(resume) = self.backoff.paused_until(lane.now) {
             return Permit::At(resume);
+        } else if self.controller.weighs_class() {
+            return self.controller.permit(lane);
         }
         self.scavenger.permit(lane, || self.controller.permit(lane))
     }

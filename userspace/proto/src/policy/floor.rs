@@ -18,16 +18,29 @@ pub(super) struct Floor {
     /// When the latest drain ends or ended.
     pub drained: Instant,
     draining: bool,
+    round_trips: u64,
 }
 
 impl Default for Floor {
     fn default() -> Self {
-        let never = Instant::default();
-        Self { rtt: Duration::MAX, period_min: Duration::MAX, next_drain: never, drained: never, draining: false }
+        Self::every(PERIOD_ROUND_TRIPS)
     }
 }
 
 impl Floor {
+    /// With drains at least so many round trips apart.
+    pub fn every(round_trips: u64) -> Self {
+        let never = Instant::default();
+        Self {
+            rtt: Duration::MAX,
+            period_min: Duration::MAX,
+            next_drain: never,
+            drained: never,
+            draining: false,
+            round_trips,
+        }
+    }
+
     pub fn observe(&mut self, rtt: Duration) {
         self.rtt = self.rtt.min(rtt);
         self.period_min = self.period_min.min(rtt);
@@ -39,7 +52,7 @@ impl Floor {
                 self.drained = self.next_drain + (2 * lane.smoothed_rtt).max(DRAIN_MIN);
                 self.draining = true;
             }
-            let period = (lane.smoothed_rtt.as_nanos() as u64 * PERIOD_ROUND_TRIPS).max(PERIOD_MIN_NANOS);
+            let period = (lane.smoothed_rtt.as_nanos() as u64 * self.round_trips).max(PERIOD_MIN_NANOS);
             self.next_drain =
                 Instant::from_nanos((lane.now.as_nanos() + 1).next_multiple_of(period.next_power_of_two()));
         }

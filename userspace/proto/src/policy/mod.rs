@@ -10,6 +10,7 @@ mod cubic;
 mod dctcp;
 mod eqds;
 mod floor;
+mod long_haul;
 mod loss_guard;
 mod names;
 mod overflow;
@@ -112,6 +113,8 @@ pub struct Lane {
     pub packet: u64,
     /// The moving average of the round trip, over all paths.
     pub smoothed_rtt: Duration,
+    /// The least round trip so far, or zero before the first.
+    pub min_rtt: Duration,
     /// How many peers are sending to the receiver in this class or a higher one, at least 1.
     pub senders: u16,
     /// What can wait unread at the receiver without loss.
@@ -126,6 +129,12 @@ pub struct Lane {
     pub(crate) crowded: bool,
     /// Some path has lately been far slower than the rest.
     pub(crate) uneven: bool,
+}
+
+impl Lane {
+    fn is_long(&self) -> bool {
+        self.min_rtt >= crate::tuning::lane::LONG_RTT
+    }
 }
 
 /// What one acknowledgement or loss timer revealed. Sizes are bytes of payload.
@@ -199,6 +208,11 @@ trait Controller: std::fmt::Debug + Send + Sync {
     }
 
     fn wants_credit(&self) -> bool {
+        false
+    }
+
+    /// Whether it gives the lane's class its share by itself.
+    fn weighs_class(&self) -> bool {
         false
     }
 }

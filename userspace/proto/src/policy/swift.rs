@@ -3,12 +3,14 @@
 //! Once a round trip, the median delay is compared with a target. The median ignores one slow path, which is the path
 //! choice's problem. The target is a quarter above the floor, plus the time that this lane's share of
 //! the queue budget takes to drain; so it scales with the network, and a lane with a smaller window tolerates more
-//! delay, which makes shares converge. Loss is left to [`Overflow`] and the [`LossGuard`].
+//! delay, which makes shares converge. Loss is left to [`Overflow`] and the [`LossGuard`]. A long route is
+//! left to [`LongHaul`].
 
 use std::time::Duration;
 
 use super::Controller;
 use super::floor::Floor;
+use super::long_haul::LongHaul;
 use super::loss_guard::LossGuard;
 use super::overflow::Overflow;
 use super::pacer::Pacer;
@@ -33,6 +35,7 @@ pub(super) struct Swift {
     overflow: Overflow,
     guard: LossGuard,
     pacer: Pacer,
+    long_haul: Option<Box<LongHaul>>,
 }
 
 impl Default for Swift {
@@ -50,6 +53,7 @@ impl Default for Swift {
             overflow: Overflow::default(),
             guard: LossGuard::default(),
             pacer: Pacer::default(),
+            long_haul: None,
         }
     }
 }
@@ -95,6 +99,9 @@ impl Swift {
 
 impl Controller for Swift {
     fn permit(&mut self, lane: &Lane) -> Permit {
+        if let Some(long_haul) = &mut self.long_haul {
+            return long_haul.permit(lane);
+        }
         let packet = lane.packet as f64;
         // Collectives repeat, so a new burst will probably meet the same crowd, whatever the last one's tail allowed.
         if let Some((_, suited)) = self.crowd.take_if(|_| lane.in_flight == 0) {
@@ -122,7 +129,15 @@ impl Controller for Swift {
         Permit::Send(window::chunk(window, lane).min(burst))
     }
 
+    fn weighs_class(&self) -> bool {
+        self.long_haul.is_some()
+    }
+
     fn on_ack(&mut self, lane: &Lane, feedback: &Feedback) {
+        if lane.is_long() {
+            return self.long_haul.get_or_insert_with(|| Box::new(LongHaul::new(lane))).on_ack(lane, feedback);
+        }
+        self.long_haul = None;
         self.overflow.on_ack(lane, feedback, self.window);
         self.set_window(self.window, lane);
         self.guard.on_ack(lane, feedback, &mut self.overflow);

@@ -8,6 +8,8 @@ use crate::tuning::window::{
 };
 pub(super) use crate::tuning::window::{FLOOR_FACTOR, INITIAL, MAX};
 
+pub(super) const CHUNK_LONGEST: f64 = CHUNK_MAX * STRETCH_MAX;
+
 /// The budget at a receiver that can hold `receive_buffer` unread, leaving room there for other packets.
 pub(crate) fn queue_budget(receive_buffer: u64) -> u64 {
     QUEUE_BUDGET.min(receive_buffer * 3 / 4)

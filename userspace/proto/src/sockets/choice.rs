@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::Instant;
 use crate::tuning::choice::{
-    FAST, GAP_FIRST, GAP_MAX, GAP_MIN, LONGER, MARGIN, ROUND_BYTES, ROUND_TIME, ROUNDS, SLOW_GAP,
+    FAST, GAP_FIRST, GAP_MAX, GAP_MIN, LONGER, MARGIN, ROUND_BYTES, ROUND_TIME, ROUND_TRIPS, ROUNDS, SLOW_GAP,
 };
 
 #[derive(Debug, Default)]
@@ -60,10 +60,10 @@ impl Choice {
     }
 
     /// `is_busy` says that more is in flight or ready to go.
-    pub fn on_delivered(&mut self, now: Instant, bytes: u64, is_busy: bool) {
+    pub fn on_delivered(&mut self, now: Instant, bytes: u64, is_busy: bool, rtt: Duration) {
         let Some(since) = std::mem::replace(&mut self.busy_since, is_busy.then_some(now)) else { return };
         let (bytes, time) = (self.round.0 + bytes, self.round.1 + (now - since));
-        if bytes < ROUND_BYTES || time < ROUND_TIME {
+        if bytes < ROUND_BYTES || time < ROUND_TIME.max(ROUND_TRIPS * rtt) {
             self.round = (bytes, time);
             return;
         }
@@ -99,7 +99,7 @@ mod tests {
             choice.on_sent(*now, message_len);
             by_sockets += u32::from(choice.uses_sockets());
             *now += Duration::from_secs_f64(f64::from(8 << 20) / gbit[usize::from(choice.uses_sockets())] / 1e9);
-            choice.on_delivered(*now, 1 << 20, false);
+            choice.on_delivered(*now, 1 << 20, false, Duration::ZERO);
             // Time with nothing to send does not count.
             *now += Duration::from_secs(1);
         }

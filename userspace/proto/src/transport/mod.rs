@@ -106,7 +106,19 @@ impl<P: Policy> Transport<P> {
 
     /// The cipher's key for one `epoch` of the packets that this end sends on a connection, or else receives.
     pub fn packet_key(&self, id: ConnectionId, sending: bool, epoch: u64) -> Option<[u8; 32]> {
-        self.entries.get(id).ok().map(|entry| entry.connection.handshake.packet_key(sending, epoch, &self.context))
+        self.entries.get(id).ok()?.connection.handshake.packet_key(sending, epoch, &self.context)
+    }
+
+    /// Whether any connection has been encrypted, which is quicker to ask than which.
+    #[inline]
+    pub fn encrypts_any(&self) -> bool {
+        self.context.encrypts
+    }
+
+    /// Whether the driver must encrypt the connection's packets on a network, and refuse those that are not.
+    #[inline]
+    pub fn encrypts(&self, id: ConnectionId) -> bool {
+        self.encrypts_any() && self.entries.get(id).is_ok_and(|entry| entry.connection.handshake.is_encrypted)
     }
 
     /// Whether messages have come on the connection that no receive has taken.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{Ack, HEADER, Reader, Receipt, Writer};
 use crate::Division;
 use crate::ids::{MessageId, Sequence, Stream};
-use crate::limits::{CAUSE_MAX, CUT, EAGER_MAX, MESSAGE_MAX};
+use crate::limits::{CAUSE_MAX, CUT, MESSAGE_MAX};
 use crate::wire::ack::ACK;
 
 const PADDING: u8 = 0;
@@ -138,8 +138,7 @@ impl Data {
     fn can_carry(&self, len: u64) -> bool {
         let end = self.offset + len;
         let ends_on_a_cut = end == self.total || (end < self.total && end.is_multiple_of(CUT));
-        let total_max = if self.eager { EAGER_MAX } else { MESSAGE_MAX };
-        self.total <= total_max && self.offset.is_multiple_of(CUT) && ends_on_a_cut && (len > 0 || self.total == 0)
+        self.total <= MESSAGE_MAX && self.offset.is_multiple_of(CUT) && ends_on_a_cut && (len > 0 || self.total == 0)
     }
 }
 

@@ -12,6 +12,7 @@ use crate::limits::{DATAGRAM_MIN, RAILS_MAX};
 const PROOF: usize = 16;
 const PROOF_LABEL: &[u8] = b"braid hello";
 const CONFIRMED: u8 = 1;
+const ENCRYPTS: u8 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Hello {
@@ -32,6 +33,8 @@ pub(crate) struct Hello {
     pub receive_buffer: u32,
     /// It grows with each connection that the sender opens, which tells a new start from a late packet.
     pub serial: u32,
+    /// The sender's public key, if it encrypts this connection.
+    pub exchange: Option<[u8; 32]>,
     /// The sender's NICs after the one in its address.
     pub further_rails: Vec<Rail>,
 }
@@ -70,11 +73,12 @@ impl Hello {
         out.u32(self.serial);
         out.u64(self.token.0);
         out.u64(self.echo.0);
-        out.bytes(&[if self.confirmed { CONFIRMED } else { 0 }, self.shards]);
+        out.bytes(&[if self.confirmed { CONFIRMED } else { 0 } | self.exchange.map_or(0, |_| ENCRYPTS), self.shards]);
         out.u16(self.max_datagram);
         out.u32(self.credit);
         out.u32(self.receive_buffer);
         out.bytes(&mask(from.secret, &key, self.token));
+        self.exchange.iter().for_each(|public| out.bytes(public));
         if !self.further_rails.is_empty() {
             out.u8(self.further_rails.len() as u8);
             self.further_rails.iter().for_each(|&rail| write_rail(out, rail));
@@ -97,9 +101,10 @@ impl Hello {
         let (main, endpoint, key_check) = (read_rail(&mut input)?, input.u64()?, input.u16()?);
         let (presence_port, serial) = (input.u16()?, input.u32()?);
         let (token, echo) = (Token(input.u64().filter(|&token| token != 0)?), Token(input.u64()?));
-        let (confirmed, shards) = (input.u8()? & CONFIRMED != 0, input.u8().filter(|&shards| shards > shard)?);
+        let (flags, shards) = (input.u8()?, input.u8().filter(|&shards| shards > shard)?);
         let max_datagram = input.u16().filter(|&size| usize::from(size) >= DATAGRAM_MIN)?;
         let (credit, receive_buffer, secret) = (input.u32()?, input.u32()?, mask(input.array()?, &key, token));
+        let exchange = if flags & ENCRYPTS != 0 { Some(input.array()?) } else { None };
         let further = Some(input.u8().unwrap_or(0)).filter(|&count| usize::from(count) < RAILS_MAX)?;
         let further_rails: Vec<_> = (0..further).map(|_| read_rail(&mut input)).collect::<Option<_>>()?;
         let from = Address::new(main, &further_rails, presence_port, Identity { endpoint, secret, key_check });
@@ -107,7 +112,8 @@ impl Hello {
             from,
             token,
             echo,
-            confirmed,
+            confirmed: flags & CONFIRMED != 0,
+            exchange,
             shard,
             shards,
             bond,

@@ -73,6 +73,9 @@ pub fn verify(datagram: &[u8]) -> Option<&[u8]> {
     (packet.len() >= HEADER && braid_crc::crc32c(packet) == u32::from_le_bytes(*trailer)).then_some(packet)
 }
 
+/// Bytes that encryption adds to a datagram: a tag in place of the trailer.
+pub const SEAL_GROWTH: usize = 16 - TRAILER;
+
 /// What a cipher must know of a packet, from its header alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outline {

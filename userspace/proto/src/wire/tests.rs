@@ -47,6 +47,7 @@ fn hello() -> Hello {
     Hello {
         from: address(0x11, 0x77, &[]),
         serial: 9,
+        exchange: None,
         further_rails: Vec::new(),
         token: Token(0x33),
         echo: Token(0x44),
@@ -75,20 +76,20 @@ fn the_trailer_is_crc32c() {
 #[test]
 fn a_header_has_its_golden_bytes() {
     let header = Header { class: 5, lane: 7, ..Header::new(Kind::Frames, Token(0x0102), PacketNumber(0x0304), true) };
-    let bytes = hex("03 00 a1 07  0201000000000000  0403000000000000");
+    let bytes = hex("04 00 a1 07  0201000000000000  0403000000000000");
     assert_eq!(written(|out| header.write(out)), bytes);
     assert_eq!(Header::parse(&bytes), Ok(header));
 }
 
 #[test]
 fn a_hello_has_its_golden_bytes() {
-    let fields = hex("03 01 00 00  5500000000000000  0000000000000000
+    let fields = hex("04 01 00 00  5500000000000000  0000000000000000
         00000000000000000000ffff0a000001  a00f a10f  1100000000000000  2200 a20f 09000000
         3300000000000000  4400000000000000  01 01 c005  00001000  00004000");
     let key = Key::new(b"secret");
     for (key, secret_and_proof) in [
-        (None, "4b828d8b1deef74008bb0da8b5017022 73142530c01ac79faffcbfe5124a31e4"),
-        (Some(&key), "45b1b246c66462372490757ab85aec2f 12bca8a6d33191a46f4c740531435dea"),
+        (None, "4b828d8b1deef74008bb0da8b5017022 9665350e7158490a4c87c9ef3af97d53"),
+        (Some(&key), "45b1b246c66462372490757ab85aec2f a99a323e98b6884d7044a75ff2f6d963"),
     ] {
         let bytes = [&fields[..], &hex(secret_and_proof)].concat();
         assert_eq!(hello_bytes(hello(), key), bytes);
@@ -234,7 +235,7 @@ fn data_must_lie_within_its_message_and_on_cuts() {
     for (offset, len, total) in [(1, 127, 256), (0, 127, 256), (128, 128, 200), (0, 0, 1), (0, 128, MESSAGE_MAX + 1)] {
         assert!(!accepts(false, offset, len, total), "{len} bytes at {offset} of {total}");
     }
-    assert!(!accepts(true, 0, 128, EAGER_MAX + 1));
+    assert!(!accepts(true, 0, 128, crate::limits::MESSAGE_MAX + 1));
 }
 
 /// Random bytes rarely get past a frame's length; these are mostly small numbers and extremes.

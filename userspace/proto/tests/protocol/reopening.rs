@@ -88,7 +88,8 @@ fn packets_of_the_old_connection_change_nothing_on_the_new() {
 
 #[test]
 fn each_connection_and_direction_has_its_own_packet_keys() {
-    let (mut net, mut keys) = (Net::pair(), std::collections::HashSet::new());
+    let mut net = Net::with(2, |_, settings| settings.encryption = braid_proto::Encryption::Always);
+    let mut keys = std::collections::HashSet::new();
     for id in [0, 1].map(ConnectionId) {
         net.transfer(A, B, 10);
         for (from, to, epoch) in [(A, B, 0), (B, A, 0), (A, B, 1)] {

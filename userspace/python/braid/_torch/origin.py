@@ -30,7 +30,7 @@ class Source(NamedTuple):
     followers: tuple[list[Any], ...]
 
 
-# Of a future that is complete from the start, on every rank, since the GPU does the waiting. Its callbacks are the program.
+# Of a future that is complete from the start on every rank, since the GPU waits. Its callbacks are the program.
 IN_STREAM = Source(None, 0, 0, frozenset(), ())
 
 

@@ -227,6 +227,7 @@ fn network(rng: &mut Rng) -> NetworkSpec {
     let spine_links = LinkSpec {
         rate: Rate(any_scale(rng, 4 * RATE_MIN, 400_000_000_000)),
         delay: Time::from_nanos(any_scale(rng, 200, 500_000)),
+        spread: Time::ZERO,
         queue,
         ecn: rng.bool().then(|| rng.u64(..queue)),
         burst: pick(rng, &[0, 0, 32 << 10]),

@@ -241,6 +241,10 @@ impl Network {
         let (now, port) = (self.calendar.now, &mut self.ports[id]);
         port.occupy(now, packet.frame());
         let (condition, mut arrival) = (port.condition, port.free_at + port.spec.delay);
+        if let spread @ 1.. = port.spec.spread.0 {
+            let flow = self.hash(Node::Spine(self.topology.spines() + id), &packet);
+            arrival = arrival + Time((flow >> 16) % spread);
+        }
         if condition.is_down(now) || self.happens(condition.loss) {
             self.counters.fault_drops += 1;
             return self.discard(id, &packet, "lossy or dead link");

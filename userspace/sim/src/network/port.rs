@@ -10,6 +10,8 @@ use crate::units::{Rate, Time};
 pub(crate) struct LinkSpec {
     pub rate: Rate,
     pub delay: Time,
+    /// Each flow takes up to this much longer, as over routes of unequal length.
+    pub spread: Time,
     /// The limit of each priority's queue.
     pub queue: u64,
     /// An ECN-capable packet that finds this much ahead of it is marked.

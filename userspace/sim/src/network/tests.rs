@@ -5,6 +5,7 @@ use super::*;
 /// 1,000 bytes on the wire, which take 1 µs at 8 Gb/s.
 const FRAME: u64 = 1000;
 const LINK: LinkSpec = LinkSpec {
+    spread: Time::ZERO,
     rate: Rate(8_000_000_000),
     delay: Time::from_micros(10),
     queue: 4 * FRAME,

@@ -44,7 +44,7 @@ pub(super) fn topology(section: &Section) -> Result<Topology, Problem> {
 
 /// A tier's table changes only the keys that it names in `base`.
 pub(super) fn link(section: &Section, base: Option<LinkSpec>) -> Result<LinkSpec, Problem> {
-    section.allow(&["rate", "delay", "queue", "ecn", "burst", "mtu"])?;
+    section.allow(&["rate", "delay", "spread", "queue", "ecn", "burst", "mtu"])?;
     let delay = |text: &str| values::time(text, Time::ZERO, Time::from_secs(1));
     let bytes = |text: &str| values::size(text, 0, QUEUE_MAX);
     let base = match base {
@@ -53,6 +53,7 @@ pub(super) fn link(section: &Section, base: Option<LinkSpec>) -> Result<LinkSpec
             rate: section.require("rate", values::rate)?,
             delay: section.require("delay", delay)?,
             queue: section.require("queue", bytes)?,
+            spread: Time::ZERO,
             ecn: None,
             burst: 0,
             mtu: 1500,
@@ -61,6 +62,7 @@ pub(super) fn link(section: &Section, base: Option<LinkSpec>) -> Result<LinkSpec
     let link = LinkSpec {
         rate: section.get("rate", values::rate)?.unwrap_or(base.rate),
         delay: section.get("delay", delay)?.unwrap_or(base.delay),
+        spread: section.get("spread", delay)?.unwrap_or(base.spread),
         queue: section.get("queue", bytes)?.unwrap_or(base.queue),
         ecn: section.get("ecn", bytes)?.or(base.ecn),
         burst: section.get("burst", bytes)?.unwrap_or(base.burst),

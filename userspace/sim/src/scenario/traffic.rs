@@ -39,6 +39,8 @@ pub(crate) struct Workload {
     pub messages: u64,
     pub in_flight: u64,
     pub start: Time,
+    /// Between the end of one message and the start of its successor.
+    pub pause: Time,
     pub priority: Priority,
     /// The transport's, which switches do not see.
     pub class: Class,
@@ -90,11 +92,15 @@ fn workload(section: &Section, all: usize, time_limit: Time) -> Result<Workload,
     };
     let kind = section.require("kind", |text| Ok(text.to_lowercase()))?;
     let pattern = match kind.replace(['-', '_', ' '], "").as_str() {
-        "permutation" => allow(&["hosts", "messages", "in_flight"]).and_then(|()| group()).map(Pattern::Permutation)?,
-        "alltoall" => allow(&["hosts", "messages", "in_flight"]).and_then(|()| group()).map(Pattern::AllToAll)?,
+        "permutation" => {
+            allow(&["hosts", "messages", "in_flight", "pause"]).and_then(|()| group()).map(Pattern::Permutation)?
+        }
+        "alltoall" => {
+            allow(&["hosts", "messages", "in_flight", "pause"]).and_then(|()| group()).map(Pattern::AllToAll)?
+        }
         "ring" => allow(&["hosts"]).and_then(|()| group()).map(Pattern::Ring)?,
         name @ ("incast" | "flows") => {
-            allow(&["from", "to", "messages", "in_flight"])?;
+            allow(&["from", "to", "messages", "in_flight", "pause"])?;
             Pattern::Pairs(pairs(section, all, name == "incast")?)
         }
         _ => return Err(section.problem("kind", "write permutation, incast, all-to-all, ring or flows")),
@@ -113,6 +119,7 @@ fn workload(section: &Section, all: usize, time_limit: Time) -> Result<Workload,
         messages,
         in_flight: section.get("in_flight", |text| values::count(text, 1, OPERATIONS_MAX))?.unwrap_or(1).min(messages),
         start: section.get("start", start)?.unwrap_or_default(),
+        pause: section.get("pause", |text| values::time(text, Time::ZERO, time_limit))?.unwrap_or_default(),
         priority: section.get("priority", |text| values::count(text, 0, PRIORITY_MAX))?.unwrap_or(0) as Priority,
         class: section
             .get("class", |text| text.parse().map_err(|_| "write high, normal, low or background".into()))?

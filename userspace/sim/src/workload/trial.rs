@@ -79,6 +79,8 @@ struct Traffic<'a> {
     pair_priority: BTreeMap<(HostId, HostId), Priority>,
     /// Operations to post, now that earlier ones are done.
     due: VecDeque<(Role, usize)>,
+    /// The flows that are to send after a pause, by its end.
+    pausing: BTreeMap<Time, Vec<usize>>,
     greetings: usize,
     running: usize,
     origin: Time,
@@ -113,6 +115,8 @@ impl Traffic<'_> {
                 if progress.acknowledged == flow.workload.messages && progress.failure.is_none() {
                     progress.finished = Some(now - self.origin);
                     self.running -= 1;
+                } else if flow.workload.pause > Time::ZERO {
+                    self.pausing.entry(now + flow.workload.pause).or_default().push(index);
                 } else if flow.feeds.is_none() {
                     self.due.push_back((Role::Send, index));
                 }
@@ -190,7 +194,12 @@ impl<P: Policy> Runner<'_, P> {
     }
 
     fn run_while(&mut self, until: Time, busy: impl Fn(&Self) -> bool) -> Result<(), RunError> {
-        while busy(self) && self.cluster.step(until, &mut self.traffic).map_err(|spin| RunError(spin.to_string()))? {
+        while busy(self) {
+            let next = self.traffic.pausing.first_key_value().map_or(until, |(&end, _)| end.min(until));
+            if !self.cluster.step(next, &mut self.traffic).map_err(|spin| RunError(spin.to_string()))? {
+                let Some(rested) = self.traffic.pausing.remove(&next) else { break };
+                self.traffic.due.extend(rested.into_iter().map(|index| (Role::Send, index)));
+            }
             while let Some((role, index)) = self.traffic.due.pop_front() {
                 self.post(role, index);
             }
@@ -245,6 +254,7 @@ pub(crate) fn run<P: Policy>(
         timelines: BTreeMap::new(),
         pair_priority: BTreeMap::new(),
         due: VecDeque::new(),
+        pausing: BTreeMap::new(),
         greetings: 0,
         running: flows.len(),
         origin: Time::ZERO,

@@ -47,7 +47,8 @@ pub fn config_beside(job: &Config) -> Config {
     let mut config = job.key_settings();
     (config.class, config.link) = (Class::Background, LinkChoice::Udp);
 
-    (config.encrypt, config.encrypt_files) = (job.encrypt, job.encrypt_files);
+    (config.encrypt, config.encrypt_files, config.encrypt_public) =
+        (job.encrypt, job.encrypt_files, job.encrypt_public);
     (config.ifname, config.ports, config.advertise) = (job.ifname.clone(), job.ports.clone(), job.advertise);
     (config.paths, config.peer_timeout, config.join_timeout) = (job.paths, job.peer_timeout, job.join_timeout);
     config

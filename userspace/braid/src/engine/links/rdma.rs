@@ -13,7 +13,6 @@ use braid_rdma::{Notice, Outgoing, Rdma, RdmaError, RdmaMode, Registration};
 use super::{DatagramLink, LinkEvent, PlacementLink};
 use crate::engine::DeviceMemory;
 use crate::engine::lease::{Lease, Leased};
-use crate::engine::seal::Seal;
 use crate::engine::state::State;
 use crate::engine::tuning::rdma::STAGING_MAX;
 use crate::engine::{Action, Operation};
@@ -136,7 +135,7 @@ impl Offload {
                     tracing::info!("{} is reached by RDMA again, in mode {mode} on {paths} paths", name());
                 }
                 *peer_link = PeerLink { mode: Some(mode), ..PeerLink::default() };
-                let datagram = datagram - if self.encrypts { Seal::GROWTH } else { 0 };
+                let datagram = datagram - if self.encrypts { braid_proto::wire::SEAL_GROWTH } else { 0 };
                 let (places, reliable) = (mode.places(), mode == RdmaMode::Rc);
                 transport.set_carrier(now, id, Some(Carrier { generation, paths, datagram, places, reliable }));
                 transport.await_carrier(id, false);

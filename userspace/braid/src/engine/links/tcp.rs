@@ -14,7 +14,6 @@ use braid_proto::{Arrival, BulkLink, ConnectionId, PeerReport, SocketId, Transmi
 
 use super::{DatagramLink, LinkEvent, PlacementLink};
 use crate::engine::presence::{Call, Dialled, Notice};
-use crate::engine::seal::Seal;
 use crate::engine::state::State;
 use crate::engine::tuning::tcp::{COPIED_BELOW, GIVEN_UP_MAX, REDIAL_AFTER, TUNNELS};
 use crate::{LinkKind, PathState, PathStats, PeerStats, Stats};
@@ -214,7 +213,8 @@ impl DatagramLink for Streams {
         if self.tunnels.get(&id).is_some_and(|dial_at| dial_at[usize::from(own)] <= Instant::now()) {
             self.dial(state, tunnel(id, own));
         }
-        let (tos, room) = (state.dscp_of(packet.class) << 2, packet.body_len() + Seal::GROWTH + wire::TRAILER);
+        let (tos, room) =
+            (state.dscp_of(packet.class) << 2, packet.body_len() + braid_proto::wire::SEAL_GROWTH + wire::TRAILER);
         if let Some(open) = (own..own + TUNNELS).map(|at| tunnel(id, at % TUNNELS)).find(|&it| self.tcp.is_open(it)) {
             self.tcp.queue(open, tos, room, |slot| state.write_sealed(packet, slot));
         }

@@ -71,7 +71,7 @@ impl State {
             deferred: VecDeque::new(),
             peer_timeout: config.chosen_peer_timeout(),
             dscp: None,
-            seal: if config.encrypt { Seal::cipher() } else { Seal::Checksum },
+            seal: Seal::default(),
             head: vec![0; HEAD_MAX].into(),
             opened: Vec::new(),
             ending: Vec::new(),

@@ -6,16 +6,18 @@ use super::State;
 use crate::engine::presence::KNOCK;
 
 impl State {
-    pub(in crate::engine) fn encrypts(&self) -> bool {
-        self.seal.encrypts()
-    }
-
     /// Verify first, then place: nothing of a bad datagram reaches the protocol or a region. Returns whether the protocol
     /// took it.
     pub(in crate::engine) fn on_datagram(&mut self, datagram: &[u8], arrival: Arrival) -> bool {
         let (mut opened, transport) = (std::mem::take(&mut self.opened), &self.transport);
         let key_of = |id, epoch| transport.packet_key(id, false, epoch);
-        let is_taken = match self.seal.open(datagram, &mut opened, |token| transport.connection_of(token), key_of) {
+        let encrypted = |token| transport.connection_of(token).filter(|&id| transport.encrypts(id));
+        let packet = if transport.encrypts_any() {
+            self.seal.open(datagram, &mut opened, encrypted, key_of)
+        } else {
+            wire::verify(datagram)
+        };
+        let is_taken = match packet {
             Some(packet) => self.on_packet(packet, packet.len(), arrival),
             None => {
                 self.stats.packets_corrupt += u64::from(datagram != KNOCK);
@@ -52,7 +54,11 @@ impl State {
     /// The payload where it lies, unless it must be encrypted or is on a device.
     #[inline]
     pub(in crate::engine) fn plain_payload(&self, packet: &Transmit) -> Option<&[u8]> {
-        packet.payload.as_ref().filter(|_| !self.encrypts()).and_then(|payload| self.memory.on_host(payload))
+        packet
+            .payload
+            .as_ref()
+            .filter(|_| !self.transport.encrypts(packet.connection))
+            .and_then(|payload| self.memory.on_host(payload))
     }
 
     /// Writes the packet with no trailer, and returns its length.
@@ -72,6 +78,9 @@ impl State {
             return wire::seal_with(slot, packet.head, payload);
         }
         let (len, id) = (self.write(packet, slot), packet.connection);
+        if !self.transport.encrypts(id) {
+            return wire::seal(slot, len);
+        }
         self.seal.close(slot, len, id, |epoch| self.transport.packet_key(id, true, epoch))
     }
 }

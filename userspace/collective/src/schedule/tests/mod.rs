@@ -25,6 +25,7 @@ fn cases(collective: Kind) -> impl Iterator<Item = Case> {
         random.shuffle(&mut ranks);
         let shuffled = Layout::new(ranks.chunk_by(|_, _| random.usize(..4) > 0).map(<[_]>::to_vec).collect());
         let mut shapes = vec![(Layout::in_rank_order(world), 12), (shuffled.clone(), world * 200 + 4)];
+        shapes.push((shuffled.clone().apart(std::time::Duration::from_millis(60)), world * 200 + 4));
         shapes.extend((world <= 7).then(|| [(shuffled.clone(), 0), (shuffled, 2 * LAP + 68)]).into_iter().flatten());
         let of = move |&algorithm| shapes.clone().into_iter().map(move |(layout, len)| Case { layout, algorithm, len });
         algorithms(collective).iter().flat_map(of)

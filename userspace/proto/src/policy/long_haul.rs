@@ -1,0 +1,233 @@
+//! The default controller's law for a long route, where the pipe holds far more than any queue does.
+//!
+//! The window is the pipe and a small queue, as in FAST TCP, and it is paced over the round trip, so that a burst after
+//! silence starts at the rate that the last one found. Routes differ in length and hosts pause, but both only add delay, so
+//! the queue is read from the least round trip of each short block of samples. The first overshoot ends at the rate of the
+//! acknowledgements, and loss takes from the window just what did not fit.
+
+use std::time::Duration;
+
+use super::floor::Floor;
+use super::pacer::Pacer;
+use super::{Controller, Feedback, Instant, Lane, Loss, Permit, window};
+use crate::Class;
+use crate::tuning::long_haul::{
+    BLOCK_SAMPLES, BLOCKS_A_ROUND_TRIP, CHUNK_PACKETS, CHUNK_SECONDS, CLAIMED, DRAIN_ROUND_TRIPS, DRAINED, HEAVY_LOSS,
+    KEPT, LOSS_PACKETS, QUEUE_MIN, QUEUE_SCALE, QUEUED_BACK_MAX, START_GROWTH, START_LIMIT, TOLERANCE,
+};
+
+/// The bytes whose fate was learnt in a round or a block.
+#[derive(Clone, Copy, Debug, Default)]
+struct Tally {
+    acked: f64,
+    lost: f64,
+}
+
+impl Tally {
+    fn share(self) -> f64 {
+        self.lost.max(0.0) / (self.acked + self.lost).max(1.0)
+    }
+
+    fn exceeds(self, share: f64, lane: &Lane) -> bool {
+        self.lost > share * (self.acked + self.lost) + LOSS_PACKETS * lane.packet as f64
+    }
+}
+
+#[derive(Debug)]
+struct Block {
+    began: Instant,
+    samples: u32,
+    least: Duration,
+    /// Of the whole round trips.
+    sum: Duration,
+    tally: Tally,
+}
+
+#[derive(Debug, Default)]
+struct Round {
+    /// When its first sampled packet was sent.
+    first: Option<Instant>,
+    /// The lane has been idle since the window moved, so the next burst is seen from its start.
+    has_rested: bool,
+    tally: Tally,
+    /// Of what it has acknowledged, the bytes that were sent at its window.
+    fresh: f64,
+    /// The last block's queue in seconds, and its bytes a second.
+    last: Option<(f64, f64)>,
+    /// The longest queue that lasted for two blocks.
+    queue: Option<f64>,
+}
+
+#[derive(Debug)]
+pub(super) struct LongHaul {
+    window: f64,
+    /// The window at the last sign of a full pipe. There is none during the start.
+    full_at: Option<f64>,
+    /// The typical round trip but for the queue, which the window is spread over.
+    round_trip: Duration,
+    /// The most that the start may reach, by the rate of the last block.
+    start_limit: f64,
+    moved: Instant,
+    /// A loss may be found rounds after it, and counts unless the window has since been cut for loss.
+    cut: Instant,
+    /// When data last had to wait.
+    held: Instant,
+    /// In seconds. A queue that has held twice as much cannot be overflowing, so loss beside it is a bad cable's.
+    longest_queue: f64,
+    block: Option<Block>,
+    round: Round,
+    floor: Floor,
+    pacer: Pacer,
+}
+
+impl LongHaul {
+    pub fn new(lane: &Lane) -> Self {
+        let (moved, cut, held, block, round, pacer) = Default::default();
+        let (window, round_trip, floor) = (window::INITIAL, lane.min_rtt, Floor::every(DRAIN_ROUND_TRIPS));
+        Self {
+            window,
+            full_at: None,
+            start_limit: window::MAX,
+            round_trip,
+            moved,
+            cut,
+            held,
+            longest_queue: 0.0,
+            block,
+            round,
+            floor,
+            pacer,
+        }
+    }
+
+    fn rate(&self) -> f64 {
+        self.window / self.round_trip.as_secs_f64()
+    }
+
+    /// The bytes to keep queued. They grow slower than the window, so that lanes converge, and shares follow them.
+    fn target(&self, lane: &Lane) -> f64 {
+        let weight = match lane.class {
+            Class::Background => 0.125,
+            Class::Low => 0.375,
+            Class::Normal => 1.0,
+            Class::High => 2.0,
+        };
+        let own = (QUEUE_SCALE * self.window).sqrt().max(QUEUE_MIN).min(lane.peer_buffer as f64 / 2.0);
+        let others = self.floor.rtt.saturating_sub(lane.min_rtt).min(self.round_trip).as_secs_f64();
+        weight * (own / f64::from(lane.senders) + CLAIMED * self.rate() * others)
+    }
+
+    fn move_to(&mut self, window: f64, is_full: bool, lane: &Lane) {
+        self.window = window.clamp(lane.packet as f64, window::MAX);
+        self.full_at = if is_full { Some(self.window) } else { self.full_at };
+        (self.moved, self.block) = (lane.now, None);
+        self.round = Round { has_rested: lane.in_flight == 0, ..Round::default() };
+    }
+
+    fn end_block(&mut self, block: Block, lane: &Lane) {
+        let queue = block.least.saturating_sub(self.floor.rtt).as_secs_f64();
+        let rate = block.tally.acked / (lane.now - block.began).as_secs_f64();
+        let unqueued = (block.sum / block.samples).saturating_sub(Duration::from_secs_f64(queue));
+        self.round_trip =
+            (7 * self.round_trip + unqueued.clamp(lane.min_rtt, 2 * self.floor.rtt + QUEUED_BACK_MAX)) / 8;
+        self.start_limit = window::INITIAL + START_LIMIT * rate * self.round_trip.as_secs_f64();
+        let Some((last_queue, last_rate)) = self.round.last.replace((queue, rate)) else { return };
+        let (queue, rate) = (queue.min(last_queue), rate.midpoint(last_rate));
+        self.round.queue = Some(self.round.queue.unwrap_or(0.0).max(queue));
+        self.longest_queue = self.longest_queue.max(queue);
+        if self.full_at.is_none() && (queue * rate > self.target(lane) || block.tally.exceeds(HEAVY_LOSS, lane)) {
+            // The link has been full for these blocks, so their rate is its own.
+            let pipe = rate * self.round_trip.as_secs_f64();
+            self.cut = lane.now;
+            self.move_to(pipe.clamp(self.window / 16.0, self.window), true, lane);
+        }
+    }
+
+    fn end_round(&mut self, full_at: f64, lane: &Lane) {
+        let (window, target, tally, queue) =
+            (self.window, self.target(lane), self.round.tally, self.round.queue.unwrap_or(0.0));
+        let queued = window * queue / (self.round_trip.as_secs_f64() + queue);
+        let was_held = self.round.first.is_some_and(|first| self.held >= first);
+        let is_near = 2.0 * queue >= self.longest_queue && queued > LOSS_PACKETS * lane.packet as f64;
+        let overflowed = tally.exceeds(if is_near { TOLERANCE } else { HEAVY_LOSS }, lane);
+        if !was_held {
+            self.move_to(window, false, lane);
+        } else if overflowed {
+            self.cut = lane.now;
+            self.move_to(window * (KEPT - tally.share()).max(0.5), true, lane);
+        } else if queued < target / 4.0 {
+            // The distance from the last limit doubles, so an overshoot is small where that limit still holds.
+            self.move_to(window + (window - full_at).max((target - queued) / 2.0).min(window), false, lane);
+        } else {
+            self.move_to((window + 0.75 * (target - queued)).clamp(window / 2.0, 2.0 * window), true, lane);
+        }
+    }
+}
+
+impl Controller for LongHaul {
+    fn permit(&mut self, lane: &Lane) -> Permit {
+        let (mut window, target, packet) = (self.window, self.target(lane), lane.packet as f64);
+        if self.floor.is_draining(lane) && self.full_at.is_some() {
+            window -= (target + self.rate() * DRAINED.as_secs_f64()).min(window / 2.0);
+        }
+        let rate = window / self.round_trip.as_secs_f64();
+        let slack = Duration::from_secs_f64(target / 2.0 / rate).min(self.round_trip);
+        let wait = match lane.in_flight as f64 >= window {
+            true => Some(Permit::Blocked),
+            false => self.pacer.delay(lane, Some(rate), slack).map(Permit::At),
+        };
+        self.held = wait.map_or(self.held, |_| lane.now);
+        let chunk = (rate * CHUNK_SECONDS).max(CHUNK_PACKETS * packet).min(window / f64::from(2 * BLOCK_SAMPLES));
+        wait.unwrap_or(Permit::Send(chunk.min(window::CHUNK_LONGEST) as u64))
+    }
+
+    fn on_ack(&mut self, lane: &Lane, feedback: &Feedback) {
+        let since =
+            if self.full_at.is_some() { self.moved.max(self.floor.drained + self.round_trip) } else { self.moved };
+        let bytes =
+            |losses: &[Loss]| losses.iter().filter(|it| it.sent >= self.cut).map(|it| it.bytes as f64).sum::<f64>();
+        let acked = if feedback.newest_acked >= self.cut { feedback.acked as f64 } else { 0.0 };
+        let lost = bytes(&feedback.losses) - bytes(&feedback.recovered);
+        for tally in self.block.iter_mut().map(|block| &mut block.tally).chain([&mut self.round.tally]) {
+            *tally = Tally { acked: tally.acked + acked, lost: tally.lost + lost };
+        }
+        self.round.fresh += if feedback.newest_acked >= since { acked } else { 0.0 };
+        for sample in &feedback.samples {
+            let delay = sample.rtt.saturating_sub(sample.queued_back);
+            self.floor.observe(delay);
+            if sample.data && sample.sent >= since {
+                let block = self.block.get_or_insert(Block {
+                    began: lane.now,
+                    samples: 0,
+                    least: delay,
+                    sum: Duration::ZERO,
+                    tally: Tally::default(),
+                });
+                (block.samples, block.least) = (block.samples + 1, block.least.min(delay));
+                block.sum += sample.rtt;
+                self.round.first.get_or_insert(sample.sent);
+            }
+        }
+        if self.full_at.is_none() && self.held >= feedback.newest_acked {
+            // A burst that is over in a round trip grows it too, as long as it lasts long enough to show a queue.
+            let growth = if lane.backlog > 0 { START_GROWTH } else { f64::from(self.round.last.is_some()) };
+            self.window = (self.window + growth * acked).min(self.start_limit.clamp(self.window, window::MAX));
+        }
+        // A window of a few packets has no more samples than that in a round trip.
+        let enough = BLOCK_SAMPLES.min((self.window / lane.packet as f64) as u32);
+        let is_whole =
+            |block: &mut Block| block.samples >= enough && lane.now - block.began >= lane.min_rtt / BLOCKS_A_ROUND_TRIP;
+        self.block.take_if(is_whole).into_iter().for_each(|block| self.end_block(block, lane));
+
+        let is_idle = lane.in_flight + lane.backlog == 0;
+        let Round { tally, fresh, queue, has_rested, .. } = self.round;
+        let is_over = queue.is_some() && (fresh >= self.window || (is_idle && has_rested));
+        if let Some(full_at) =
+            self.full_at.filter(|_| is_over || (queue.is_some() || is_idle) && tally.exceeds(HEAVY_LOSS, lane))
+        {
+            self.end_round(full_at, lane);
+        } else if is_idle {
+            (self.block, self.round.last, self.round.has_rested) = (None, None, true);
+        }
+    }
+}
