@@ -26,7 +26,7 @@ pub enum Encryption {
 }
 
 impl Encryption {
-    pub(crate) fn covers(self, ends: [IpAddr; 2]) -> bool {
+    pub(crate) fn covers(self, ends: impl IntoIterator<Item = IpAddr>) -> bool {
         self == Self::Always || (self == Self::Public && ends.into_iter().any(is_public))
     }
 }

@@ -288,21 +288,24 @@ pub mod loss_guard {
 pub mod long_haul {
     use std::time::Duration;
 
-    /// A lane's queue is the root of its window times this, and at least the next: 1.7 ms at 300 Mb/s, which outlasts a
+    /// A lane's queue is the root of its window times this, and at least the next: 2.2 ms at 300 Mb/s, which outlasts a
     /// host's short pauses, and 1.3 MB at 100 Gb/s and 70 ms.
     pub const QUEUE_SCALE: f64 = 2048.0;
-    pub const QUEUE_MIN: f64 = 64.0 * 1024.0;
+    pub const QUEUE_MIN: f64 = 80.0 * 1024.0;
     /// Of a queue that other traffic keeps, a lane adds this share, as Swift's floor factor does.
     pub const CLAIMED: f64 = 0.25;
     /// A block has both so many samples, that some are of a short route, and such a part of a round trip.
     pub const BLOCK_SAMPLES: u32 = 8;
     pub const BLOCKS_A_ROUND_TRIP: u32 = 8;
+    /// The fewest that have a median.
+    pub const BLOCKS_MIN: usize = 3;
+    /// A lane remembers the rates of so many blocks. Delay moves its window only within this factor of their median.
+    pub const BLOCKS_KEPT: usize = 24;
+    pub const BAND: f64 = 1.02;
     /// The start adds this much for each byte that is acknowledged. Paced, that is BBR's 2.9 times in each round trip.
     pub const START_GROWTH: f64 = 3.0;
     /// It stays within this many times what the last block's rate would fill.
     pub const START_LIMIT: f64 = 3.5;
-    /// A host's long pause slows the pace by no more than a queue of this on the way back would.
-    pub const QUEUED_BACK_MAX: Duration = Duration::from_millis(20);
     /// Each chunk has an acknowledgement, which takes 1% of a full link back for chunks of this many packets.
     pub const CHUNK_PACKETS: f64 = 12.0;
     pub const CHUNK_SECONDS: f64 = 100e-6;

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -40,6 +41,8 @@ fn tap(interface: &str) -> Result<OwnedFd> {
 
 pub fn run(namespace: &Path, cloud: Cloud) -> Result<()> {
     setns(File::open(namespace)?, CloneFlags::CLONE_NEWNET)?;
+    // A new lab may take the name.
+    let inode = namespace.metadata()?.ino();
     // A route does not wait for the ranks' turns on the cores.
     let renice =
         std::process::Command::new("renice").args(["-n", "-10", "-p", &nix::unistd::gettid().to_string()]).output()?;
@@ -57,7 +60,7 @@ pub fn run(namespace: &Path, cloud: Cloud) -> Result<()> {
         }
         if now - checked >= TICK {
             checked = now;
-            if !namespace.exists() {
+            if !namespace.metadata().is_ok_and(|it| it.ino() == inode) {
                 return Ok(());
             }
         }

@@ -33,7 +33,9 @@ pub(crate) struct Handshake {
 impl Handshake {
     pub fn new(peer: Address, token: Token, serves: Option<Bond>, settings: &Settings) -> Self {
         let (rails, lane) = (peer.rails(), settings.shard << wire::SHARD_SHIFT);
-        let is_encrypted = settings.encryption.covers([settings.ip, peer.main().ip]);
+        let is_encrypted = settings
+            .encryption
+            .covers(rails.iter().chain(&settings.further_rails).map(|rail| rail.ip).chain([settings.ip]));
         Self {
             is_encrypted,
             agreed: None,

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 pub(crate) use acks::Received;
 pub(crate) use recovery::{Outcome, Scratch};
+pub(crate) use rtt::Confirmation;
 pub(crate) use sent::Contents;
 
 use self::acks::Acks;

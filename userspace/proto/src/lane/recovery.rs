@@ -90,7 +90,8 @@ impl<P: Policy> Lane<P> {
             let rtt = (elapsed - hold).max(Duration::from_nanos(1));
             let noisy = sample.stalled || sent.at < stalled_at;
             // Timers must allow for noise, but one long pause must not slow them for many round trips after it.
-            self.rtt.update(if noisy { rtt.min(4 * self.rtt.smoothed()) } else { rtt }, hold);
+            let is_bounded = noisy && self.rtt.min().is_some();
+            self.rtt.update(now, if is_bounded { rtt.min(4 * self.rtt.smoothed()) } else { rtt }, hold);
             self.paths.on_sample(sent.path, (!noisy).then_some(rtt), self.rtt.smoothed(), sample.steered);
             let data = matches!(sent.contents, Contents::Data(_));
             let queued_back = queued_back.min(rtt.saturating_sub(self.rtt.min().unwrap_or(rtt)));

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
+use crate::Instant;
 use crate::time::nanos;
+use crate::tuning::lane::LONG_RTT;
 
 /// Assumed until the first sample: slower than any data centre, so the first probe is rarely wasted.
 const INITIAL: u64 = nanos(Duration::from_millis(5));
@@ -16,6 +18,26 @@ const PROBE_MAX: u64 = nanos(Duration::from_millis(100));
 /// Routes between two sites differ by less.
 const MARGIN_OF_LENGTH: u64 = nanos(Duration::from_millis(8));
 
+/// A host that is preempted just after it has read its clock takes round trips for shorter than they were. On a long route
+/// that would pass for the route's length, so a low sample counts only as far as one from another moment bears it out.
+#[derive(Debug, Default)]
+pub(crate) struct Confirmation {
+    at: Instant,
+    latest: Duration,
+    before: Duration,
+}
+
+impl Confirmation {
+    #[inline]
+    pub fn of(&mut self, now: Instant, rtt: Duration) -> Duration {
+        if std::mem::replace(&mut self.at, now) != now {
+            self.before = self.latest;
+        }
+        self.latest = rtt;
+        rtt.max(self.before)
+    }
+}
+
 /// In nanoseconds, since every small message waits for this arithmetic and a `Duration`'s is several times as slow.
 #[derive(Debug)]
 pub(super) struct Rtt {
@@ -25,24 +47,33 @@ pub(super) struct Rtt {
     /// A slowly fading maximum. It remembers how far paths spread under load, through the quiet between two bursts.
     peak: u64,
     hold: u64,
+    confirmation: Confirmation,
     /// No timer is shorter. A link that repeats by itself gets this long to do it.
     pub patience: Duration,
 }
 
 impl Default for Rtt {
     fn default() -> Self {
-        Self { smoothed: INITIAL, min: None, variation: INITIAL / 2, peak: INITIAL, hold: 0, patience: Duration::ZERO }
+        Self {
+            smoothed: INITIAL,
+            min: None,
+            variation: INITIAL / 2,
+            peak: INITIAL,
+            hold: 0,
+            confirmation: Confirmation::default(),
+            patience: Duration::ZERO,
+        }
     }
 }
 
 impl Rtt {
     /// The weights are RFC 6298's.
-    pub fn update(&mut self, rtt: Duration, hold: Duration) {
-        let rtt = nanos(rtt);
+    pub fn update(&mut self, now: Instant, rtt: Duration, hold: Duration) {
+        let (rtt, confirmed) = (nanos(rtt), nanos(self.confirmation.of(now, rtt)));
         if self.min.is_none() {
             (self.smoothed, self.variation, self.peak) = (rtt, rtt / 2, rtt);
         }
-        self.min = Some(self.min.map_or(rtt, |min| min.min(rtt)));
+        self.min = Some(self.min.map_or(rtt, |min| min.min(if min >= nanos(LONG_RTT) { confirmed } else { rtt })));
         self.variation = (3 * self.variation + self.smoothed.abs_diff(rtt)) / 4;
         self.smoothed = (7 * self.smoothed + rtt) / 8;
         self.peak = (self.peak - self.peak / 128).max(rtt.min(4 * self.smoothed));

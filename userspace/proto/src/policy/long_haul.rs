@@ -5,15 +5,18 @@
 //! the queue is read from the least round trip of each short block of samples. The first overshoot ends at the rate of the
 //! acknowledgements, and loss takes from the window just what did not fit.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::floor::Floor;
 use super::pacer::Pacer;
 use super::{Controller, Feedback, Instant, Lane, Loss, Permit, window};
 use crate::Class;
+use crate::lane::Confirmation;
 use crate::tuning::long_haul::{
-    BLOCK_SAMPLES, BLOCKS_A_ROUND_TRIP, CHUNK_PACKETS, CHUNK_SECONDS, CLAIMED, DRAIN_ROUND_TRIPS, DRAINED, HEAVY_LOSS,
-    KEPT, LOSS_PACKETS, QUEUE_MIN, QUEUE_SCALE, QUEUED_BACK_MAX, START_GROWTH, START_LIMIT, TOLERANCE,
+    BAND, BLOCK_SAMPLES, BLOCKS_A_ROUND_TRIP, BLOCKS_KEPT, BLOCKS_MIN, CHUNK_PACKETS, CHUNK_SECONDS, CLAIMED,
+    DRAIN_ROUND_TRIPS, DRAINED, HEAVY_LOSS, KEPT, LOSS_PACKETS, QUEUE_MIN, QUEUE_SCALE, START_GROWTH, START_LIMIT,
+    TOLERANCE,
 };
 
 /// The bytes whose fate was learnt in a round or a block.
@@ -30,6 +33,22 @@ impl Tally {
 
     fn exceeds(self, share: f64, lane: &Lane) -> bool {
         self.lost > share * (self.acked + self.lost) + LOSS_PACKETS * lane.packet as f64
+    }
+}
+
+/// One figure of each of the last few blocks.
+#[derive(Debug, Default)]
+struct Recent(VecDeque<f64>);
+
+impl Recent {
+    fn push(&mut self, figure: f64) {
+        self.0.truncate(BLOCKS_KEPT - 1);
+        self.0.push_front(figure);
+    }
+
+    fn median(&self) -> Option<f64> {
+        let mut figures = Some(Vec::from(self.0.clone())).filter(|figures| figures.len() >= 2 * BLOCKS_MIN)?;
+        Some(*figures.select_nth_unstable_by(self.0.len() / 2, f64::total_cmp).1)
     }
 }
 
@@ -54,8 +73,8 @@ struct Round {
     fresh: f64,
     /// The last block's queue in seconds, and its bytes a second.
     last: Option<(f64, f64)>,
-    /// The longest queue that lasted for two blocks.
-    queue: Option<f64>,
+    /// Each block's queue. Their median ignores a host's pause.
+    queues: Vec<f64>,
 }
 
 #[derive(Debug)]
@@ -63,6 +82,9 @@ pub(super) struct LongHaul {
     window: f64,
     /// The window at the last sign of a full pipe. There is none during the start.
     full_at: Option<f64>,
+    /// Of the blocks that met a queue, in bytes a second. That is what the link gives this lane.
+    rates: Recent,
+    round_trips: Recent,
     /// The typical round trip but for the queue, which the window is spread over.
     round_trip: Duration,
     /// The most that the start may reach, by the rate of the last block.
@@ -77,12 +99,13 @@ pub(super) struct LongHaul {
     block: Option<Block>,
     round: Round,
     floor: Floor,
+    confirmation: Confirmation,
     pacer: Pacer,
 }
 
 impl LongHaul {
     pub fn new(lane: &Lane) -> Self {
-        let (moved, cut, held, block, round, pacer) = Default::default();
+        let (moved, cut, held, block, round, confirmation, pacer) = Default::default();
         let (window, round_trip, floor) = (window::INITIAL, lane.min_rtt, Floor::every(DRAIN_ROUND_TRIPS));
         Self {
             window,
@@ -96,6 +119,9 @@ impl LongHaul {
             block,
             round,
             floor,
+            confirmation,
+            rates: Recent::default(),
+            round_trips: Recent::default(),
             pacer,
         }
     }
@@ -128,38 +154,50 @@ impl LongHaul {
         let queue = block.least.saturating_sub(self.floor.rtt).as_secs_f64();
         let rate = block.tally.acked / (lane.now - block.began).as_secs_f64();
         let unqueued = (block.sum / block.samples).saturating_sub(Duration::from_secs_f64(queue));
-        self.round_trip =
-            (7 * self.round_trip + unqueued.clamp(lane.min_rtt, 2 * self.floor.rtt + QUEUED_BACK_MAX)) / 8;
+        self.round_trips.push(unqueued.max(lane.min_rtt).as_secs_f64());
+        self.round_trip = self.round_trips.median().map_or(self.round_trip, Duration::from_secs_f64);
+        let is_queued = queue * rate > self.target(lane) / 2.0 || block.tally.exceeds(HEAVY_LOSS, lane);
+        if is_queued && self.held + lane.smoothed_rtt >= lane.now {
+            self.rates.push(rate);
+        }
         self.start_limit = window::INITIAL + START_LIMIT * rate * self.round_trip.as_secs_f64();
+        self.round.queues.extend(self.full_at.map(|_| queue));
         let Some((last_queue, last_rate)) = self.round.last.replace((queue, rate)) else { return };
         let (queue, rate) = (queue.min(last_queue), rate.midpoint(last_rate));
-        self.round.queue = Some(self.round.queue.unwrap_or(0.0).max(queue));
-        self.longest_queue = self.longest_queue.max(queue);
         if self.full_at.is_none() && (queue * rate > self.target(lane) || block.tally.exceeds(HEAVY_LOSS, lane)) {
             // The link has been full for these blocks, so their rate is its own.
             let pipe = rate * self.round_trip.as_secs_f64();
-            self.cut = lane.now;
+            (self.cut, self.longest_queue) = (lane.now, queue);
             self.move_to(pipe.clamp(self.window / 16.0, self.window), true, lane);
         }
     }
 
     fn end_round(&mut self, full_at: f64, lane: &Lane) {
-        let (window, target, tally, queue) =
-            (self.window, self.target(lane), self.round.tally, self.round.queue.unwrap_or(0.0));
+        let (window, target, Round { tally, queues, .. }) = (self.window, self.target(lane), &mut self.round);
+        queues.sort_unstable_by(f64::total_cmp);
+        let (tally, queue) = (*tally, queues.get(queues.len() / 2).copied().unwrap_or(0.0));
+        self.longest_queue = self.longest_queue.max(queue);
         let queued = window * queue / (self.round_trip.as_secs_f64() + queue);
         let was_held = self.round.first.is_some_and(|first| self.held >= first);
         let is_near = 2.0 * queue >= self.longest_queue && queued > LOSS_PACKETS * lane.packet as f64;
         let overflowed = tally.exceeds(if is_near { TOLERANCE } else { HEAVY_LOSS }, lane);
+        // A host's pause looks like a queue and can overflow one, but leaves the typical rate as it was.
+        let pipe = self.rates.median().map(|rate| rate * self.round_trip.as_secs_f64());
+        let (least, most) = pipe.map_or((window / 2.0, 2.0 * window), |pipe| (pipe / BAND, pipe * BAND + 2.0 * target));
         if !was_held {
             self.move_to(window, false, lane);
         } else if overflowed {
             self.cut = lane.now;
-            self.move_to(window * (KEPT - tally.share()).max(0.5), true, lane);
+            self.move_to((window * (KEPT - tally.share())).clamp(least.min(KEPT * window), most), true, lane);
         } else if queued < target / 4.0 {
             // The distance from the last limit doubles, so an overshoot is small where that limit still holds.
-            self.move_to(window + (window - full_at).max((target - queued) / 2.0).min(window), false, lane);
+            let step = (window - full_at).max((target - queued) / 2.0).min(window);
+            if window > most {
+                self.rates = Recent::default();
+            }
+            self.move_to((window + step).max(least), false, lane);
         } else {
-            self.move_to((window + 0.75 * (target - queued)).clamp(window / 2.0, 2.0 * window), true, lane);
+            self.move_to((window + 0.75 * (target - queued)).clamp(least, most.max(window * KEPT)), true, lane);
         }
     }
 }
@@ -194,7 +232,7 @@ impl Controller for LongHaul {
         self.round.fresh += if feedback.newest_acked >= since { acked } else { 0.0 };
         for sample in &feedback.samples {
             let delay = sample.rtt.saturating_sub(sample.queued_back);
-            self.floor.observe(delay);
+            self.floor.observe(self.confirmation.of(lane.now, delay));
             if sample.data && sample.sent >= since {
                 let block = self.block.get_or_insert(Block {
                     began: lane.now,
@@ -220,10 +258,10 @@ impl Controller for LongHaul {
         self.block.take_if(is_whole).into_iter().for_each(|block| self.end_block(block, lane));
 
         let is_idle = lane.in_flight + lane.backlog == 0;
-        let Round { tally, fresh, queue, has_rested, .. } = self.round;
-        let is_over = queue.is_some() && (fresh >= self.window || (is_idle && has_rested));
+        let (Round { tally, fresh, has_rested, .. }, has_queue) = (&self.round, self.round.queues.len() >= BLOCKS_MIN);
+        let is_over = has_queue && (*fresh >= self.window || (is_idle && *has_rested));
         if let Some(full_at) =
-            self.full_at.filter(|_| is_over || (queue.is_some() || is_idle) && tally.exceeds(HEAVY_LOSS, lane))
+            self.full_at.filter(|_| is_over || (has_queue || is_idle) && tally.exceeds(HEAVY_LOSS, lane))
         {
             self.end_round(full_at, lane);
         } else if is_idle {

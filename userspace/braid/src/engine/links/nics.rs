@@ -79,10 +79,14 @@ impl DatagramLink for Nics {
     fn receive(&mut self, state: &mut State, now: Instant, thorough: bool) -> bool {
         let mut count = 0;
         self.on_each(state, |link, state| {
+            let mut is_first = true;
             count += link.receive(
                 now,
                 thorough,
                 |datagram, braid_link::Arrival { steered, congestion_experienced, .. }| {
+                    if std::mem::take(&mut is_first) {
+                        state.notice_pause();
+                    }
                     let (shard, arrival) =
                         (wire::shard_of(datagram), Arrival { steered, congestion_experienced, placed: false });
                     state.moved += datagram.len();

@@ -1,11 +1,23 @@
 //! Packets between the protocol and whichever link has them.
 
+use std::time::Duration;
+
 use braid_proto::{Arrival, Placement, Transmit, wire};
 
 use super::State;
 use crate::engine::presence::KNOCK;
+use crate::engine::tuning::engine::POLLING_GAP;
 
 impl State {
+    /// Call it once packets have been read. If the thread was preempted since it read the clock, they are newer than that.
+    pub(in crate::engine) fn notice_pause(&mut self) {
+        let now = self.clock.to_protocol(std::time::Instant::now());
+        if now - self.now >= POLLING_GAP {
+            self.transport.on_polling_gap(now, Duration::ZERO);
+            self.now = now;
+        }
+    }
+
     /// Verify first, then place: nothing of a bad datagram reaches the protocol or a region. Returns whether the protocol
     /// took it.
     pub(in crate::engine) fn on_datagram(&mut self, datagram: &[u8], arrival: Arrival) -> bool {
