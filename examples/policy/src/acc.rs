@@ -31,7 +31,7 @@ impl Policy for Acc {
             self.rate = 65536.0 / lane.smoothed_rtt.as_secs_f64();
         }
         let owed = lane.sent - std::mem::replace(&mut self.charged, lane.sent);
-        self.release = self.release + Duration::from_secs_f64(owed as f64 / self.rate);
+        self.release += Duration::from_secs_f64(owed as f64 / self.rate);
         if self.release > lane.now {
             return Permit::At(self.release);
         }

@@ -27,3 +27,13 @@ fn the_policy_runs_on_the_wire() {
         assert!(String::from_utf8(output.stdout).unwrap().contains("exchanged 16777216 bytes, exact"));
     }
 }
+
+#[test]
+fn every_policy_finishes_bursts_of_training() {
+    let scenario = concat!(env!("CARGO_MANIFEST_DIR"), "/../../userspace/sim/scenarios/bursts-near.toml");
+    let program = env!("CARGO_BIN_EXE_braid-policy-example");
+    let output = std::process::Command::new(program).args(["--compare", scenario]).output().unwrap();
+    let table = String::from_utf8(output.stdout).unwrap();
+    assert!(["reno", "pudica", "acc", "swift"].iter().all(|name| table.contains(name)), "{table}");
+    assert!(output.status.success() && !table.contains("unfinished"), "{table}");
+}

@@ -73,7 +73,7 @@ pub const VARIABLES: &[(&str, &[Variable])] = &[
         no_flag("BRAID_RDMA_TC", "N", "RoCE's traffic class, from 0 to 255", "NCCL_IB_TC, or the class's mark"),
         flag("BRAID_AGENT", "PATH", "The socket of `braid agent`", "/run/braid/agent.sock"),
         flag("BRAID_ENCRYPT", "",
-            "Encrypt every packet; BRAID_ENCRYPT=0 turns it off for files too", "on for files only"),
+            "Encrypt every packet; BRAID_ENCRYPT=0 turns it off altogether", "on for files, weights and public addresses"),
         flag("BRAID_ADVERTISE", "IP[:PORT]",
             "The address that peers should use, behind NAT; with a port, where the first of --ports is published", "the interface's"),
         flag("BRAID_PORTS", "FIRST-LAST", "Where the UDP and TCP ports come from", "any"),

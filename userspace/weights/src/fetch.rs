@@ -245,14 +245,11 @@ impl Fetch<'_, '_> {
         Ok(())
     }
 
-    /// By the least round trip, which tends to be one in the same rack. One that is new is tried first.
+    /// A busy uplink shows in the round trip, so this tends to be one in the same rack. One that is new is tried first.
     fn nearest(&mut self, addresses: &str) -> Option<Address> {
         self.distances.take_if(|(read, _)| read.elapsed() > 2 * TICK);
         let read = || {
-            (
-                Instant::now(),
-                self.asker.relay.endpoint.peers().iter().map(|peer| (peer.address, peer.min_rtt)).collect(),
-            )
+            (Instant::now(), self.asker.relay.endpoint.peers().iter().map(|peer| (peer.address, peer.rtt)).collect())
         };
         let (_, distances) = self.distances.get_or_insert_with(read);
         let named =

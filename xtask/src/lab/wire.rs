@@ -67,9 +67,9 @@ pub fn run(namespace: &Path, cloud: Cloud) -> Result<()> {
         let wait = held.first_key_value().map_or(TICK, |((due, _), _)| due.saturating_duration_since(Instant::now()));
         let _ =
             ppoll(&mut taps.each_ref().map(|tap| PollFd::new(tap.as_fd(), PollFlags::POLLIN)), Some(wait.into()), None);
-        for side in 0..2 {
+        for (side, tap) in taps.iter().enumerate() {
             for _ in 0..BATCH {
-                let Ok(len) = socket::recv(taps[side].as_raw_fd(), &mut buffer, MsgFlags::empty()) else { break };
+                let Ok(len) = socket::recv(tap.as_raw_fd(), &mut buffer, MsgFlags::empty()) else { break };
                 let (frame, mut leaves) = (&buffer[..len], Instant::now());
                 let flow =
                     hasher.hash_one((side, frame.get(if frame.get(12) == Some(&8) { FLOW_V4 } else { FLOW_V6 })));

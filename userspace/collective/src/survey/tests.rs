@@ -81,6 +81,7 @@ fn two_leaves_of_two_take_the_ring_for_a_large_all_reduce() {
 #[test]
 fn a_survey_is_repeated_at_most_twice_and_replaced_by_a_steadier_or_quicker_one() {
     let survey = |is_doubtful, far| Survey {
+        round_trip: Duration::ZERO,
         id: 1,
         places: HashMap::new(),
         costs: Costs { far, ..Costs::ASSUMED },

@@ -50,7 +50,7 @@ def precede(launch: _native.Launch, gpu: int) -> None:
 @cache
 def _stream_of_futures(gpu: int, _home: int) -> torch.cuda.Stream:
     """One for each group, so that its futures wait for no other's operations."""
-    return torch.cuda.Stream(gpu)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(gpu)
 
 
 def _future(work: Finished, gpu: int, wait: Callable[[], object]) -> Future[Any]:
@@ -152,7 +152,7 @@ class EnqueuedReceipt(Receipt):
         gpu = self._results[0].get_device()
         # The copy must follow the tensor's last use in the caller's stream.
         self.wait()
-        return _future(self, gpu, lambda: self._launch and precede(self._launch, gpu))
+        return _future(self, gpu, lambda: precede(self._launch, gpu) if self._launch else None)
 
     def is_over(self) -> bool:
         return self._launch.is_done() if self._launch else bool(self._claims)
