@@ -3,6 +3,7 @@
 local braid = Proto("braid", "braid multipath transport")
 
 local VERSION = 4
+local HELLO_FLAGS_AT, FLAG_ENCRYPTS, PUBLIC_KEY = 72, 0x02, 32
 local HEADER, CRC, TAG, PROOF = 20, 4, 16, 16
 local HELLO_FIELDS, NIC, DATA_FIELDS, MESSAGE_ID, ACK_FIELDS, RANGE, SAMPLE = 80, 20, 25, 12, 28, 4, 7
 local SECRET = 16
@@ -47,6 +48,7 @@ define("uint16", "hello.datagram", "Largest datagram")
 define("uint32", "hello.credit", "Initial eager credit")
 define("uint32", "hello.buffer", "Receive buffer")
 define("bytes", "hello.secret", "Masked secret")
+define("bytes", "hello.public_key", "Public key")
 define("uint8", "hello.nics", "Further NICs")
 define("bytes", "hello.proof", "Proof")
 
@@ -279,6 +281,13 @@ local function add_hello(tree, bytes, body_end)
         "hello.buffer", 4)
     tree:add(fields["hello.secret"], bytes(at, SECRET))
     at = at + SECRET
+    if bit.band(bytes(HELLO_FLAGS_AT, 1):uint(), FLAG_ENCRYPTS) ~= 0 then
+        if at + PUBLIC_KEY > proof then
+            return "HELLO", false
+        end
+        tree:add(fields["hello.public_key"], bytes(at, PUBLIC_KEY))
+        at = at + PUBLIC_KEY
+    end
     if at < proof then
         local count = bytes(at, 1):uint()
         if at + 1 + count * NIC > proof then

@@ -67,7 +67,7 @@ fn nccls_own_loader_finds_initialises_and_reloads_the_plugin_after_braid_env() {
         }
     }
     let end = load_after_env(&installed.path().join("braid"), OLDEST);
-    assert!(end.status.success() && end.stdout.contains("Loaded net plugin braid (v8)"), "{end:#?}");
+    assert!(end.status.success() && end.stdout.contains("Using non-device net plugin"), "{end:#?}");
     assert_eq!(end.stdout.matches("NCCL INFO NET/braid: link udp").count(), 1, "{}", end.stdout);
 }
 
@@ -133,9 +133,10 @@ fn nccls_own_search_spreads_its_rings_over_the_plugins_devices() {
     let devices = ["--dev=0", "--dev=1"].map(|dev| pair().arg(dev).properties());
     let mut twins = devices.clone();
     twins[1].insert("guid".into(), devices[0]["guid"].clone());
-    for version in [OLDEST, NEWEST] {
+    // NCCL plans from a table of speeds, which has grown.
+    for (version, both) in [(OLDEST, 20.0), (NEWEST, 24.0)] {
         assert_eq!(search(version, &devices[..1]), (['0'].into(), 12.0), "{version}");
-        assert_eq!(search(version, &devices), (['0', '1'].into(), 24.0), "{version}");
+        assert_eq!(search(version, &devices), (['0', '1'].into(), both), "{version}");
         assert_eq!(search(version, &twins).1, 12.0, "{version}");
     }
 }

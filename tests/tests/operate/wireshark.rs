@@ -36,7 +36,7 @@ impl Capture {
         // These begin like a packet of braid's, and must not be taken for one.
         let await_capture_of = |text: &str| {
             eventually("the capture has caught up", || {
-                let datagram = format!("\x02\0\0\0 this is no packet of braid's: {text}");
+                let datagram = format!("\x04\0\0\0 this is no packet of braid's: {text}");
                 socket.send_to(datagram.as_bytes(), (testbed.lab().address(1).unwrap(), OTHER_PORT)).unwrap();
                 String::from_utf8_lossy(&fs::read(&file).unwrap_or_default()).contains(&datagram)
             });
@@ -140,7 +140,8 @@ fn every_frame_of_a_real_conversation_is_decoded() {
 fn damaged_and_shortened_captures_are_read_without_a_lua_error() {
     let capture = Capture::of_conversation(&[]);
     let ports = format!("braid.ports:{},{}", capture.ports[0], capture.ports[1]);
-    let shortened = read(&capture.edited("-s 96"), &["-o", &ports], &mistakes(), "frame.number");
+    let shortened =
+        read(&capture.edited("-s 96"), &["-o", &ports], &mistakes(), "frame.number udp.length _ws.expert.message");
     assert_eq!(shortened, [""; 0]);
     let mut complaints = 0;
     for seed in 1..=4 {

@@ -35,7 +35,7 @@ pub use config::{LinkChoice, LinkConfig, LinkKind};
 pub use egress::reverse_path_fault;
 pub use error::LinkError;
 pub use inspect::{AttachedProgram, Inspection, ProgramOwner, inspect};
-pub use interface::{interfaces_matching, is_on_link};
+pub use interface::{has_route, interfaces_matching, is_on_link};
 pub use link::Link;
 pub use tcp::{Outlet, Tcp};
 pub use udp::{Echo, Probe, Selector, Tracer, label_flow};

@@ -41,12 +41,14 @@ void case_aborted(void) {
     OK(net_listen(0, handle, &listener));
     exchange(handle, sizeof handle);
     OK(net_connect(handle, &comm));
-    CHECK(!comm && count_entries("/proc/self/task") > 1);
+    // With "." and "..".
+    enum { ONE_THREAD = 3 };
+    CHECK(!comm && count_entries("/proc/self/task") > ONE_THREAD);
     barrier();
     if (options.abi < 11) OK(net_close_listen(listener));
     plugin_unload();
     // The runner bounds the wait.
-    while (count_entries("/proc/self/task") > 1) usleep(10000);
+    while (count_entries("/proc/self/task") > ONE_THREAD) usleep(10000);
     OK(plugin_load());
 }
 

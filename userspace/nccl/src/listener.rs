@@ -1,8 +1,7 @@
 //! NCCL's `listen`, `accept` and `connect`, and the context that they are made in.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
@@ -17,8 +16,9 @@ use crate::meeting::{Connecting, ContextId, HELLO_CHANNEL, HELLO_TAG, Listening,
 use crate::process::{Lease, Net, Nic};
 use crate::wire::Wire;
 
-/// NCCL calls `connect` in a tight loop, so after this long without a call it has given up.
-const ABANDONED_AFTER: Duration = Duration::from_secs(5);
+/// NCCL calls `connect` in a tight loop, so after five seconds without a call it has given up.
+const TICK: Duration = Duration::from_millis(500);
+const ABANDONED_AFTER_TICKS: u32 = 10;
 /// Longer than RDMA's probes go on.
 const RDMA_LIMIT: Duration = Duration::from_secs(5);
 
@@ -98,21 +98,22 @@ pub fn connect(lease: &Lease, context: ContextId, dev: usize, handle: &Handle) -
     let begun = lease.nics.iter().find(|nic| lock(&nic.meetings).connecting.contains_key(handle));
     let Nic { engine, meetings } = begun.unwrap_or_else(|| lease.nic_towards(dev, address.socket_addr().ip()));
     let mut meetings = lock(meetings);
-    let Some(connecting) = meetings.connecting.remove(handle) else {
+    let Some(mut connecting) = meetings.connecting.remove(handle) else {
         let connection = engine.with(|endpoint| endpoint.connect(&address))??;
         let channel = connection.channel(hello.listener.channel(&address, &engine.address));
         let connecting = Connecting {
             context,
             hello: connection.channel(HELLO_CHANNEL).send(HELLO_TAG, Region::copy_of(&hello.encode())?),
             wire: Wire::new(engine.clone(), channel, hello.staged),
-            calls: if context == 0 { hold_open_while_called()? } else { Arc::default() },
+            lease: (context == 0).then(|| hold_open_while_called(lease)).transpose()?,
+            idle_ticks: 0,
         };
         meetings.connecting.insert(*handle, connecting);
         // `accept` does not report a connection that this end began.
         return meetings.expect_hello(connection).map(|()| None);
     };
     if !connecting.hello.is_done() || !connecting.wire.is_ready(RDMA_LIMIT) {
-        connecting.calls.fetch_add(1, Relaxed);
+        connecting.idle_ticks = 0;
         meetings.connecting.insert(*handle, connecting);
         return engine.with(|endpoint| endpoint.poll()).map(|()| None);
     }
@@ -121,19 +122,28 @@ pub fn connect(lease: &Lease, context: ContextId, dev: usize, handle: &Handle) -
 }
 
 /// Before version 11, nothing says that NCCL has been aborted in the middle of a `connect`, but that it stops calling.
-fn hold_open_while_called() -> Result<Arc<AtomicU64>> {
-    const TICKS: u32 = 500;
-    let (calls, lease) = (Arc::<AtomicU64>::default(), Lease::take()?);
-    let watched = Arc::downgrade(&calls);
-    // Ticks and not the clock, which runs on while the process is stopped.
-    let hold = move || {
-        let mut idle = 0;
-        while let Some(count) = watched.upgrade().map(|calls| calls.swap(0, Relaxed)).filter(|_| idle < TICKS) {
-            idle = if count == 0 { idle + 1 } else { 0 };
-            thread::sleep(ABANDONED_AFTER / TICKS);
-        }
-        drop(lease);
-    };
-    let refused = |cause| Error::new(Status::SystemError, format!("cannot start a thread: {cause}"));
-    thread::Builder::new().name("braid-connect".into()).spawn(hold).map(|_| calls).map_err(refused)
+/// So each holds the endpoints open, and one thread, which ends with them, drops those that have been left.
+fn hold_open_while_called(lease: &Lease) -> Result<Lease> {
+    let mut watcher = lock(&lease.watcher);
+    if watcher.is_none() {
+        let ((closing, closed), net) = (mpsc::channel(), lease.net());
+        // Ticks and not the clock, which runs on while the process is stopped.
+        let watch = move || {
+            while closed.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+                for nic in &net.nics {
+                    let is_left = |_: &_, it: &mut Connecting| {
+                        it.idle_ticks += 1;
+                        it.lease.is_some() && it.idle_ticks > ABANDONED_AFTER_TICKS
+                    };
+                    let left: Vec<_> = lock(&nic.meetings).connecting.extract_if(is_left).collect();
+                    left.iter().for_each(|(_, it)| it.wire.close("its NCCL was aborted during set-up"));
+                }
+            }
+        };
+        let refused = |cause| Error::new(Status::SystemError, format!("cannot start a thread: {cause}"));
+        thread::Builder::new().name("braid-connect".into()).spawn(watch).map_err(refused)?;
+        *watcher = Some(closing);
+    }
+    drop(watcher);
+    Lease::take()
 }

@@ -5,8 +5,6 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use braid::{Connection, Region, Transfer};
@@ -14,6 +12,7 @@ use braid::{Connection, Region, Transfer};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::handle::{Handle, Hello, ListenerId};
+use crate::process::Lease;
 use crate::wire::Wire;
 
 /// No listener's channel is 0 or 1.
@@ -44,8 +43,10 @@ pub struct Connecting {
     pub context: ContextId,
     pub hello: Transfer,
     pub wire: Wire,
-    /// Counts NCCL's calls for it.
-    pub calls: Arc<AtomicU64>,
+    /// Unless its context has one.
+    pub lease: Option<Lease>,
+    /// Since NCCL last called for it.
+    pub idle_ticks: u32,
 }
 
 impl Meetings {

@@ -9,6 +9,7 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::path::Path;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -56,6 +57,8 @@ pub struct Net {
     /// An endpoint cannot connect to itself, so comms within the process run between two more, on loopback.
     inner_pair: Mutex<Option<[Engine; 2]>>,
     traffic_class: AtomicI32,
+    /// Dropping it ends the thread that looks for abandoned connects.
+    pub watcher: Mutex<Option<Sender<()>>>,
 }
 
 impl Process {
@@ -86,11 +89,15 @@ impl Process {
         }
         let nics = engines.into_iter().map(|engine| Nic { engine, meetings: Mutex::default() }).collect();
         let (inner_pair, traffic_class) = (Mutex::new(None), AtomicI32::new(NO_CLASS));
-        Ok(self.net.insert(Arc::new(Net { nics, settings, takes_cuda, inner_pair, traffic_class })).clone())
+        Ok(self
+            .net
+            .insert(Arc::new(Net { nics, settings, takes_cuda, inner_pair, traffic_class, watcher: Mutex::default() }))
+            .clone())
     }
 
     fn close(&mut self) {
         if let Some(net) = self.net.take() {
+            lock(&net.watcher).take();
             net.nics.iter().for_each(|nic| nic.engine.close());
             lock(&net.inner_pair).iter().flatten().for_each(Engine::close);
         }
@@ -190,8 +197,13 @@ impl Net {
     pub fn nic_towards(&self, dev: usize, peer: IpAddr) -> &Nic {
         let is_on_link =
             |nic: &&Nic| nic.engine.with(|it| braid_link::is_on_link(it.interface(), peer)).unwrap_or(false);
+        let has_route = |nic: &&Nic| {
+            let own = nic.engine.address.socket_addr().ip();
+            nic.engine.with(|it| braid_link::has_route(it.interface(), own, peer)).unwrap_or(false)
+        };
         let own = &self.nics[dev];
-        iter::once(own).chain(&self.nics).filter(|_| self.nics.len() > 1).find(is_on_link).unwrap_or(own)
+        let all = || iter::once(own).chain(&self.nics).filter(|_| self.nics.len() > 1);
+        all().find(is_on_link).or_else(|| all().find(has_route)).unwrap_or(own)
     }
 
     /// The sending and the receiving engine for a comm within this process.

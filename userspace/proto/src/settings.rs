@@ -79,6 +79,8 @@ pub struct Settings {
     pub flow_budget: usize,
     /// Bytes of unmatched eager messages that one peer may leave here.
     pub eager_credit: u32,
+    /// The most that a long route may add to that.
+    pub long_credit: u32,
     /// How long a peer may stay silent.
     pub peer_timeout: Duration,
     /// What peers must know besides this endpoint's address.
@@ -111,6 +113,7 @@ impl Settings {
             flow_budget: 16_384,
             // Sixteen of the largest eager messages, and more than 100 Gb/s carries in 80 µs.
             eager_credit: 1 << 20,
+            long_credit: 64 << 20,
             peer_timeout: Duration::from_secs(8),
             key: None,
             encryption: Encryption::Public,

@@ -58,8 +58,7 @@ pub mod liveness {
 pub mod messages {
     /// Over a long route a peer gets credit for large messages too: this much, and twice what it sends in a round trip,
     pub const LONG_CREDIT: u64 = 8 << 20;
-    /// up to this much for one peer, and this much for all of a shard's together.
-    pub const LONG_CREDIT_MAX: u64 = 64 << 20;
+    /// up to this much for all of a shard's peers together.
     pub const LONG_CREDIT_TOTAL: u64 = 256 << 20;
 }
 
@@ -139,6 +138,9 @@ pub mod lane {
     pub const QUICK_RTT: Duration = Duration::from_micros(200);
     /// From this least round trip a route is long: it has left the data centre, and at 25 Gb/s holds more than any queue.
     pub const LONG_RTT: Duration = Duration::from_micros(900);
+    /// A busy host makes a few round trips this long, but hardly ever so many in a row.
+    pub const VERY_LONG_RTT: Duration = Duration::from_millis(5);
+    pub const VERY_LONG_SAMPLES: u8 = 8;
     /// A reliable carrier's time to repeat a packet a few times.
     pub const RELIABLE_PATIENCE: Duration = Duration::from_millis(150);
 }

@@ -51,7 +51,7 @@ mod tests {
     #[test]
     fn shares_follow_recent_traffic_and_leave_out_this_host() {
         let address =
-            |host: u8, id: u8| format!("braid3/10.0.0.{host}:5/5/0/{id:016x}/{id:032x}/0").parse::<Address>().unwrap();
+            |host: u8, id: u8| format!("braid4/10.0.0.{host}:5/5/0/{id:016x}/{id:032x}/0").parse::<Address>().unwrap();
         let (own, beside, root, next) = (address(1, 1), address(1, 2), address(2, 3), address(3, 4));
         let mut shares = Shares::default();
         let mut at = |seconds: u64| {

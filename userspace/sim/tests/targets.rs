@@ -95,7 +95,7 @@ fn a_burst_over_a_long_route_starts_at_the_rate_of_the_last() {
     };
     let each = (total("messages = 12") - total("messages = 4")) / 8.0;
     // The pause, the wire's time and one round trip.
-    assert!((1.0..1.08).contains(&(each / (200e3 + 143.5e3 + 60e3))), "{each}");
+    assert!((1.0..1.08).contains(&(each / (200e3 + 142.9e3 + 60e3))), "{each}");
 }
 
 #[test]

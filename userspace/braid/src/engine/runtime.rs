@@ -18,6 +18,7 @@ use super::presence::{Listener, Monitor, Notice, Notices};
 use super::shards::Shard;
 use super::state::State;
 use super::{Driver, Engine, Task};
+use crate::LinkChoice;
 use crate::engine::tuning::runtime::{CLOSE_LIMIT, FLUSH_LIMIT};
 use crate::{Config, Error, PeerStats, Result, Stats};
 
@@ -218,6 +219,7 @@ fn settings(config: &Config, nics: &[LinkInfo], presence_port: u16) -> Result<Se
     let rail = |nic: &LinkInfo| Rail { ip: nic.ip, steered_port: nic.steered_port, plain_port: nic.plain_port };
     let ip = config.advertise.map_or(nics[0].ip, |outside| outside.ip());
     let key = config.key.as_deref().or(config.encrypt.then_some("")).map(|key| Key::new(key.as_bytes()));
+    let defaults = Settings::new(ip, published(nics[0].steered_port, config), seed);
     Ok(Settings {
         plain_port: published(nics[0].plain_port, config),
         presence_port: if presence_port == 0 { 0 } else { published(presence_port, config) },
@@ -234,7 +236,8 @@ fn settings(config: &Config, nics: &[LinkInfo], presence_port: u16) -> Result<Se
             _ => Encryption::Never,
         },
         key: key.map(|key| if config.encrypt { key.for_encryption() } else { key }),
-        ..Settings::new(ip, published(nics[0].steered_port, config), seed)
+        long_credit: if config.link == LinkChoice::Rdma { 0 } else { defaults.long_credit },
+        ..defaults
     })
 }
 

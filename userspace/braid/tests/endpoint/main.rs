@@ -207,7 +207,7 @@ fn a_peer_that_never_answers_is_named_with_its_address_and_others_go_on() {
     let (left, right) = (Endpoint::listen(&impatient).unwrap(), endpoint());
     let deaf = UdpSocket::bind("127.0.0.1:0").unwrap();
     let at = deaf.local_addr().unwrap();
-    let address = format!("braid3/{at}/{}/0/{:016x}/{:032x}/0", at.port(), 1, 2).parse().unwrap();
+    let address = format!("braid4/{at}/{}/0/{:016x}/{:032x}/0", at.port(), 1, 2).parse().unwrap();
     let error = fails(left.connect_named(&address, "rank 5").unwrap().channel(0).send(0, Region::default()));
     assert!(matches!(error, Error::Peer { failure: PeerFailure::Unreachable(_), .. }));
     assert!(error.to_string().starts_with(&format!("rank 5 ({at})")), "{error}");

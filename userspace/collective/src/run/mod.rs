@@ -340,7 +340,9 @@ impl Drop for Runner {
         let given_up = || Err(members.fail(Error::Aborted("a collective was given up before its end".into())));
         let outcome = self.outcome.take().unwrap_or_else(given_up);
         members.record(self.ticket, &outcome);
+        // A barrier that this admits must find it done.
+        self.state.settle(outcome);
         self.change_queue(Queue::remove);
-        self.state.end(outcome);
+        self.state.announce();
     }
 }

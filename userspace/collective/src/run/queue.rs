@@ -37,8 +37,12 @@ impl State {
         self.outcome.get()
     }
 
-    pub fn end(&self, outcome: Result<(), Error>) {
+    pub fn settle(&self, outcome: Result<(), Error>) {
         self.outcome.get_or_init(|| outcome);
+    }
+
+    /// Tells whoever waits that it has its outcome.
+    pub fn announce(&self) {
         let Watchers { sleepers, hooks } = std::mem::take(&mut *lock(&self.watchers));
         if sleepers > 0 {
             self.ended.notify_all();

@@ -77,6 +77,12 @@ pub fn is_on_link(interface: &str, peer: IpAddr) -> bool {
     })
 }
 
+/// Whether the routing table leads from the interface, with the address `own`, to `peer`.
+pub fn has_route(interface: &str, own: IpAddr, peer: IpAddr) -> bool {
+    let by = |index| crate::netlink::Netlink::open()?.route_by(own, peer, Some(index));
+    nix::net::if_::if_nametoindex(interface).is_ok_and(|index| by(index).is_ok())
+}
+
 pub(super) fn is_named(config: &LinkConfig) -> bool {
     config.ifname.is_some() || config.ifname_patterns.as_deref().and_then(Patterns::parse).is_some()
 }

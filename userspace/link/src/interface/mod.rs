@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use braid_ebpf_maps::MAX_QUEUES;
 
 use self::choice::Address;
-pub use self::choice::{interfaces_matching, is_on_link};
+pub use self::choice::{has_route, interfaces_matching, is_on_link};
 use crate::error::During;
 use crate::netlink::{Netlink, Vlan};
 use crate::sys::{self, Mac};

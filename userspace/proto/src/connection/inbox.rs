@@ -248,6 +248,9 @@ impl Inbox {
     ) -> Result<Option<Control>, Failure> {
         let violation = |rule| Err(Failure::Violation { rule });
         let cost = if data.eager { data.total + EAGER_OVERHEAD } else { 0 };
+        if cost > self.allowance {
+            return violation("it sent a message with neither a receive nor credit");
+        }
         let mut entry = match self.messages.entry(data.id) {
             Entry::Occupied(entry) => entry,
             Entry::Vacant(vacant) => {

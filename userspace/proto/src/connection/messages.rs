@@ -8,7 +8,7 @@ use super::outbox::{Outbox, Send};
 use super::{Connection, Context};
 use crate::ids::{Sequence, Token};
 use crate::policy::Policy;
-use crate::tuning::messages::{LONG_CREDIT, LONG_CREDIT_MAX, LONG_CREDIT_TOTAL};
+use crate::tuning::messages::{LONG_CREDIT, LONG_CREDIT_TOTAL};
 use crate::wire::Control;
 use crate::{ConnectionId, Event, Failure, Instant, OpId, Settings, Stream, Target};
 
@@ -77,6 +77,7 @@ impl<P: Policy> Connection<P> {
         let (messages, rtt) = (&mut self.messages, self.lane.min_rtt());
         if now - messages.measured.0 < rtt
             || self.rdma.carrier.is_some()
+            || self.rdma.is_awaited
             || self.lane.is_local()
             || self.failure.is_some()
         {
@@ -84,7 +85,7 @@ impl<P: Policy> Connection<P> {
         }
         let (since, received) = std::mem::replace(&mut messages.measured, (now, messages.received));
         let a_round_trip = (messages.received - received) as f64 * rtt.div_duration_f64(now - since);
-        let wanted = (LONG_CREDIT + 2 * a_round_trip as u64).min(LONG_CREDIT_MAX);
+        let wanted = (LONG_CREDIT + 2 * a_round_trip as u64).min(context.settings.long_credit.into());
         let more = wanted.saturating_sub(messages.long_credit).min(LONG_CREDIT_TOTAL - context.long_credit);
         messages.inbox.allow(more);
         (messages.long_credit, context.long_credit) = (messages.long_credit + more, context.long_credit + more);

@@ -324,7 +324,7 @@ impl<P: Policy> Connection<P> {
     }
 
     fn write_ack(&mut self, now: Instant, out: &mut Writer, context: &mut Context) {
-        if self.lane.is_long() {
+        if self.lane.is_very_long() {
             self.extend_credit(now, context);
         }
         let senders = context.rivals(self.grants.peer_class);

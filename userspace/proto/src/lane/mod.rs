@@ -30,7 +30,8 @@ use crate::paths::Paths;
 use crate::policy::{self, Permit, Policy};
 use crate::time::earliest;
 use crate::tuning::lane::{
-    ACKS_PER_PING, LOCAL_CHUNKS_PER_WINDOW, LONG_RTT, LOSS_MEMORY, QUICK_RTT, RELIABLE_PATIENCE,
+    ACKS_PER_PING, LOCAL_CHUNKS_PER_WINDOW, LONG_RTT, LOSS_MEMORY, QUICK_RTT, RELIABLE_PATIENCE, VERY_LONG_RTT,
+    VERY_LONG_SAMPLES,
 };
 use crate::wire::Control;
 use crate::{Carrier, Class, Instant, PathId};
@@ -202,6 +203,11 @@ impl<P: Policy> Lane<P> {
 
     pub fn is_long(&self) -> bool {
         self.rtt.min().is_some_and(|min| min >= LONG_RTT)
+    }
+
+    /// Whether the route is so long, beyond doubt, that a round trip saved is worth the receiver's memory.
+    pub fn is_very_long(&self) -> bool {
+        self.rtt.min().is_some_and(|min| min >= VERY_LONG_RTT) && self.rtt.samples >= VERY_LONG_SAMPLES
     }
 
     /// Whether a chunk is through so soon that signals may as well wait for its end.

@@ -47,6 +47,7 @@ pub(super) struct Rtt {
     /// A slowly fading maximum. It remembers how far paths spread under load, through the quiet between two bursts.
     peak: u64,
     hold: u64,
+    pub samples: u8,
     confirmation: Confirmation,
     /// No timer is shorter. A link that repeats by itself gets this long to do it.
     pub patience: Duration,
@@ -60,6 +61,7 @@ impl Default for Rtt {
             variation: INITIAL / 2,
             peak: INITIAL,
             hold: 0,
+            samples: 0,
             confirmation: Confirmation::default(),
             patience: Duration::ZERO,
         }
@@ -74,6 +76,7 @@ impl Rtt {
             (self.smoothed, self.variation, self.peak) = (rtt, rtt / 2, rtt);
         }
         self.min = Some(self.min.map_or(rtt, |min| min.min(if min >= nanos(LONG_RTT) { confirmed } else { rtt })));
+        self.samples = self.samples.saturating_add(1);
         self.variation = (3 * self.variation + self.smoothed.abs_diff(rtt)) / 4;
         self.smoothed = (7 * self.smoothed + rtt) / 8;
         self.peak = (self.peak - self.peak / 128).max(rtt.min(4 * self.smoothed));

@@ -87,6 +87,7 @@ impl<P: Policy> Transport<P> {
         self.bury_finished();
         self.share_out_paths();
         let handshake = Handshake::new(*peer, token, bond, &self.context.settings);
+        self.context.encrypts |= handshake.is_encrypted;
         let connection = Connection::new(now, id, handshake, (self.make_policy)(), &self.context);
         self.entries.push(Entry { connection, in_turn: false, deficit: QUANTUM, busy: false, armed: None });
         self.by_token.insert(token, id);

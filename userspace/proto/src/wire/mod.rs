@@ -87,11 +87,15 @@ pub enum Outline {
     },
 }
 
-/// `None` for a packet of another version, or with no valid header.
+/// `None` for a packet with no valid header.
 pub fn outline(packet: &[u8]) -> Option<Outline> {
     let mut header: [u8; HEADER] = *packet.first_chunk()?;
     mark_sealed(&mut header, false);
-    let Header { kind, token, number, .. } = Header::parse(&header).ok()?;
+    let Header { kind, token, number, .. } = match Header::parse(&header) {
+        // It could end the connection whose token it bears, so it must pass that one's cipher too.
+        Err(HeaderError::Version { token, .. }) => return Some(Outline::Frames { token: token.0, number: 0 }),
+        header => header.ok()?,
+    };
     Some(if kind == Kind::Hello { Outline::Hello } else { Outline::Frames { token: token.0, number: number.0 } })
 }
 

@@ -109,10 +109,11 @@ fn a_message_with_neither_receive_nor_credit_is_a_violation() {
 }
 
 #[test]
-fn an_eager_message_past_the_eager_limit_earns_no_credit() {
+fn an_eager_message_past_all_credit_earns_none() {
     let mut forger = Forger::new();
-    forger.net.recv(B, A, tag(0), MIB);
-    assert_eq!(forger.send(&data(true, 0, 0, EAGER_MAX + 1, 128)), Err(Discard::Malformed));
+    let recv = forger.net.recv(B, A, tag(0), 4 * MIB);
+    forger.send(&data(true, 0, 0, 2 * MIB, 128)).unwrap();
+    assert!(matches!(forger.net.outcome(recv), Some(Err(Failure::Violation { .. }))));
 }
 
 #[test]

@@ -199,7 +199,8 @@ impl<'a> Checker<'a> {
     }
 
     fn stash(&mut self, host: HostId, id: StashId, total: u64, index: usize, range: Range<u64>) -> Check {
-        let (messages, credit) = (&self.plan.messages, self.plan.hosts[host].settings.eager_credit);
+        let (messages, settings) = (&self.plan.messages, &self.plan.hosts[host].settings);
+        let credit = settings.eager_credit + settings.long_credit;
         let stash = self.stashes.entry((host, id)).or_insert(Stash { message: index, held: Coverage::default() });
         ensure!(stash.message == index && total == messages[index].len, "a stash got bytes of another message");
         stash.held.add_once(range);

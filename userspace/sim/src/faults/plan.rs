@@ -254,6 +254,7 @@ fn hosts(rng: &mut Rng, network: &NetworkSpec) -> Vec<HostPlan> {
             first_packet: pick(rng, &[0_u64, 1 << 16, 1 << 32, 1 << 62]).saturating_sub(rng.u64(..40)),
             flow_budget: if one_in(rng, 16) { 16 } else { defaults.flow_budget },
             receive_buffer: pick(rng, &[16 << 10, 208 << 10, defaults.receive_buffer]),
+            long_credit: pick(rng, &[0, 0, 200_000, 64 << 20]),
             eager_credit: pick(rng, &[0, EAGER_OVERHEAD as u32, 4096, 70_000, 1 << 20, 1 << 20]),
             ..defaults
         };
