@@ -85,7 +85,7 @@ fn host(devices: &[HashMap<String, String>]) -> String {
     let nic = |(dev, device): (usize, &HashMap<String, String>)| {
         let [name, speed, port, guid, comms] = ["name", "speed", "port", "guid", "maxComms"].map(|key| &device[key]);
         let net = format!(
-            r#"name="{name}" dev="{dev}" speed="{speed}" port="{port}" guid="0x{guid}" maxconn="{comms}" gdr="0""#
+            r#"name="{name}" dev="{dev}" speed="{speed}" port="{port}" guid="0x{guid}" maxconn="{comms}" gdr="0" rail="-1" plane="-1""#
         );
         pci(0x30 + dev, "0x020000", &format!("<nic><net {net}/></nic>"))
     };
@@ -133,10 +133,9 @@ fn nccls_own_search_spreads_its_rings_over_the_plugins_devices() {
     let devices = ["--dev=0", "--dev=1"].map(|dev| pair().arg(dev).properties());
     let mut twins = devices.clone();
     twins[1].insert("guid".into(), devices[0]["guid"].clone());
-    // NCCL plans from a table of speeds, which has grown.
-    for (version, both) in [(OLDEST, 20.0), (NEWEST, 24.0)] {
+    for version in [OLDEST, NEWEST] {
         assert_eq!(search(version, &devices[..1]), (['0'].into(), 12.0), "{version}");
-        assert_eq!(search(version, &devices), (['0', '1'].into(), both), "{version}");
+        assert_eq!(search(version, &devices), (['0', '1'].into(), 20.0), "{version}");
         assert_eq!(search(version, &twins).1, 12.0, "{version}");
     }
 }

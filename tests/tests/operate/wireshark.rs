@@ -140,8 +140,9 @@ fn every_frame_of_a_real_conversation_is_decoded() {
 fn damaged_and_shortened_captures_are_read_without_a_lua_error() {
     let capture = Capture::of_conversation(&[]);
     let ports = format!("braid.ports:{},{}", capture.ports[0], capture.ports[1]);
-    let shortened =
-        read(&capture.edited("-s 96"), &["-o", &ports], &mistakes(), "frame.number udp.length _ws.expert.message");
+    // With no CRC to tell by, the heuristic of DCE/RPC, whose version is also 4, would take them.
+    let by_port = ["-o", &ports, "-o", "udp.try_heuristic_first:false"];
+    let shortened = read(&capture.edited("-s 96"), &by_port, &mistakes(), "frame.number udp.length _ws.expert.message");
     assert_eq!(shortened, [""; 0]);
     let mut complaints = 0;
     for seed in 1..=4 {

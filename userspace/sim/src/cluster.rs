@@ -135,6 +135,11 @@ impl<P: Policy> Cluster<P> {
         self.act(from, app, |transport, now| transport.connect(now, &address))
     }
 
+    /// Whether the host has had more than one connection to `peer`.
+    pub fn has_reopened(&self, host: HostId, peer: HostId) -> bool {
+        self.hosts[host].peers.iter().filter(|&&other| other == peer).count() > 1
+    }
+
     /// Stops a host's engine. Packets wait for it as long as its buffer lasts.
     pub fn pause(&mut self, id: HostId) {
         let (since, host) = (self.now(), &mut self.hosts[id]);

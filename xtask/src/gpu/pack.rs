@@ -1,8 +1,8 @@
 //! One directory with all that the GPU suites run.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -52,7 +52,8 @@ impl Pack {
         fs::copy(source("run"), directory.join("run"))?;
         compile("nccl_rank", &directory.join("bin"))?;
         compile("pcie", &directory.join("bin"))?;
-        strip(&env::current_exe()?, &directory.join("bin/xtask"))?;
+        // By its process, since a build may have replaced the file.
+        strip(Path::new(&format!("/proc/{}/exe", std::process::id())), &directory.join("bin/xtask"))?;
         let artifacts = build_artifacts(profile)?;
         for (kind, name, place) in BINARIES {
             let is_it = |artifact: &&Value| {

@@ -88,6 +88,10 @@ impl<'a> Checker<'a> {
         self.killed != Some(host)
     }
 
+    pub fn has_failed(&self, index: usize) -> bool {
+        self.records[index].stages.contains(&Stage::Failed)
+    }
+
     pub fn on_post(&mut self, side: Side, index: usize) {
         self.records[index].stages[side as usize] = Stage::Pending;
         self.awaited += usize::from(is_matched(&self.plan.messages[index]));

@@ -81,6 +81,10 @@ impl Trial<'_> {
         if self.watcher.checker.is_alive(host) {
             let connection = self.cluster.connect(host, peer, &mut self.watcher);
             let connection = connection.map_err(|failure| format!("a connection was refused: {failure:?}"))?;
+            // Its other side ended with the last connection, so on this one it would rightly wait for ever.
+            if self.cluster.has_reopened(host, peer) && self.watcher.checker.has_failed(index) {
+                return Ok(());
+            }
             self.watcher.checker.on_post(side, index);
             self.cluster.act(host, &mut self.watcher, |transport, _| match side {
                 Side::Send => transport.send(connection, message.stream, message.len, op),
