@@ -62,7 +62,7 @@ impl Rig {
         })
         .unwrap();
         // Programs start much faster from the guest's own memory.
-        guest.output_of(&format!("cp {}/* /dev/shm {SOFT_ROCE}", scratch.path().display())).unwrap();
+        guest.output_of(&format!("cp -P {}/* /dev/shm {SOFT_ROCE}", scratch.path().display())).unwrap();
         Rig { guest: Some(guest), devices: ["r0".into(), "r1".into()], programs: "/dev/shm".into(), _scratch: scratch }
     }
 
@@ -83,9 +83,11 @@ impl Rig {
         modes.into()
     }
 
-    /// Runs a case, unless `BRAID_TEST_CASE` names another; if `lossy`, with 1% of packets lost each way.
+    /// Runs a case, unless `BRAID_TEST_CASE` lists only others; if `lossy`, with 1% of packets lost each way.
     pub fn case(&self, name: &str, lossy: bool, run: impl FnOnce()) {
-        if (lossy && !self.is_emulated()) || env::var("BRAID_TEST_CASE").is_ok_and(|wanted| !name.contains(&wanted)) {
+        if (lossy && !self.is_emulated())
+            || env::var("BRAID_TEST_CASE").is_ok_and(|wanted| !wanted.split(',').any(|it| name.contains(it)))
+        {
             return;
         }
         println!("case {name}");

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use braid::EAGER_MAX;
-use braid::{Region, Transfer};
+use braid::{LinkKind, Region, Transfer};
 
 use super::memory::Memory;
 use super::offload::Offload;
@@ -188,7 +188,11 @@ impl<'a, 'd> Execution<'a, 'd> {
                 let (tag, mut coded) = (tag::DATA + self.lane, None);
                 if let Action::Send(_) = action {
                     if let Some(size) = self.element.filter(|_| LENGTHS.contains(&span.len)) {
-                        coded = pool.compression.encode(&region, size, self.members.endpoint().config().compress)?;
+                        let endpoint = self.members.endpoint();
+                        // An RDMA NIC is faster than the codec, and would have to register each coded message.
+                        let forced =
+                            endpoint.config().compress.or((endpoint.link() == LinkKind::Rdma).then_some(false));
+                        coded = pool.compression.encode(&region, size, forced)?;
                     }
                     self.bytes_sent += coded.as_ref().map_or(span.len, |coded| coded.len());
                 }
