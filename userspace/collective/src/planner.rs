@@ -53,7 +53,9 @@ impl Planner {
         if held.as_ref().is_none_or(|held| held.is_doubtful) {
             // A rank that makes another call would not join in, and must be told so in that call's terms.
             runner.agree(signature, Payload::None).await?;
+            runner.is_measuring = true;
             let survey = Box::pin(survey::obtain(runner, held.is_none())).await?;
+            runner.is_measuring = false;
             if held.is_none_or(|held| survey.betters(&held)) {
                 *lock(&self.measured) = Some((Arc::new(survey.model_of(&runner.members().group)), survey));
             }

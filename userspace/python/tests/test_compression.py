@@ -21,7 +21,7 @@ def collectives(rank):
         all_gather_single(gathered := values.new_empty(3 * count), values)
         reduce_scatter_single(part := values.new_empty(count // 3), values, dist.ReduceOp.AVG)
         results += [each.view(torch.uint8).numpy().tobytes() for each in (total, copy, gathered, part)]
-    sent = braid.stats()["bytes_sent"]
+    sent = braid.stats()["bytes_sent"] - braid.stats()["bytes_retransmitted"]
     dist.all_reduce(noise := torch.randint(-(2**31), 2**31, (300_000,), dtype=torch.int32))
     return [*results, noise.numpy().tobytes()], sent
 

@@ -136,6 +136,7 @@ impl Default for Fabric {
 
 /// What lies between two regions.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::Args)]
+#[group(skip)]
 pub struct Cloud {
     /// The shortest round trip, in microseconds
     #[arg(long, default_value_t = Self::default().rtt_us, value_parser = value_parser!(u32).range(..=1_000_000))]

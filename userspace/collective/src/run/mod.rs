@@ -107,6 +107,8 @@ pub(crate) struct Runner {
     pub element: Option<usize>,
     /// That between the sites of the next plan, or zero.
     pub round_trip: Duration,
+    /// It is measuring, which every rank has begun.
+    pub is_measuring: bool,
     /// Memory that the call's buffers may lie in, and that outlasts it.
     pub allocations: Vec<Allocation>,
     pub state: Arc<State>,
@@ -134,6 +136,7 @@ impl Runner {
             ticket,
             outcome: None,
             element: None,
+            is_measuring: false,
             round_trip: Duration::ZERO,
             allocations: Vec::new(),
             state,
@@ -265,7 +268,7 @@ impl Runner {
                 self.change_queue(Queue::on_tail);
             }
             if ticks {
-                self.tick(&signature, &patience, agreed).await?;
+                self.tick(&signature, &patience, agreed || self.is_measuring).await?;
             }
             let ready = || agreement.can_advance() || execution.as_ref().is_some_and(|it| it.can_advance());
             ticks = patience.until(members, ready).await;
