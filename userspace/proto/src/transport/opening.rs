@@ -65,8 +65,11 @@ impl<P: Policy> Transport<P> {
             }
             _ => return Err(Discard::Stray),
         };
-        self.by_endpoint.insert(endpoint, Latest { id, peer_serial: Some(hello.serial) });
         self.with(id, |connection, context| connection.on_hello(now, hello, context));
+        // One that lacked a public key was not taken, and will come again with one.
+        if self.entries.get(id).is_ok_and(|entry| entry.connection.handshake.peer_token != Token(0)) {
+            self.by_endpoint.insert(endpoint, Latest { id, peer_serial: Some(hello.serial) });
+        }
         Ok(())
     }
 

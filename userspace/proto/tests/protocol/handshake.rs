@@ -1,9 +1,24 @@
 //! Who may connect, and whose packets are ignored.
 
 use braid_proto::policy::{Balancing, Congestion};
-use braid_proto::{Discard, Failure, Key};
+use braid_proto::{ConnectionId, Discard, Encryption, Failure, Key};
 
 use crate::net::*;
+
+#[test]
+fn one_ends_wish_encrypts_a_connection_whoever_begins_it() {
+    for callers in [&[A][..], &[B], &[A, B]] {
+        let mut net =
+            Net::with(2, |host, it| it.encryption = if host == A { Encryption::Never } else { Encryption::Always });
+        callers.iter().for_each(|&from| _ = net.connect(from, A + B - from));
+        net.run_for(SECOND);
+        net.transfer(A, B, 10);
+        let keys = [(A, true), (B, false)]
+            .map(|(host, sends)| net.hosts[host].transport.packet_key(ConnectionId(0), sends, 0));
+        assert!(keys[0].is_some() && keys[0] == keys[1], "{callers:?}");
+        assert!(net.hosts.iter().all(|host| host.transport.encrypts(ConnectionId(0))), "{callers:?}");
+    }
+}
 
 #[test]
 fn the_peer_accepts_a_connection_that_only_one_end_asked_for() {
