@@ -39,7 +39,8 @@ fn comms_close_and_the_plugin_reloads_under_loss(version: u32) {
 fn a_dead_peer_is_a_remote_error_that_names_it(version: u32) {
     let testbed = lossy_fabric();
     let pair = Pair::across(&testbed, version, link_for(version));
-    let ends = pair.env("BRAID_PEER_TIMEOUT", PEER_TIMEOUT).run(&["dead-peer"]);
+    // The news comes by TCP, which takes a second or more to repeat a lost packet.
+    let ends = pair.env("BRAID_PEER_TIMEOUT", "15").run(&["dead-peer"]);
     assert!(ends[0].status.success() && ends[1].status.signal() == Some(Signal::SIGKILL as i32), "{}", said(&ends));
     let address = testbed.lab().address(3).unwrap().to_string();
     for during in ["send with tag", "receive with tag", "connect"] {

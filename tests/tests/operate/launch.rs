@@ -73,7 +73,10 @@ fn the_key_reaches_the_ranks_in_no_argument_list_and_a_failure_stops_them_all() 
     let launcher = start_stubborn_ranks(&cluster, "");
     let shows_key =
         |path: &std::path::Path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).contains(&key());
-    assert!(survivors(&cluster).iter().all(|id| shows_key(format!("/proc/{id}/environ").as_ref())));
+    // A process shows no environment while it is in `exec`.
+    eventually("every rank has the key", || {
+        survivors(&cluster).iter().all(|id| shows_key(format!("/proc/{id}/environ").as_ref()))
+    });
     assert!(!fs::read_dir("/proc").unwrap().any(|entry| shows_key(&entry.unwrap().path().join("cmdline"))));
 
     fs::write(cluster.directory().join("fail1"), "").unwrap();
