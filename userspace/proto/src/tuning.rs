@@ -370,6 +370,10 @@ pub mod swift {
     /// Swift's published values: the cut per unit of excess delay, and the deepest cut.
     pub const BETA: f64 = 0.8;
     pub const DEEPEST_CUT: f64 = 0.5;
+    /// A new lane grows with each acknowledgement while the delay is under this many floors, up to this many queue budgets:
+    /// one to queue, and a data centre's pipe at 100 Gb/s. A quicker start trebles the loss on a simulated 4:1 fat tree.
+    pub const START_DELAY: f64 = 1.5;
+    pub const START_BUDGETS: f64 = 2.25;
     /// The smallest window, in packets.
     pub const WINDOW_MIN: f64 = 1.0 / 64.0;
     pub const DELAYS_MAX: usize = 256;

@@ -176,7 +176,7 @@ fn a_policer_is_filled_with_few_repeats() {
 #[test]
 fn the_slowest_of_1024_flows_is_close_to_a_lone_one() {
     let report = finished("permutation-1024");
-    assert!(report.workloads[0].slowest_to_lone.unwrap() <= 1.22, "{report}");
+    assert!(report.workloads[0].slowest_to_lone.unwrap() <= 1.15, "{report}");
 }
 
 #[test]

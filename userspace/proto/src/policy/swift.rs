@@ -14,8 +14,8 @@ use super::long_haul::LongHaul;
 use super::loss_guard::LossGuard;
 use super::overflow::Overflow;
 use super::pacer::Pacer;
-use super::{Feedback, Instant, Lane, Permit, window};
-use crate::tuning::swift::{BETA, DEEPEST_CUT, DELAYS_MAX, PACING_SLACK, WINDOW_MIN};
+use super::{Feedback, Instant, Lane, Permit, Sample, window};
+use crate::tuning::swift::{BETA, DEEPEST_CUT, DELAYS_MAX, PACING_SLACK, START_BUDGETS, START_DELAY, WINDOW_MIN};
 
 #[derive(Debug)]
 pub(super) struct Swift {
@@ -29,6 +29,8 @@ pub(super) struct Swift {
     queued_back: Duration,
     /// The window held data back in this round, so there is reason to grow it.
     limited: bool,
+    /// Neither delay nor loss has yet called for a cut.
+    is_starting: bool,
     /// The most senders that shared the receiver since the lane was last idle, and the window that suited them.
     crowd: Option<(u16, f64)>,
     floor: Floor,
@@ -48,6 +50,7 @@ impl Default for Swift {
             median: Duration::MAX,
             queued_back: Duration::ZERO,
             limited: false,
+            is_starting: true,
             crowd: None,
             floor: Floor::default(),
             overflow: Overflow::default(),
@@ -61,6 +64,21 @@ impl Default for Swift {
 impl Swift {
     fn set_window(&mut self, window: f64, lane: &Lane) {
         self.window = window.min(self.overflow.ceiling()).clamp(WINDOW_MIN * lane.packet as f64, window::MAX);
+    }
+
+    /// A step of the window shows only two round trips later, and a first message may be over in ten. So a new lane also
+    /// grows by what is acknowledged, until it meets a queue or would fill one.
+    fn grow_at_start(&mut self, lane: &Lane, feedback: &Feedback) {
+        self.is_starting &= feedback.losses.is_empty();
+        if !self.is_starting || lane.backlog == 0 || feedback.samples.is_empty() {
+            return;
+        }
+        let most = START_BUDGETS * window::class_budget(self.window, lane) / f64::from(lane.senders);
+        let is_clear =
+            |it: &Sample| !it.noisy && (it.rtt - it.queued_back).div_duration_f64(self.floor.rtt) < START_DELAY;
+        if self.window < most && feedback.samples.iter().all(is_clear) {
+            self.set_window(self.window + feedback.acked as f64, lane);
+        }
     }
 
     fn end_round(&mut self, lane: &Lane) {
@@ -83,6 +101,7 @@ impl Swift {
             (1.0 + (packet / self.window).min(0.125)).max((1.0 + target / delay) / 2.0).min(2.0)
         };
         let before = self.window;
+        self.is_starting &= delay <= target;
         self.overflow.on_round(lane, self.floor.rtt, self.median, self.window);
         self.set_window(self.window * factor, lane);
         if (self.window / before - 1.0).abs() > 0.125 {
@@ -148,6 +167,7 @@ impl Controller for Swift {
                 self.queued_back += sample.queued_back;
             }
         }
+        self.grow_at_start(lane, feedback);
         // A round is one whole round trip of samples, so that the fastest path alone cannot end it.
         if self.delays.is_empty() {
             self.round_start = lane.now;
