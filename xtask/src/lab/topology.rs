@@ -50,7 +50,7 @@ pub struct Port {
 impl Port {
     /// The command that makes this port send at `mbit`, behind the fabric's queue.
     pub fn shaping(&self, mbit: u32, settings: &Settings) -> String {
-        let queue_kb = settings.cloud.map_or(settings.fabric.unwrap_or_default().queue_kb, |cloud| cloud.queue_kb);
+        let queue_kb = settings.fabric.unwrap_or_default().queue_kb;
         // The bucket must hold a whole packet.
         let burst_kb = (u32::from(settings.hosts.mtu) / 1024 + 2).max(32);
         format!("tc qdisc replace dev {} root tbf rate {mbit}mbit burst {burst_kb}kb limit {queue_kb}kb\n", self.name)
@@ -118,10 +118,9 @@ fn cables(settings: &Settings) -> Vec<[Port; 2]> {
     let facing = |host, node, address| Port { node, name: format!("host{host}"), address, mbit };
     let hosts = 0..settings.host_count();
     let mut cables = match &settings.fabric {
-        None if let Some(cloud) = settings.cloud => hosts
-            .clone()
-            .map(|host| [first_nic(host), Port { mbit: Some(cloud.mbit), ..facing(host, Node::Wire, None) }])
-            .collect(),
+        None if settings.cloud.is_some() => {
+            hosts.clone().map(|host| [first_nic(host), facing(host, Node::Wire, None)]).collect()
+        }
         None => vec![[first_nic(0), first_nic(1)]],
         Some(fabric) => {
             let to_leaf = |host| [first_nic(host), facing(host, Node::Leaf(host % 2), Some(gateway_address(host)))];
