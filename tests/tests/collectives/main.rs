@@ -1,10 +1,11 @@
-//! Collectives across the fabric: exact on bad networks, and in a ring that spares the spines.
+//! Collectives across the fabric: exact on bad networks, and in schedules that spare the spines and the route between two sites.
 
 use std::time::Instant;
 
-use braid_tests::{PATIENCE, Testbed, on_both_links};
+use braid_tests::{Job, PATIENCE, Testbed, on_both_links};
 use serde_json::Value;
-use xtask::lab::Fault;
+use xtask::lab::{Cloud, Fault, Settings};
+use xtask::process::output_of;
 
 on_both_links!(every_collective_is_exact_while_packets_are_lost);
 
@@ -23,7 +24,11 @@ fn every_collective_is_exact_while_packets_are_lost(link: &str) {
 /// The row of a 4 MiB all-reduce with rank `i` on `hosts[i]`.
 fn all_reduce_on(testbed: &Testbed, hosts: &[usize], deterministic: bool) -> Value {
     let job = testbed.job("allreduce", "udp").set("--sizes", "4M").set("--iters", 1).set("--warmup", 0);
-    let job = job.set("--world", hosts.len()).set("BRAID_DETERMINISTIC", u8::from(deterministic));
+    run_on(job.set("BRAID_DETERMINISTIC", u8::from(deterministic)), hosts)
+}
+
+fn run_on(job: Job, hosts: &[usize]) -> Value {
+    let job = job.set("--world", hosts.len());
     let ranks: Vec<_> = hosts.iter().enumerate().map(|(rank, &host)| job.start_on(host, rank)).collect();
     let ends: Vec<_> = ranks.into_iter().map(|rank| rank.finish(Instant::now() + PATIENCE)).collect();
     assert!(ends.iter().all(|end| end.status.success()), "{ends:#?}");
@@ -64,4 +69,22 @@ fn the_ranks_of_a_host_are_neighbours_in_the_ring() {
 fn a_deterministic_ring_is_in_rank_order_wherever_the_ranks_are() {
     let testbed = Testbed::fabric();
     assert_eq!(all_reduce_on(&testbed, &[0, 1, 2, 3], true)["ring"], serde_json::json!([0, 1, 2, 3]));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn each_byte_crosses_once_each_way_between_two_sites() {
+    // A queue that never overflows, so that nothing is sent again.
+    let cloud = Cloud { rtt_us: 20_000, queue_kb: 16 << 10, ..Cloud::default() };
+    let testbed = Testbed::with(Settings { cloud: Some(cloud), ..Settings::pair() });
+    let job = testbed.job("allreduce", "udp").set("--sizes", "8M").set("--iters", 12).set("--warmup", 0);
+    let row = run_on(job.set("BRAID_COMPRESS", 0), &[0, 1, 0, 1]);
+    assert_eq!(row["algo"], "hierarchical", "{row}");
+    for host in 0..2 {
+        let counter =
+            output_of(testbed.lab().command(host, "cat").unwrap().arg("/sys/class/net/eth0/statistics/tx_bytes"), "");
+        let copies = counter.unwrap().trim().parse::<f64>().unwrap() / f64::from(12 * (8 << 20));
+        // Headers and the survey come on top. A ring would send 1.5.
+        assert!((1.0..1.2).contains(&copies), "host {host} sent {copies} copies");
+    }
 }

@@ -294,8 +294,22 @@ pub mod long_haul {
     /// host's short pauses, and 1.3 MB at 100 Gb/s and 70 ms.
     pub const QUEUE_SCALE: f64 = 2048.0;
     pub const QUEUE_MIN: f64 = 80.0 * 1024.0;
-    /// Of a queue that other traffic keeps, a lane adds this share, as Swift's floor factor does.
-    pub const CLAIMED: f64 = 0.25;
+    /// Beside other traffic's queue a lane adds this share of it, which takes 0.7 in 1.7 of a link with a deep queue, and
+    /// this share of its own usual queue. Both were set beside four CUBIC flows, from 1 to 100 ms and from 256 KiB to 4 MiB.
+    pub const CLAIMED: f64 = 0.7;
+    pub const OWN_BESIDE_OTHERS: f64 = 0.5;
+    /// The share of the queue's distance from its target that a round makes up. It gives way faster, or a flow that is
+    /// growing would overflow the queue first.
+    pub const GAIN_UP: f64 = 0.75;
+    pub const GAIN_DOWN: f64 = 1.5;
+    /// An overflow leaves this share of the steps up, down to the least, and six clean rounds make that good.
+    pub const STEP_KEPT: f64 = 0.25;
+    pub const STEP_SHARE_MIN: f64 = 0.03;
+    pub const STEP_GROWTH: f64 = 1.25;
+    /// The window follows this share of the queue on the way back, read as the least of so many samples. With all of it,
+    /// two ends that both send would drive each other up.
+    pub const RETURN_SHARE: f64 = 0.5;
+    pub const RETURN_SAMPLES: usize = 4;
     /// A block has both so many samples, that some are of a short route, and such a part of a round trip.
     pub const BLOCK_SAMPLES: u32 = 8;
     pub const BLOCKS_A_ROUND_TRIP: u32 = 8;
@@ -318,7 +332,16 @@ pub mod long_haul {
     pub const KEPT: f64 = 0.98;
     /// Loss that is no bad cable's, and that waits for no round's end.
     pub const HEAVY_LOSS: f64 = 0.08;
-    /// A drain takes the lane's queue and this much more out of the pipe, once in so many round trips.
+    /// Loss that goes on below this share of what got through is background, up to this share of all bytes. So many times
+    /// that is tolerated, and each round keeps this much of it, so that it is tested again after about twenty.
+    pub const CURED_BELOW: f64 = 0.85;
+    pub const BACKGROUND_MAX: f64 = 0.25;
+    pub const BACKGROUND_MARGIN: f64 = 1.5;
+    pub const BACKGROUND_KEPT: f64 = 0.98;
+    /// Above this background, chunks are this short. Beside four BBR flows that halves their loss, or better.
+    pub const CROWDED_LOSS: f64 = 0.02;
+    pub const CROWDED_CHUNK_PACKETS: f64 = 2.0;
+    /// A drain takes the lane's queue and this much more, up to an eighth, out of the pipe, once in so many round trips.
     pub const DRAINED: Duration = Duration::from_millis(1);
     pub const DRAIN_ROUND_TRIPS: u64 = 32;
 }

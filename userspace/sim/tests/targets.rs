@@ -70,6 +70,7 @@ fn a_long_route_is_full_after_a_second_whatever_its_length_queue_loss_and_class(
         (("17.5ms", "25ms"), 0.96),
         (("0.01%", "0.1%"), 0.97),
         (("0.01%", "5%"), 0.88),
+        (("0.01%", "15%"), 0.5),
         (("256KiB", "48KiB"), 0.93),
         (("256KiB", "4MiB"), 0.96),
         (("name =", "class = 'background'\nname ="), 0.75),
@@ -96,6 +97,26 @@ fn a_burst_over_a_long_route_starts_at_the_rate_of_the_last() {
     let each = (total("messages = 12") - total("messages = 4")) / 8.0;
     // The pause, the wire's time and one round trip.
     assert!((1.0..1.08).contains(&(each / (200e3 + 142.9e3 + 60e3))), "{each}");
+}
+
+#[test]
+fn two_ends_that_both_send_fill_a_long_route_without_overflowing_it() {
+    let both_ways = [("from = 0", "from = [0, 1]"), ("to = 1", "to = [1, 0]"), ("in_flight = 32", "pause = '2ms'")];
+    let short = [("17.5ms", "0.25ms"), ("0.01%", "0%"), ("delay = \"5us\"", "delay = '5us'\nburst = '32KiB'")];
+    let (report, _) = across_regions(&[both_ways, short].concat());
+    // The pause, the wire's time and one round trip.
+    let share = 40.0 * (2e3 + 119.6e3 + 1e3) / report.workloads[0].slowest_us.unwrap();
+    assert!(share > 0.975 && report.retransmitted < 0.003, "{share}\n{report}");
+}
+
+#[test]
+fn cubic_keeps_a_third_of_a_long_route_and_leaves_a_quarter() {
+    for (delay, queue) in [("0.25ms", "256KiB"), ("2.5ms", "256KiB"), ("2.5ms", "2MiB"), ("15ms", "256KiB")] {
+        let text = include_str!("../scenarios/beside-tcp.toml").replace("15ms", delay).replace("256KiB", queue);
+        let report = run(&text.replace("[run]", "[run]\ntime_limit = '20s'").parse().unwrap()).unwrap();
+        let [cubic, stream] = [0, 1].map(|at| mean(&report.workloads[at].timeline_gbit[4..10]) / 0.2805);
+        assert!(cubic > 1.0 / 3.0 && stream > 0.25 && cubic + stream > 0.97, "{delay}, {queue}: {cubic}, {stream}");
+    }
 }
 
 #[test]

@@ -31,6 +31,8 @@ pub(super) struct Swift {
     limited: bool,
     /// Neither delay nor loss has yet called for a cut.
     is_starting: bool,
+    /// What that has added in this round, which must not compound with the round's own step beyond the start's limit.
+    grown: f64,
     /// The most senders that shared the receiver since the lane was last idle, and the window that suited them.
     crowd: Option<(u16, f64)>,
     floor: Floor,
@@ -51,6 +53,7 @@ impl Default for Swift {
             queued_back: Duration::ZERO,
             limited: false,
             is_starting: true,
+            grown: 0.0,
             crowd: None,
             floor: Floor::default(),
             overflow: Overflow::default(),
@@ -77,6 +80,7 @@ impl Swift {
         let is_clear =
             |it: &Sample| !it.noisy && (it.rtt - it.queued_back).div_duration_f64(self.floor.rtt) < START_DELAY;
         if self.window < most && feedback.samples.iter().all(is_clear) {
+            self.grown += feedback.acked as f64;
             self.set_window(self.window + feedback.acked as f64, lane);
         }
     }
@@ -103,7 +107,9 @@ impl Swift {
         let before = self.window;
         self.is_starting &= delay <= target;
         self.overflow.on_round(lane, self.floor.rtt, self.median, self.window);
-        self.set_window(self.window * factor, lane);
+        let grown = std::mem::take(&mut self.grown);
+        let most = ((self.window - grown) * factor).max(START_BUDGETS * share).max(self.window);
+        self.set_window((self.window * factor).min(most), lane);
         if (self.window / before - 1.0).abs() > 0.125 {
             self.moved = lane.now;
         }

@@ -2,6 +2,7 @@
 
 use braid_proto::Class;
 use braid_proto::limits::MESSAGE_MAX;
+use braid_proto::policy::Congestion;
 
 use super::file::{Problem, Section};
 use super::values;
@@ -45,6 +46,8 @@ pub(crate) struct Workload {
     /// The transport's, which switches do not see.
     pub class: Class,
     pub bystander: bool,
+    /// Its senders stand for other traffic: each uses this controller on one path, whatever the run's policy is.
+    pub cc: Option<Congestion>,
 }
 
 pub(super) fn workloads(
@@ -84,7 +87,7 @@ pub(super) fn workloads(
 
 fn workload(section: &Section, all: usize, time_limit: Time) -> Result<Workload, Problem> {
     let allow = |own: &[&str]| {
-        section.allow(&[&["kind", "name", "size", "start", "priority", "class", "bystander"], own].concat())
+        section.allow(&[&["kind", "name", "size", "start", "priority", "class", "bystander", "cc"], own].concat())
     };
     let group = || {
         let hosts = section.get("hosts", |text| values::hosts(text, all))?.unwrap_or_else(|| (0..all).collect());
@@ -125,6 +128,7 @@ fn workload(section: &Section, all: usize, time_limit: Time) -> Result<Workload,
             .get("class", |text| text.parse().map_err(|_| "write high, normal, low or background".into()))?
             .unwrap_or_default(),
         bystander: section.get("bystander", values::flag)?.unwrap_or(false),
+        cc: section.get("cc", values::congestion)?,
     })
 }
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use braid_proto::policy::Congestion;
 use braid_text::parse;
 pub(super) use braid_text::parse::{flag, hosts, share};
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
@@ -93,4 +94,8 @@ pub(super) fn place(text: &str) -> Result<Place, String> {
         None => node(&text).map(Place::Node),
     };
     place.ok_or_else(|| r#"write "host 0", "leaf 0", "spine 0", "core 0", "spines" or "leaf 0 - spine 1""#.into())
+}
+
+pub(super) fn congestion(text: &str) -> Result<Congestion, String> {
+    text.parse().map_err(|error| format!("{error}"))
 }

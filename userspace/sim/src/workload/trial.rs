@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use braid_proto::policy::Policy;
+use braid_proto::policy::{Balancing, Builtin, Policy};
 use braid_proto::{Class, ConnectionId, Event, OpId, Stream, Transmit};
 
 use super::RunError;
@@ -239,11 +239,19 @@ pub(crate) fn run<P: Policy>(
 ) -> Result<Trial, RunError> {
     let mut rng = fastrand::Rng::with_seed(scenario.seed);
     let (network_rng, hosts) = (rng.fork(), network.topology.hosts());
+    let own_cc: BTreeMap<_, _> = flows.iter().filter_map(|flow| Some((flow.from, flow.workload.cc?))).collect();
     let host = |host| {
         let mut settings = host_settings(host, network.host_links.mtu, &mut rng);
         settings.paths = scenario.paths;
         settings.receive_buffer = scenario.receive_buffer.map_or(settings.receive_buffer, |bytes| bytes as usize);
-        (settings, make_policy.clone())
+        let (cc, mut make_policy) = (own_cc.get(&host).copied(), make_policy.clone());
+        let make_policy = move || -> Box<dyn Policy> {
+            match cc {
+                Some(cc) => Box::new(Builtin::new(cc, Balancing::Single)),
+                None => Box::new(make_policy()),
+            }
+        };
+        (settings, make_policy)
     };
     let cluster = Cluster::new(network, (0..hosts).map(host), network_rng);
     let mut traffic = Traffic {

@@ -4,78 +4,28 @@
 //! silence starts at the rate that the last one found. Routes differ in length and hosts pause, but both only add delay, so
 //! the queue is read from the least round trip of each short block of samples. The first overshoot ends at the rate of the
 //! acknowledgements, and loss takes from the window just what did not fit.
+//!
+//! Flows share a link as they share its queue. So at each drain a lane takes all of its own bytes out, sees what other traffic
+//! keeps there, and then claims a share of that.
 
-use std::collections::VecDeque;
+mod background;
+mod measures;
+
 use std::time::Duration;
 
+use self::background::Background;
+use self::measures::{Block, Recent, ReturnQueue, Round, Tally};
 use super::floor::Floor;
 use super::pacer::Pacer;
 use super::{Controller, Feedback, Instant, Lane, Loss, Permit, window};
 use crate::Class;
 use crate::lane::Confirmation;
 use crate::tuning::long_haul::{
-    BAND, BLOCK_SAMPLES, BLOCKS_A_ROUND_TRIP, BLOCKS_KEPT, BLOCKS_MIN, CHUNK_PACKETS, CHUNK_SECONDS, CLAIMED,
-    DRAIN_ROUND_TRIPS, DRAINED, HEAVY_LOSS, KEPT, LOSS_PACKETS, QUEUE_MIN, QUEUE_SCALE, START_GROWTH, START_LIMIT,
-    TOLERANCE,
+    BAND, BLOCK_SAMPLES, BLOCKS_A_ROUND_TRIP, BLOCKS_MIN, CHUNK_PACKETS, CHUNK_SECONDS, CLAIMED, CROWDED_CHUNK_PACKETS,
+    CROWDED_LOSS, DRAIN_ROUND_TRIPS, DRAINED, GAIN_DOWN, GAIN_UP, HEAVY_LOSS, KEPT, LOSS_PACKETS, OWN_BESIDE_OTHERS,
+    QUEUE_MIN, QUEUE_SCALE, START_GROWTH, START_LIMIT, STEP_GROWTH, STEP_KEPT, STEP_SHARE_MIN, TOLERANCE,
 };
-
-/// The bytes whose fate was learnt in a round or a block.
-#[derive(Clone, Copy, Debug, Default)]
-struct Tally {
-    acked: f64,
-    lost: f64,
-}
-
-impl Tally {
-    fn share(self) -> f64 {
-        self.lost.max(0.0) / (self.acked + self.lost).max(1.0)
-    }
-
-    fn exceeds(self, share: f64, lane: &Lane) -> bool {
-        self.lost > share * (self.acked + self.lost) + LOSS_PACKETS * lane.packet as f64
-    }
-}
-
-/// One figure of each of the last few blocks.
-#[derive(Debug, Default)]
-struct Recent(VecDeque<f64>);
-
-impl Recent {
-    fn push(&mut self, figure: f64) {
-        self.0.truncate(BLOCKS_KEPT - 1);
-        self.0.push_front(figure);
-    }
-
-    fn median(&self) -> Option<f64> {
-        let mut figures = Some(Vec::from(self.0.clone())).filter(|figures| figures.len() >= 2 * BLOCKS_MIN)?;
-        Some(*figures.select_nth_unstable_by(self.0.len() / 2, f64::total_cmp).1)
-    }
-}
-
-#[derive(Debug)]
-struct Block {
-    began: Instant,
-    samples: u32,
-    least: Duration,
-    /// Of the whole round trips.
-    sum: Duration,
-    tally: Tally,
-}
-
-#[derive(Debug, Default)]
-struct Round {
-    /// When its first sampled packet was sent.
-    first: Option<Instant>,
-    /// The lane has been idle since the window moved, so the next burst is seen from its start.
-    has_rested: bool,
-    tally: Tally,
-    /// Of what it has acknowledged, the bytes that were sent at its window.
-    fresh: f64,
-    /// The last block's queue in seconds, and its bytes a second.
-    last: Option<(f64, f64)>,
-    /// Each block's queue. Their median ignores a host's pause.
-    queues: Vec<f64>,
-}
+use crate::tuning::swift::PACING_SLACK;
 
 #[derive(Debug)]
 pub(super) struct LongHaul {
@@ -87,6 +37,12 @@ pub(super) struct LongHaul {
     round_trips: Recent,
     /// The typical round trip but for the queue, which the window is spread over.
     round_trip: Duration,
+    /// Of [`GAIN_UP`]. Where the target does not fit in the queue, each whole step towards it would overflow.
+    step_share: f64,
+    /// The last round's, in seconds.
+    queue: f64,
+    return_queue: ReturnQueue,
+    background: Background,
     /// The most that the start may reach, by the rate of the last block.
     start_limit: f64,
     moved: Instant,
@@ -112,6 +68,10 @@ impl LongHaul {
             full_at: None,
             start_limit: window::MAX,
             round_trip,
+            step_share: 1.0,
+            queue: 0.0,
+            return_queue: ReturnQueue::default(),
+            background: Background::default(),
             moved,
             cut,
             held,
@@ -127,7 +87,12 @@ impl LongHaul {
     }
 
     fn rate(&self) -> f64 {
-        self.window / self.round_trip.as_secs_f64()
+        self.window / (self.round_trip.as_secs_f64() + self.queue)
+    }
+
+    /// The seconds of queue that the last drain left. A route that has grown longer looks the same.
+    fn others(&self, lane: &Lane) -> f64 {
+        self.floor.rtt.min(lane.smoothed_rtt).saturating_sub(lane.min_rtt).as_secs_f64()
     }
 
     /// The bytes to keep queued. They grow slower than the window, so that lanes converge, and shares follow them.
@@ -139,8 +104,8 @@ impl LongHaul {
             Class::High => 2.0,
         };
         let own = (QUEUE_SCALE * self.window).sqrt().max(QUEUE_MIN).min(lane.peer_buffer as f64 / 2.0);
-        let others = self.floor.rtt.saturating_sub(lane.min_rtt).min(self.round_trip).as_secs_f64();
-        weight * (own / f64::from(lane.senders) + CLAIMED * self.rate() * others)
+        let own = weight * own / f64::from(lane.senders);
+        own.max(OWN_BESIDE_OTHERS * own + (1.0 + weight * CLAIMED) * self.rate() * self.others(lane))
     }
 
     fn move_to(&mut self, window: f64, is_full: bool, lane: &Lane) {
@@ -151,20 +116,22 @@ impl LongHaul {
     }
 
     fn end_block(&mut self, block: Block, lane: &Lane) {
-        let queue = block.least.saturating_sub(self.floor.rtt).as_secs_f64();
+        let queue = block.least.saturating_sub(lane.min_rtt).as_secs_f64();
         let rate = block.tally.acked / (lane.now - block.began).as_secs_f64();
         let unqueued = (block.sum / block.samples).saturating_sub(Duration::from_secs_f64(queue));
         self.round_trips.push(unqueued.max(lane.min_rtt).as_secs_f64());
         self.round_trip = self.round_trips.median().map_or(self.round_trip, Duration::from_secs_f64);
-        let is_queued = queue * rate > self.target(lane) / 2.0 || block.tally.exceeds(HEAVY_LOSS, lane);
+        let is_queued = queue * rate > self.target(lane) / 2.0 || self.background.is_heavy(block.tally, lane);
         if is_queued && self.held + lane.smoothed_rtt >= lane.now {
             self.rates.push(rate);
         }
         self.start_limit = window::INITIAL + START_LIMIT * rate * self.round_trip.as_secs_f64();
         self.round.queues.extend(self.full_at.map(|_| queue));
         let Some((last_queue, last_rate)) = self.round.last.replace((queue, rate)) else { return };
-        let (queue, rate) = (queue.min(last_queue), rate.midpoint(last_rate));
-        if self.full_at.is_none() && (queue * rate > self.target(lane) || block.tally.exceeds(HEAVY_LOSS, lane)) {
+        let (queue, overflowed) = (queue.min(last_queue), block.tally.exceeds(HEAVY_LOSS, lane));
+        // The loss of a burst's tail is found by a timer, which makes its block long and empty.
+        let rate = if overflowed { rate.max(last_rate) } else { rate.midpoint(last_rate) };
+        if self.full_at.is_none() && (overflowed || queue * rate > self.target(lane)) {
             // The link has been full for these blocks, so their rate is its own.
             let pipe = rate * self.round_trip.as_secs_f64();
             (self.cut, self.longest_queue) = (lane.now, queue);
@@ -173,22 +140,25 @@ impl LongHaul {
     }
 
     fn end_round(&mut self, full_at: f64, lane: &Lane) {
-        let (window, target, Round { tally, queues, .. }) = (self.window, self.target(lane), &mut self.round);
+        let Round { tally, queues, .. } = &mut self.round;
         queues.sort_unstable_by(f64::total_cmp);
         let (tally, queue) = (*tally, queues.get(queues.len() / 2).copied().unwrap_or(0.0));
-        self.longest_queue = self.longest_queue.max(queue);
-        let queued = window * queue / (self.round_trip.as_secs_f64() + queue);
+        (self.queue, self.longest_queue) = (queue, self.longest_queue.max(queue));
+        let (window, target, queued) = (self.window, self.target(lane), self.rate() * queue);
         let was_held = self.round.first.is_some_and(|first| self.held >= first);
         let is_near = 2.0 * queue >= self.longest_queue && queued > LOSS_PACKETS * lane.packet as f64;
-        let overflowed = tally.exceeds(if is_near { TOLERANCE } else { HEAVY_LOSS }, lane);
+        let overflowed = self.background.is_exceeded(tally, if is_near { TOLERANCE } else { HEAVY_LOSS }, window, lane);
         // A host's pause looks like a queue and can overflow one, but leaves the typical rate as it was.
         let pipe = self.rates.median().map(|rate| rate * self.round_trip.as_secs_f64());
         let (least, most) = pipe.map_or((window / 2.0, 2.0 * window), |pipe| (pipe / BAND, pipe * BAND + 2.0 * target));
+        let factor = if overflowed && is_near { STEP_KEPT } else { STEP_GROWTH };
+        self.step_share = (self.step_share * factor).clamp(STEP_SHARE_MIN, 1.0);
         if !was_held {
             self.move_to(window, false, lane);
         } else if overflowed {
             self.cut = lane.now;
-            self.move_to((window * (KEPT - tally.share())).clamp(least.min(KEPT * window), most), true, lane);
+            let through = window * (KEPT - tally.share() + self.background.share);
+            self.move_to(through.clamp(least.min(KEPT * window), most), true, lane);
         } else if queued < target / 4.0 {
             // The distance from the last limit doubles, so an overshoot is small where that limit still holds.
             let step = (window - full_at).max((target - queued) / 2.0).min(window);
@@ -197,7 +167,8 @@ impl LongHaul {
             }
             self.move_to((window + step).max(least), false, lane);
         } else {
-            self.move_to((window + 0.75 * (target - queued)).clamp(least, most.max(window * KEPT)), true, lane);
+            let step = (target - queued) * if queued > target { GAIN_DOWN } else { self.step_share * GAIN_UP };
+            self.move_to((window + step).clamp(least.min(window), most.max(window * KEPT)), true, lane);
         }
     }
 }
@@ -206,16 +177,21 @@ impl Controller for LongHaul {
     fn permit(&mut self, lane: &Lane) -> Permit {
         let (mut window, target, packet) = (self.window, self.target(lane), lane.packet as f64);
         if self.floor.is_draining(lane) && self.full_at.is_some() {
-            window -= (target + self.rate() * DRAINED.as_secs_f64()).min(window / 2.0);
+            let pipe = self.round_trip - DRAINED.min(self.round_trip / 8);
+            window = (self.rate() * pipe.as_secs_f64()).max(2.0 * packet);
         }
         let rate = window / self.round_trip.as_secs_f64();
-        let slack = Duration::from_secs_f64(target / 2.0 / rate).min(self.round_trip);
-        let wait = match lane.in_flight as f64 >= window {
+        // A queue that others keep overflowing has room for only the head of a burst.
+        let (slack, packets) = match self.background.share > CROWDED_LOSS {
+            true => (PACING_SLACK, CROWDED_CHUNK_PACKETS),
+            false => (Duration::from_secs_f64(target / 2.0 / rate).min(self.round_trip), CHUNK_PACKETS),
+        };
+        let wait = match lane.in_flight as f64 >= window + self.rate() * self.return_queue.allowed().as_secs_f64() {
             true => Some(Permit::Blocked),
             false => self.pacer.delay(lane, Some(rate), slack).map(Permit::At),
         };
         self.held = wait.map_or(self.held, |_| lane.now);
-        let chunk = (rate * CHUNK_SECONDS).max(CHUNK_PACKETS * packet).min(window / f64::from(2 * BLOCK_SAMPLES));
+        let chunk = (rate * CHUNK_SECONDS).max(packets * packet).min(window / f64::from(2 * BLOCK_SAMPLES));
         wait.unwrap_or(Permit::Send(chunk.min(window::CHUNK_LONGEST) as u64))
     }
 
@@ -233,6 +209,7 @@ impl Controller for LongHaul {
         for sample in &feedback.samples {
             let delay = sample.rtt.saturating_sub(sample.queued_back);
             self.floor.observe(self.confirmation.of(lane.now, delay));
+            self.return_queue.push(sample.queued_back);
             if sample.data && sample.sent >= since {
                 let block = self.block.get_or_insert(Block {
                     began: lane.now,
@@ -242,7 +219,7 @@ impl Controller for LongHaul {
                     tally: Tally::default(),
                 });
                 (block.samples, block.least) = (block.samples + 1, block.least.min(delay));
-                block.sum += sample.rtt;
+                block.sum += sample.rtt.saturating_sub(self.return_queue.allowed());
                 self.round.first.get_or_insert(sample.sent);
             }
         }
@@ -260,9 +237,8 @@ impl Controller for LongHaul {
         let is_idle = lane.in_flight + lane.backlog == 0;
         let (Round { tally, fresh, has_rested, .. }, has_queue) = (&self.round, self.round.queues.len() >= BLOCKS_MIN);
         let is_over = has_queue && (*fresh >= self.window || (is_idle && *has_rested));
-        if let Some(full_at) =
-            self.full_at.filter(|_| is_over || (has_queue || is_idle) && tally.exceeds(HEAVY_LOSS, lane))
-        {
+        let is_cut_short = (has_queue || is_idle) && self.background.is_heavy(*tally, lane);
+        if let Some(full_at) = self.full_at.filter(|_| is_over || is_cut_short) {
             self.end_round(full_at, lane);
         } else if is_idle {
             (self.block, self.round.last, self.round.has_rested) = (None, None, true);
