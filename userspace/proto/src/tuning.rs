@@ -226,6 +226,9 @@ pub mod backoff {
 pub mod balance {
     /// Enough returned paths for a whole window of chunks.
     pub const RETURNED_MAX: usize = 128;
+    /// A path is used again within this many hundredths of the average round trip. On a simulated fat tree at full load, 110
+    /// and 125 both leave the slowest flow slower.
+    pub const LATE_PERCENT: u32 = 115;
     /// One chunk in this many explores, also among the paths that were slow, so that a healed link is found. Beside a
     /// bad link chunks are half the size, and half as many explore.
     pub const EXPLORE_EVERY: u32 = 32;
@@ -394,7 +397,7 @@ pub mod swift {
     pub const BETA: f64 = 0.8;
     pub const DEEPEST_CUT: f64 = 0.5;
     /// A new lane grows with each acknowledgement while the delay is under this many floors, up to this many queue budgets:
-    /// one to queue, and a data centre's pipe at 100 Gb/s. A quicker start trebles the loss on a simulated 4:1 fat tree.
+    /// one to queue, and a data centre's pipe at 100 Gb/s. A higher delay doubles the loss on a simulated 4:1 fat tree.
     pub const START_DELAY: f64 = 1.5;
     pub const START_BUDGETS: f64 = 2.25;
     /// The smallest window, in packets.
@@ -417,7 +420,7 @@ pub mod window {
     /// UCCL-Tran's chunk: large enough to spread the cost of a decision, an acknowledgement and a GSO call.
     pub const CHUNK_MAX: f64 = 32.0 * 1024.0;
     /// The finer the spraying, the fewer the collisions: on a simulated fat tree at full load, the slowest flow takes about
-    /// 1.4 times a lone one's time with 16 chunks a window, and 1.2 with this many.
+    /// 6% longer with half as many chunks a window.
     pub const CHUNKS_PER_WINDOW: f64 = 64.0;
     /// But each chunk costs the host, so chunks grow with the share of a core that the lane needs, to full size at this.
     pub const FULL_CHUNK_LOAD: f64 = 0.5;

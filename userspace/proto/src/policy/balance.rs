@@ -1,9 +1,10 @@
 //! Path choice.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
-use super::{Balancing, Feedback, Lane, PathId, Paths};
-use crate::tuning::balance::{EXPLORE_EVERY, PROVEN_MAX, PROVEN_MIN, RETRY_EVERY, RETURNED_MAX};
+use super::{Balancing, Feedback, Lane, PathId, Paths, Sample};
+use crate::tuning::balance::{EXPLORE_EVERY, LATE_PERCENT, PROVEN_MAX, PROVEN_MIN, RETRY_EVERY, RETURNED_MAX};
 
 #[derive(Debug)]
 pub(super) struct Balancer {
@@ -15,6 +16,8 @@ pub(super) struct Balancer {
     proven: VecDeque<PathId>,
     uneven: bool,
     chunks: u32,
+    /// The moving average of what acknowledgements spend in queues.
+    queued_back: Duration,
 }
 
 impl Balancer {
@@ -25,6 +28,7 @@ impl Balancer {
             proven: VecDeque::with_capacity(PROVEN_MAX),
             uneven: false,
             chunks: 0,
+            queued_back: Duration::ZERO,
         }
     }
 
@@ -68,9 +72,15 @@ impl Balancer {
             return;
         }
         self.uneven = lane.uneven;
-        // Beside a bad link, a path that is a little late is a better bet than another draw.
-        let fast = lane.smoothed_rtt + lane.smoothed_rtt / if lane.uneven { 2 } else { 4 };
-        let timed = feedback.samples.iter().filter(|sample| sample.data && !sample.noisy && sample.rtt <= fast);
+        let back = feedback.samples.iter().fold(self.queued_back, |back, it| back - back / 8 + it.queued_back / 8);
+        self.queued_back = back;
+        let is_fast = |it: &Sample| match lane.uneven {
+            // Beside a bad link, a path that is a little late is a better bet than another draw.
+            true => it.rtt <= lane.smoothed_rtt + lane.smoothed_rtt / 2,
+            // The acknowledgement took a path of its own, which says nothing of this one.
+            false => 100 * (it.rtt.saturating_sub(it.queued_back) + back) <= LATE_PERCENT * lane.smoothed_rtt,
+        };
+        let timed = feedback.samples.iter().filter(|sample| sample.data && !sample.noisy && is_fast(sample));
         for path in timed.map(|sample| sample.path).chain(feedback.kept_up.iter().copied()) {
             if self.returned.len() == RETURNED_MAX {
                 self.returned.pop_front();

@@ -77,8 +77,9 @@ impl Swift {
             return;
         }
         let most = START_BUDGETS * window::class_budget(self.window, lane) / f64::from(lane.senders);
-        let is_clear =
-            |it: &Sample| !it.noisy && (it.rtt - it.queued_back).div_duration_f64(self.floor.rtt) < START_DELAY;
+        let is_clear = |it: &Sample| {
+            !it.noisy && it.rtt.saturating_sub(it.queued_back).div_duration_f64(self.floor.rtt) < START_DELAY
+        };
         if self.window < most && feedback.samples.iter().all(is_clear) {
             self.grown += feedback.acked as f64;
             self.set_window(self.window + feedback.acked as f64, lane);
