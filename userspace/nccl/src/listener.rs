@@ -12,7 +12,7 @@ use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::handle::{Handle, Hello, ListenerId};
 use crate::lock;
-use crate::meeting::{Connecting, ContextId, HELLO_CHANNEL, HELLO_TAG, Listening, NOBODY_LISTENS};
+use crate::meeting::{ABORTED, Connecting, ContextId, HELLO_CHANNEL, HELLO_TAG, Listening, NOBODY_LISTENS};
 use crate::process::{Lease, Net, Nic};
 use crate::wire::Wire;
 
@@ -131,12 +131,9 @@ fn hold_open_while_called(lease: &Lease) -> Result<Lease> {
         let watch = move || {
             while closed.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
                 for nic in &net.nics {
-                    let is_left = |_: &_, it: &mut Connecting| {
-                        it.idle_ticks += 1;
-                        it.lease.is_some() && it.idle_ticks > ABANDONED_AFTER_TICKS
-                    };
-                    let left: Vec<_> = lock(&nic.meetings).connecting.extract_if(is_left).collect();
-                    left.iter().for_each(|(_, it)| it.wire.close("its NCCL was aborted during set-up"));
+                    // The last lease may go with one, so the lock is let go first.
+                    let left = lock(&nic.meetings).take_abandoned(ABANDONED_AFTER_TICKS);
+                    left.iter().for_each(|it| it.wire.close(ABORTED));
                 }
             }
         };

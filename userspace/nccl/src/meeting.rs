@@ -19,6 +19,7 @@ use crate::wire::Wire;
 pub const HELLO_CHANNEL: u32 = 0;
 pub const HELLO_TAG: u32 = 0;
 
+pub const ABORTED: &str = "its NCCL was aborted during set-up";
 pub const NOBODY_LISTENS: &str = "it no longer listens for this comm";
 
 #[derive(Default)]
@@ -85,7 +86,13 @@ impl Meetings {
     pub fn forget(&mut self, context: ContextId) {
         let listening = self.listeners.extract_if(|_, it| it.context == context).filter_map(|(_, it)| it.arrived);
         let connecting = self.connecting.extract_if(|_, it| it.context == context).map(|(_, it)| it.wire);
-        listening.chain(connecting).for_each(|wire| wire.close("its NCCL was aborted during set-up"));
+        listening.chain(connecting).for_each(|wire| wire.close(ABORTED));
+    }
+
+    /// Counts a tick, and gives up the connects outside any context that NCCL has not called for in so many.
+    pub fn take_abandoned(&mut self, ticks: u32) -> Vec<Connecting> {
+        self.connecting.values_mut().for_each(|it| it.idle_ticks += 1);
+        self.connecting.extract_if(|_, it| it.lease.is_some() && it.idle_ticks > ticks).map(|(_, it)| it).collect()
     }
 
     pub fn deliver(&mut self, listener: ListenerId, wire: Wire) {

@@ -7,7 +7,7 @@ use braid::{Address, Config, Endpoint, GroupLog, Rank};
 
 use crate::relay::{Answer, Relay};
 use crate::store::Store;
-use crate::tracker::{Call, Line, Part};
+use crate::tracker::{Call, Line, PARTS_MAX, Part};
 use crate::wire::{ANYWHERE, CHANNEL, DONE, MANIFEST, MANIFEST_MAX, Request};
 use crate::{Error, Patience, Result, lock};
 
@@ -50,7 +50,7 @@ impl Publisher {
         (index, count): (usize, usize),
         is_interrupted: &dyn Fn() -> bool,
     ) -> Result<()> {
-        if index >= count || count > 4096 || description.len() > MANIFEST_MAX / 2 {
+        if index >= count || count > PARTS_MAX || description.len() > MANIFEST_MAX / 2 {
             return Err(Error::Invalid(format!(
                 "cannot publish part {index} of {count}: a version has up to 4,096 parts, each described in up to 128 MiB"
             )));

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Patience, Result};
 
 const PROTOCOL: Protocol = Protocol { magic: *b"braidwts", version: 1, max_request: 4 << 10, max_reply: 4 << 20 };
-const PARTS_MAX: usize = 4096;
+pub(crate) const PARTS_MAX: usize = 4096;
 const TICK: Duration = Duration::from_millis(50);
 /// The tracker answers at once, so after this long its host may be gone without a word.
 const ANSWER_LIMIT: Duration = Duration::from_secs(5);
