@@ -196,13 +196,31 @@ impl Judge<'_> {
         self.target(&format!("CPU for a gigabyte of {op} at 32 MiB, to TCP's"), at_most(1.5), at_most(1.1))
     }
 
+    /// The series' speed, as a share of what the wire allows after `delay_us`.
+    fn share_of_wire(&self, series: Option<&Series>, delay_us: f64) -> Option<Finding> {
+        let (took, limit) = (series?.time_us().median, delay_us + wire_limit_us(self.network, series?)?);
+        let text = format!("{} ({} for {})", percent(limit / took), time(took), time(limit));
+        Some(Finding { value: limit / took, text, is_whole: true })
+    }
+
     fn of_wire(&self, contender: &str, op: &str, case: &str, levels: [f64; 2]) -> Target {
-        let found = self.find(contender, op, 4 * MIB).and_then(|series| {
-            let (took, limit) = (series.time_us().median, wire_limit_us(self.network, series)?);
-            let text = format!("{} ({} for {})", percent(limit / took), time(took), time(limit));
-            Some(Finding { value: limit / took, text, is_whole: true })
-        });
+        let found = self.share_of_wire(self.find(contender, op, 4 * MIB), 0.0);
         self.of_speed(&format!("{case} 4 MiB, of the wire's limit"), found, levels, percent)
+    }
+
+    fn across_regions(&self, round_trip_us: f64) -> Vec<Target> {
+        let target = |case: &str, ours, rival, op, bytes, [must, goal]: [f64; 2], delay_us| {
+            let to_rival = self.speed(ours, &[rival], &[(op, bytes..=bytes)], times);
+            let of_wire = self.share_of_wire(self.find(ours, op, bytes), delay_us);
+            self.target(case, at_least(must, times, to_rival.as_ref()), at_least(goal, percent, of_wire.as_ref()))
+        };
+        let all_reduce = |bytes| {
+            let case =
+                format!("all-reduce of {} through torch, to Gloo; goal: of the wire and a round trip", size(bytes));
+            target(&case, "braid-torch", "gloo", "allreduce", bytes, [1.0, 1.0], round_trip_us)
+        };
+        let case = "stream, to 16 BBR flows; goal: of the wire's limit";
+        vec![target(case, AUTO, "tcp", "stream", 4 * MIB, [0.95, 0.97], 0.0), all_reduce(4 * MIB), all_reduce(64 * MIB)]
     }
 
     fn on_the_fabric(&self) -> Vec<Target> {
@@ -246,7 +264,12 @@ pub fn judge(run: &Run) -> Vec<Target> {
     let (mut targets, best) = (Vec::new(), run.best());
     for network in &run.networks {
         let judge = Judge { network, best: best.iter().copied().filter(|it| it.network == network.name).collect() };
-        targets.extend(if network.capacity_mbit.is_some() { judge.on_the_fabric() } else { judge.on_one_cable() });
+        let millis = network.name.strip_prefix("cloud-").and_then(|rest| rest.split("ms").next()?.parse::<f64>().ok());
+        targets.extend(match (millis, network.capacity_mbit) {
+            (Some(millis), _) => judge.across_regions(1e3 * millis),
+            (None, Some(_)) => judge.on_the_fabric(),
+            (None, None) => judge.on_one_cable(),
+        });
     }
     targets.extend(without_io(run));
     targets
@@ -283,6 +306,20 @@ mod tests {
         rivals.push(series("mpi", "ring", 256 * MIB, &[10.0, 90.0, 900.0]));
         assert_eq!(verdicts(3498, rivals.clone()), [Verdict::Missed; 2]);
         assert_eq!(verdicts(1500, rivals), [Verdict::Met, Verdict::Missed]);
+    }
+
+    #[test]
+    fn across_regions_an_all_reduce_is_held_to_gloo_and_to_the_wire_with_a_round_trip() {
+        let name = "cloud-60ms-rough";
+        // The wire takes 100 ms.
+        let network = Network { name: name.into(), capacity_mbit: Some(335.544_32), ..Network::default() };
+        let verdicts = |ours| {
+            let timed = |(who, micros)| Series { network: name.into(), ..series(who, "", 4 * MIB, &[micros]) };
+            let series = [("braid-torch", ours), ("gloo", 200e3)].map(timed).into();
+            let target = judge(&Run { networks: vec![network.clone()], series, ..Run::default() }).remove(1);
+            [target.must.verdict, target.goal.verdict].map(|verdict| verdict == Verdict::Met)
+        };
+        assert_eq!([159e3, 161e3, 201e3].map(verdicts), [[true, true], [true, false], [false, false]]);
     }
 
     #[test]
