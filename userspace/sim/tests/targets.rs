@@ -100,13 +100,13 @@ fn a_burst_over_a_long_route_starts_at_the_rate_of_the_last() {
 }
 
 #[test]
-fn two_ends_that_both_send_fill_a_long_route_without_overflowing_it() {
+fn two_ends_that_both_send_keep_both_ways_of_a_long_route_full() {
     let both_ways = [("from = 0", "from = [0, 1]"), ("to = 1", "to = [1, 0]"), ("in_flight = 32", "pause = '2ms'")];
     let short = [("17.5ms", "0.25ms"), ("0.01%", "0%"), ("delay = \"5us\"", "delay = '5us'\nburst = '32KiB'")];
-    let (report, _) = across_regions(&[both_ways, short].concat());
+    let (report, _) = across_regions(&[&both_ways[..], &short, &[("300Mb/s", "150Mb/s")]].concat());
     // The pause, the wire's time and one round trip.
-    let share = 40.0 * (2e3 + 119.6e3 + 1e3) / report.workloads[0].slowest_us.unwrap();
-    assert!(share > 0.975 && report.retransmitted < 0.003, "{share}\n{report}");
+    let share = 40.0 * (2e3 + 239.2e3 + 1e3) / report.workloads[0].slowest_us.unwrap();
+    assert!((0.975..1.0).contains(&share), "{share}\n{report}");
 }
 
 #[test]

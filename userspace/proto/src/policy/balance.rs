@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::{Balancing, Feedback, Lane, PathId, Paths, Sample};
+use crate::Class;
 use crate::tuning::balance::{EXPLORE_EVERY, LATE_PERCENT, PROVEN_MAX, PROVEN_MIN, RETRY_EVERY, RETURNED_MAX};
 
 #[derive(Debug)]
@@ -74,11 +75,13 @@ impl Balancer {
         self.uneven = lane.uneven;
         let back = feedback.samples.iter().fold(self.queued_back, |back, it| back - back / 8 + it.queued_back / 8);
         self.queued_back = back;
-        let is_fast = |it: &Sample| match lane.uneven {
+        let is_fast = |it: &Sample| match lane.class {
             // Beside a bad link, a path that is a little late is a better bet than another draw.
-            true => it.rtt <= lane.smoothed_rtt + lane.smoothed_rtt / 2,
+            _ if lane.uneven => it.rtt <= lane.smoothed_rtt + lane.smoothed_rtt / 2,
+            // These queue so little that a chunk or two ahead already makes a path late.
+            Class::Background | Class::Low => it.rtt <= lane.smoothed_rtt + lane.smoothed_rtt / 4,
             // The acknowledgement took a path of its own, which says nothing of this one.
-            false => 100 * (it.rtt.saturating_sub(it.queued_back) + back) <= LATE_PERCENT * lane.smoothed_rtt,
+            _ => 100 * (it.rtt.saturating_sub(it.queued_back) + back) <= LATE_PERCENT * lane.smoothed_rtt,
         };
         let timed = feedback.samples.iter().filter(|sample| sample.data && !sample.noisy && is_fast(sample));
         for path in timed.map(|sample| sample.path).chain(feedback.kept_up.iter().copied()) {
