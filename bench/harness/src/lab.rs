@@ -145,7 +145,6 @@ impl Site for InLab {
         if self.lab.settings().fabric.is_some() {
             return self.lab.spine_bytes();
         }
-        let counter = format!("/sys/class/net/{IFNAME}/statistics/tx_bytes");
-        (0..2).map(|host| Ok(output_of(self.lab.command(host, "cat")?.arg(&counter), "")?.trim().parse()?)).collect()
+        (0..2).map(|host| self.lab.host_bytes(host)).collect()
     }
 }

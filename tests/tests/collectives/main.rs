@@ -5,7 +5,6 @@ use std::time::Instant;
 use braid_tests::{Job, PATIENCE, Testbed, on_both_links};
 use serde_json::Value;
 use xtask::lab::{Cloud, Fault, Settings};
-use xtask::process::output_of;
 
 on_both_links!(every_collective_is_exact_while_packets_are_lost);
 
@@ -81,9 +80,7 @@ fn each_byte_crosses_once_each_way_between_two_sites() {
     let row = run_on(job.set("BRAID_COMPRESS", 0), &[0, 1, 0, 1]);
     assert_eq!(row["algo"], "hierarchical", "{row}");
     for host in 0..2 {
-        let counter =
-            output_of(testbed.lab().command(host, "cat").unwrap().arg("/sys/class/net/eth0/statistics/tx_bytes"), "");
-        let copies = counter.unwrap().trim().parse::<f64>().unwrap() / f64::from(12 * (8 << 20));
+        let copies = testbed.lab().host_bytes(host).unwrap() as f64 / f64::from(12 * (8 << 20));
         // Headers and the survey come on top. A ring would send 1.5.
         assert!((1.0..1.2).contains(&copies), "host {host} sent {copies} copies");
     }

@@ -184,9 +184,14 @@ impl Lab {
         self.sum_of(self.rail()?, "host*/statistics/tx_bytes")
     }
 
+    /// The bytes that a host has sent by its first NIC.
+    pub fn host_bytes(&self, host: usize) -> Result<u64> {
+        self.sum_of(Node::Host(host), "eth0/statistics/tx_bytes")
+    }
+
     fn sum_of(&self, node: Node, files: &str) -> Result<u64> {
         let counters = self.shell(node, &format!("cat /sys/class/net/{files}"))?;
-        counters.lines().map(|bytes| bytes.parse::<u64>().context("a switch's counter")).sum()
+        counters.lines().map(|bytes| bytes.parse::<u64>().context("a port's counter")).sum()
     }
 
     fn rail(&self) -> Result<Node> {

@@ -81,7 +81,7 @@ impl Balancer {
             // These queue so little that a chunk or two ahead already makes a path late.
             Class::Background | Class::Low => it.rtt <= lane.smoothed_rtt + lane.smoothed_rtt / 4,
             // The acknowledgement took a path of its own, which says nothing of this one.
-            _ => 100 * (it.rtt.saturating_sub(it.queued_back) + back) <= LATE_PERCENT * lane.smoothed_rtt,
+            _ => 100 * (it.delay() + back) <= LATE_PERCENT * lane.smoothed_rtt,
         };
         let timed = feedback.samples.iter().filter(|sample| sample.data && !sample.noisy && is_fast(sample));
         for path in timed.map(|sample| sample.path).chain(feedback.kept_up.iter().copied()) {

@@ -185,6 +185,13 @@ pub struct Sample {
     pub(crate) queued_back: Duration,
 }
 
+impl Sample {
+    /// The round trip without the queues on the way back, which sending less would not shorten.
+    fn delay(&self) -> Duration {
+        self.rtt.saturating_sub(self.queued_back)
+    }
+}
+
 impl Feedback {
     pub(crate) fn clear(&mut self) {
         (self.acked, self.marked, self.newest_acked) = (0, 0, Instant::default());

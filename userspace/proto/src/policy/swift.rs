@@ -77,9 +77,7 @@ impl Swift {
             return;
         }
         let most = START_BUDGETS * window::class_budget(self.window, lane) / f64::from(lane.senders);
-        let is_clear = |it: &Sample| {
-            !it.noisy && it.rtt.saturating_sub(it.queued_back).div_duration_f64(self.floor.rtt) < START_DELAY
-        };
+        let is_clear = |it: &Sample| !it.noisy && it.delay().div_duration_f64(self.floor.rtt) < START_DELAY;
         if self.window < most && feedback.samples.iter().all(is_clear) {
             self.grown += feedback.acked as f64;
             self.set_window(self.window + feedback.acked as f64, lane);
@@ -168,9 +166,9 @@ impl Controller for Swift {
         self.set_window(self.window, lane);
         self.guard.on_ack(lane, feedback, &mut self.overflow);
         for sample in feedback.samples.iter().filter(|sample| !sample.noisy) {
-            self.floor.observe(sample.rtt.saturating_sub(sample.queued_back));
+            self.floor.observe(sample.delay());
             if sample.data && sample.sent >= self.moved.max(self.floor.drained) && self.delays.len() < DELAYS_MAX {
-                self.delays.push(sample.rtt.saturating_sub(sample.queued_back));
+                self.delays.push(sample.delay());
                 self.queued_back += sample.queued_back;
             }
         }

@@ -126,8 +126,8 @@ fn read(text: &str) -> Result<Scenario, Problem> {
     let workloads = file.workload.into_iter().map(|table| Section::new("[[workload]]", Some(table)));
     Ok(Scenario {
         seed: run.get("seed", |text| values::count(text, 0, u64::MAX))?.unwrap_or(1),
-        cc: hosts.get("cc", values::congestion)?.unwrap_or_default(),
-        lb: hosts.get("lb", |text| text.parse().map_err(|error| format!("{error}")))?.unwrap_or_default(),
+        cc: hosts.get("cc", values::policy)?.unwrap_or_default(),
+        lb: hosts.get("lb", values::policy)?.unwrap_or_default(),
         workloads: traffic::workloads(workloads, &network, time_limit)?,
         network,
         paths: hosts.get("paths", |text| values::count(text, 1, PATHS_MAX as u64))?.map_or(PATHS_MAX, |n| n as usize),

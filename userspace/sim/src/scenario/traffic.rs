@@ -128,7 +128,7 @@ fn workload(section: &Section, all: usize, time_limit: Time) -> Result<Workload,
             .get("class", |text| text.parse().map_err(|_| "write high, normal, low or background".into()))?
             .unwrap_or_default(),
         bystander: section.get("bystander", values::flag)?.unwrap_or(false),
-        cc: section.get("cc", values::congestion)?,
+        cc: section.get("cc", values::policy)?,
     })
 }
 

@@ -1,8 +1,8 @@
 //! Values as people write them: sizes, rates, times, shares and lists of hosts.
 
 use std::fmt;
+use std::str::FromStr;
 
-use braid_proto::policy::Congestion;
 use braid_text::parse;
 pub(super) use braid_text::parse::{flag, hosts, share};
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
@@ -96,6 +96,6 @@ pub(super) fn place(text: &str) -> Result<Place, String> {
     place.ok_or_else(|| r#"write "host 0", "leaf 0", "spine 0", "core 0", "spines" or "leaf 0 - spine 1""#.into())
 }
 
-pub(super) fn congestion(text: &str) -> Result<Congestion, String> {
+pub(super) fn policy<T: FromStr<Err: fmt::Display>>(text: &str) -> Result<T, String> {
     text.parse().map_err(|error| format!("{error}"))
 }

@@ -121,17 +121,18 @@ impl LongHaul {
         let unqueued = (block.sum / block.samples).saturating_sub(Duration::from_secs_f64(queue));
         self.round_trips.push(unqueued.max(lane.min_rtt).as_secs_f64());
         self.round_trip = self.round_trips.median().map_or(self.round_trip, Duration::from_secs_f64);
-        let is_queued = queue * rate > self.target(lane) / 2.0 || self.background.is_heavy(block.tally, lane);
+        let (target, overflowed) = (self.target(lane), self.background.is_heavy(block.tally, lane));
+        let is_queued = queue * rate > target / 2.0 || overflowed;
         if is_queued && self.held + lane.smoothed_rtt >= lane.now {
             self.rates.push(rate);
         }
         self.start_limit = window::INITIAL + START_LIMIT * rate * self.round_trip.as_secs_f64();
         self.round.queues.extend(self.full_at.map(|_| queue));
         let Some((last_queue, last_rate)) = self.round.last.replace((queue, rate)) else { return };
-        let (queue, overflowed) = (queue.min(last_queue), block.tally.exceeds(HEAVY_LOSS, lane));
+        let queue = queue.min(last_queue);
         // The loss of a burst's tail is found by a timer, which makes its block long and empty.
         let rate = if overflowed { rate.max(last_rate) } else { rate.midpoint(last_rate) };
-        if self.full_at.is_none() && (overflowed || queue * rate > self.target(lane)) {
+        if self.full_at.is_none() && (overflowed || queue * rate > target) {
             // The link has been full for these blocks, so their rate is its own.
             let pipe = rate * self.round_trip.as_secs_f64();
             (self.cut, self.longest_queue) = (lane.now, queue);
@@ -207,7 +208,7 @@ impl Controller for LongHaul {
         }
         self.round.fresh += if feedback.newest_acked >= since { acked } else { 0.0 };
         for sample in &feedback.samples {
-            let delay = sample.rtt.saturating_sub(sample.queued_back);
+            let delay = sample.delay();
             self.floor.observe(self.confirmation.of(lane.now, delay));
             self.return_queue.push(sample.queued_back);
             if sample.data && sample.sent >= since {
