@@ -11,8 +11,9 @@ use braid_fork::Owner;
 
 use crate::error::Error;
 
-/// How often a wait looks up from its transfers: soon enough for Ctrl-C to feel immediate.
-pub(crate) const TICK: Duration = Duration::from_millis(50);
+/// How often a wait looks up from its transfers: soon enough for Ctrl-C to feel prompt. Each look wakes two threads, so on a VM
+/// twenty a second would take 1% of a core.
+pub(crate) const TICK: Duration = Duration::from_millis(200);
 /// How long a close waits for sends that nobody waited for; the same as an endpoint's.
 const LINGER: Duration = Duration::from_secs(2);
 

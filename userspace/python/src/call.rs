@@ -12,8 +12,8 @@ use crate::queue::Queue;
 use crate::unforked::{Unforked, inherited};
 use crate::{interrupt, raise};
 
-/// How often a wait lets Python run its signal handlers.
-const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
+/// How often a wait lets Python run its signal handlers. A collective's own wait looks up as often.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[pyclass(frozen, module = "braid._native")]
 pub struct Call {
