@@ -9,7 +9,9 @@ use std::net::IpAddr;
 use braid_link::Echo;
 
 use crate::message::{HOPS_MAX, Route};
-use crate::tuning::routes::{CONFIRMATIONS, FIRST_PORTS, FIRST_TTL, PORTS_A_ROUTE, SOUNDINGS, TRIES};
+use crate::tuning::routes::{
+    CONFIRMATIONS, FIRST_CONFIRMATIONS, FIRST_PORTS, FIRST_TTL, PORTS_A_ROUTE, SOUNDINGS, TRIES,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Question {
@@ -61,7 +63,10 @@ impl Survey {
     pub fn ask(&mut self, most: usize) -> Vec<Question> {
         let mut asked = self.unsounded();
         self.soundings += u8::from(!asked.is_empty());
-        let mut open = self.read().questions;
+        let mut open = self.read(FIRST_CONFIRMATIONS).questions;
+        if open.is_empty() {
+            open = self.read(CONFIRMATIONS).questions;
+        }
         // Ports that went unanswered wait for the others, since their switch is probably out of answers.
         open.sort_by_key(|(question, _)| {
             question.source.map(|source| (self.hops[&question.ttl][source].tries, source))
@@ -101,7 +106,7 @@ impl Survey {
 
     /// The routes, once enough is known; none if no switch shows itself.
     pub fn routes(&self) -> Option<Vec<Route>> {
-        let reading = self.read();
+        let reading = self.read(FIRST_CONFIRMATIONS);
         let is_over = reading.questions.is_empty() && self.unsounded().is_empty();
         let mut routes = BTreeMap::<Vec<IpAddr>, Vec<u16>>::new();
         for (hops, &port) in reading.routes.into_iter().zip(&self.ports) {
@@ -116,7 +121,7 @@ impl Survey {
         (is_over || is_enough).then(|| routes.into_iter().map(|(hops, ports)| Route { hops, ports }).collect())
     }
 
-    fn read(&self) -> Reading {
+    fn read(&self, confirmations: usize) -> Reading {
         let everyone = || vec![Some(Vec::new()); self.ports.len()];
         // By port: its answers from the forks so far.
         let mut keys: Vec<Option<Vec<IpAddr>>> = everyone();
@@ -132,7 +137,7 @@ impl Survey {
             }
             let only = leads_to.values().next().filter(|first| !is_fork && leads_to.values().all(|hop| hop == *first));
             common.extend(only);
-            let (mut unconfirmed, mut asked_after) = (CONFIRMATIONS.saturating_sub(confirmed), Vec::new());
+            let (mut unconfirmed, mut asked_after) = (confirmations.saturating_sub(confirmed), Vec::new());
             for (source, cell) in cells.iter().enumerate() {
                 let Some(key) = keys[source].clone() else { continue };
                 if cell.answer.is_none() && cell.tries < TRIES {
@@ -209,6 +214,14 @@ mod tests {
         let last = history.last().unwrap().as_ref().unwrap();
         assert!(last.iter().map(|route| route.ports.len()).sum::<usize>() >= 100, "{last:?}");
         assert_true_to(last, route);
+    }
+
+    #[test]
+    fn a_fork_is_found_though_the_first_ports_all_go_one_way() {
+        let route = |port| vec![(if port < 12 { 0 } else { hash(port, 0, 2) }, 0)];
+        let last = survey(true, |port| vec![Some(route(port)[0])]).pop().unwrap().unwrap();
+        assert_eq!(last.len(), 2);
+        assert_true_to(&last, route);
     }
 
     #[test]

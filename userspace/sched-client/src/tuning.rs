@@ -58,8 +58,10 @@ pub mod routes {
     pub const SOUNDINGS: u8 = 3;
     /// How often one port asks about one hop.
     pub const TRIES: u8 = 4;
-    /// Answers that must bear out that a hop follows from those before. A fork of two ways passes for none once in 32 times.
-    pub const CONFIRMATIONS: usize = 5;
+    /// Answers that must bear out that a hop follows from those before: until routes are reported, and until the survey ends.
+    /// A fork of two ways passes for none once in 32 times at the first, and once in a million at the second.
+    pub const FIRST_CONFIRMATIONS: usize = 5;
+    pub const CONFIRMATIONS: usize = 20;
     /// A route counts once this many ports are known to take it: one port alone cannot be sprayed over.
     pub const PORTS_A_ROUTE: usize = 2;
     /// Routes are reported once this many ports have one. They miss one of four equal routes once in 25 times.
