@@ -2,7 +2,8 @@
 
 use std::net::IpAddr;
 
-use braid_sched_client::message::{Name, Orders, Priority};
+use braid::{PathState, PathStats};
+use braid_sched_client::message::{Name, Orders, Priority, Route};
 use braid_tests::{Testbed, eventually};
 use xtask::lab::Settings;
 
@@ -52,13 +53,23 @@ fn probes_find_the_four_spines_unnoticed_and_a_path_set_confines_the_bytes_on_ev
             let bytes: Vec<f64> = after.iter().zip(before).map(|(after, before)| (after - before) as f64).collect();
             bytes.iter().map(|spine| spine / bytes.iter().sum::<f64>()).collect::<Vec<_>>()
         };
-        for (route, class) in scheduler.routes(sender).into_iter().skip(2).zip([Priority::High, Priority::Normal]) {
+        let routes = scheduler.routes(sender);
+        let confine = |class, route: &Route| {
             let spine = spine_of(route.hops[0]);
-            order(class, vec![(Name::of(&receiver.address()), route.ports)]);
+            order(class, vec![(Name::of(&receiver.address()), route.ports.clone())]);
             eventually(&format!("{case:?} keeps to spine {spine}"), || shares()[spine] > 0.97);
-        }
-        order(Priority::High, Vec::new());
-        eventually("it sprays again", || shares().iter().all(|&share| share > 0.02));
+        };
+        confine(Priority::High, &routes[2]);
+        // TCP's few sockets may miss a spine by chance, and only a new set of paths draws them again.
+        eventually(&format!("{case:?} sprays again"), || {
+            confine(Priority::Normal, &routes[3]);
+            order(Priority::High, Vec::new());
+            let is_confined = |path: &PathStats| {
+                path.is_tcp && path.state == PathState::Usable && routes[3].ports.contains(&path.port)
+            };
+            assert!(!sender.peers()[0].paths.iter().any(is_confined), "{case:?} keeps a socket of the old set");
+            (0..5).any(|_| shares().iter().all(|&share| share > 0.02))
+        });
         assert_eq!(pair.0.each_ref().map(|endpoint| endpoint.stats().packets_corrupt), [0, 0], "{case:?}");
     }
 }

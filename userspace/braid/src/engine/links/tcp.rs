@@ -244,9 +244,10 @@ impl DatagramLink for Streams {
                 self.close_all(id);
                 state.monitor.send(Notice::Finished(state.shard.index, id));
             }
+            // Even those that a wider set allows must go, or they would keep the traffic on the routes of the old one.
             LinkEvent::Restricted(id) => {
                 for outlet in (0..SOCKETS_MAX as u8).map(|number| outlet(id, SocketId(number))) {
-                    if self.strays(state, outlet) {
+                    if self.tcp.is_open(outlet) {
                         self.break_off(state, outlet);
                     }
                 }

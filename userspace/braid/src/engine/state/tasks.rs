@@ -24,6 +24,7 @@ impl State {
             Task::Join(name) => self.peers.name(id, &name),
             Task::CloseChannel(channel, cause) => self.transport.close_channel(id, channel, &cause),
             Task::SetClass(class) => self.transport.set_connection_class(id, class),
+            Task::Restrict(ports) if ports == self.peers[id].ports => {}
             Task::Restrict(ports) => {
                 self.peers[id].ports = ports;
                 self.tell_links(LinkEvent::Restricted(id));
