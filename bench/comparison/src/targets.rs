@@ -264,9 +264,8 @@ pub fn judge(run: &Run) -> Vec<Target> {
     let (mut targets, best) = (Vec::new(), run.best());
     for network in &run.networks {
         let judge = Judge { network, best: best.iter().copied().filter(|it| it.network == network.name).collect() };
-        let millis = network.name.strip_prefix("cloud-").and_then(|rest| rest.split("ms").next()?.parse::<f64>().ok());
-        targets.extend(match (millis, network.capacity_mbit) {
-            (Some(millis), _) => judge.across_regions(1e3 * millis),
+        targets.extend(match (network.round_trip_us, network.capacity_mbit) {
+            (Some(round_trip_us), _) => judge.across_regions(round_trip_us),
             (None, Some(_)) => judge.on_the_fabric(),
             (None, None) => judge.on_one_cable(),
         });
@@ -312,7 +311,8 @@ mod tests {
     fn across_regions_an_all_reduce_is_held_to_gloo_and_to_the_wire_with_a_round_trip() {
         let name = "cloud-60ms-rough";
         // The wire takes 100 ms.
-        let network = Network { name: name.into(), capacity_mbit: Some(335.544_32), ..Network::default() };
+        let (capacity_mbit, round_trip_us) = (Some(335.544_32), Some(60e3));
+        let network = Network { name: name.into(), capacity_mbit, round_trip_us, ..Network::default() };
         let verdicts = |ours| {
             let timed = |(who, micros)| Series { network: name.into(), ..series(who, "", 4 * MIB, &[micros]) };
             let series = [("braid-torch", ours), ("gloo", 200e3)].map(timed).into();

@@ -36,7 +36,7 @@ fn pair(flags: &LabFlags, nic: Nic, mtu: u16) -> (Settings, Option<Fault>, Netwo
         description: format!("Two hosts on one cable, {} NICs, MTU {mtu}", name(nic)),
         mtu: Some(mtu),
         pinned: can_pin(flags, 2),
-        capacity_mbit: None,
+        ..results::Network::default()
     };
     let workloads =
         workloads(&flags.common, Kind::Pair, &[Op::Pingpong, Op::Stream, Op::Allreduce, Op::Ddp, Op::Fsdp], 2);
@@ -55,6 +55,7 @@ fn cloud(flags: &LabFlags, millis: u32, is_rough: bool) -> (Settings, Option<Fau
         mtu: Some(1500),
         pinned: false,
         capacity_mbit: Some(f64::from(cloud.mbit) * (1500.0 - TCP_HEADERS) / (1500.0 + ETHERNET_HEADER)),
+        round_trip_us: Some(cloud.rtt_us.into()),
     };
     let workloads = workloads(&flags.common, Kind::Cloud, &[Op::Stream, Op::Allreduce], 2);
     (settings, None, Network { facts, kind: Kind::Cloud, workloads })
@@ -83,6 +84,7 @@ fn fabric(flags: &LabFlags, condition: Condition) -> (Settings, Option<Fault>, N
         capacity_mbit: Some(
             f64::from(u32::from(spines) * mbit - lost_mbit) * (mtu - TCP_HEADERS) / (mtu + ETHERNET_HEADER),
         ),
+        round_trip_us: None,
     };
     let ops: &[Op] = match condition {
         Condition::Healthy => &[Op::Stream, Op::Allreduce, Op::Alltoall, Op::Ddp, Op::Fsdp],

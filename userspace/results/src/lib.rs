@@ -59,6 +59,8 @@ pub struct Network {
     pub pinned: bool,
     /// The goodput that the links between the leaves allow each way; only a fabric has one.
     pub capacity_mbit: Option<f64>,
+    /// The delay that the lab adds; only a cloud has one.
+    pub round_trip_us: Option<f64>,
 }
 
 /// One contender's samples of one case.
