@@ -1,8 +1,9 @@
 //! A transfer's outcome, and where the engine leaves it.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
+use braid_fork::lock;
 use crossbeam_queue::ArrayQueue;
 
 use crate::{Error, Region};
@@ -43,7 +44,7 @@ pub(crate) struct Slot {
 
 impl Slot {
     pub fn finish(&self, region: Region, result: Result<usize, Error>) {
-        *self.outcome.lock().unwrap_or_else(PoisonError::into_inner) = Some(match result {
+        *lock(&self.outcome) = Some(match result {
             Ok(len) => Ok(Completion { region, len }),
             Err(error) => Err(TransferError { error, region }),
         });
@@ -56,7 +57,7 @@ impl Slot {
     }
 
     pub fn take(&self) -> Option<Result<Completion, TransferError>> {
-        self.outcome.lock().unwrap_or_else(PoisonError::into_inner).take()
+        lock(&self.outcome).take()
     }
 }
 

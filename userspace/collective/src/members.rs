@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use braid::{Channel, Endpoint, Group, PeerStats, Rank, Transfer};
 use braid::{GroupLog, Ticket};
-use braid_fork::Owner;
+use braid_fork::{Owner, lock};
 
 use crate::error::Error;
 
@@ -57,11 +57,6 @@ pub(crate) struct Members {
     pub followers: Mutex<Vec<Weak<Members>>>,
     pub log: GroupLog,
     pub group: Group,
-}
-
-/// Nothing here is left half-changed by a panic.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Members {

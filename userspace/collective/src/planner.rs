@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use braid::Rank;
+use braid_fork::lock;
 
 use crate::algorithm::Algorithm;
 use crate::error::Error;
-use crate::members::lock;
 use crate::model::{Costs, Model};
 use crate::run::{Payload, Runner};
 use crate::schedule::{self, Layout, Plan, Task};

@@ -5,8 +5,10 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
+use braid_fork::lock;
+
 use crate::error::{Error, Failure};
-use crate::members::{TICK, lock};
+use crate::members::TICK;
 use crate::operation::Operation;
 use crate::run::{Runner, Shared, State};
 

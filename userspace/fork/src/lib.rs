@@ -6,4 +6,13 @@
 
 mod resources;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use resources::{Descriptor, Mapping, Owner};
+
+/// Locks in spite of poison: a panic fails the call that it happened in, and later calls must still be able to close things.
+///
+/// `parking_lot` has no poison, but its locks share one table, which a forked child could inherit locked.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

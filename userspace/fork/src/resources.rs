@@ -9,7 +9,9 @@ use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once};
+
+use crate::lock;
 
 /// How many forks lie between this process and the one that loaded the library.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
@@ -48,7 +50,7 @@ type Registry = MutexGuard<'static, BTreeSet<Resource>>;
 fn registry() -> Registry {
     static RESOURCES: Mutex<BTreeSet<Resource>> = Mutex::new(BTreeSet::new());
     watch_forks();
-    RESOURCES.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&RESOURCES)
 }
 
 thread_local! {

@@ -10,11 +10,11 @@ use std::time::Instant;
 
 use braid::direct::{self, DeviceMemory, Registered};
 use braid::{Channel, Endpoint, Transfer};
+use braid_fork::lock;
 
 use crate::device::wait_until;
 use crate::device::{Direction, DmaBuf};
 use crate::limits::PACKET;
-use crate::lock::lock;
 use crate::{Gpu, Result};
 
 /// The memory that a region and all its clones and slices were made from.

@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 use std::{env, fmt};
 
 use braid::Region;
+use braid_fork::lock;
 
 use crate::cuda::{self, Cuda};
 use crate::device::Device;
 use crate::limits::{PACKET, POOL_MIB, POOL_MIB_DEFAULT, RESERVE};
-use crate::lock::lock;
 use crate::pool::Pool;
 use crate::{Error, Result};
 

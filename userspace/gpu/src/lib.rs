@@ -29,7 +29,6 @@ mod direct;
 mod error;
 mod gpu;
 mod limits;
-mod lock;
 mod pipe;
 mod pool;
 mod queue;

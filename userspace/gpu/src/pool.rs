@@ -7,8 +7,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use braid::Region;
-
-use crate::lock::lock;
+use braid_fork::lock;
 
 /// Loans start at multiples of this, which suits any element and any copy engine.
 const GRAIN: usize = 256;

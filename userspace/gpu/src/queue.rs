@@ -16,11 +16,11 @@ use std::time::Instant;
 use braid::Region;
 use braid_collective::accelerator::{Accelerator, Arithmetic, Job};
 use braid_collective::{DataType, ReduceOp};
+use braid_fork::lock;
 
 use crate::cuda::launch::{BLOCKS, Launch, Launcher};
 use crate::device::wait_until;
 use crate::limits::{CHUNK, DRAIN_POLL, PIECE};
-use crate::lock::lock;
 use crate::{DeviceRegion, Gpu, Result, cuda};
 
 /// These and the two types below are `kernel/commands.c`'s.

@@ -19,8 +19,6 @@ mod gpu;
 mod host_device;
 #[path = "../src/limits.rs"]
 mod limits;
-#[path = "../src/lock.rs"]
-mod lock;
 #[path = "cuda/loopback.rs"]
 mod loopback;
 #[path = "../src/pipe/mod.rs"]
@@ -36,12 +34,12 @@ use std::time::Duration;
 
 use braid::{Config, Endpoint, Group, LinkChoice, Rank, Region};
 use braid_collective::{Algorithm, Communicator, DataType};
+use braid_fork::lock;
 
 use self::error::{Error, Result};
 use self::gpu::Gpu;
 use self::host_device::{HostGpu, Refusal};
 use self::limits::SEGMENT;
-use self::lock::lock;
 use self::loopback::{channel, noise, until};
 use self::pipe::{Buffer, Done, Pipe, Request};
 use self::region::DeviceRegion;

@@ -22,10 +22,3 @@ mod memory;
 mod process;
 mod settings;
 mod wire;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// A panic fails the one call that it happened in; later calls must still be able to close things.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

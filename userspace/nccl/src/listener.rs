@@ -6,12 +6,12 @@ use std::thread;
 use std::time::Duration;
 
 use braid::Region;
+use braid_fork::lock;
 
 use crate::abi::Status;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::handle::{Handle, Hello, ListenerId};
-use crate::lock;
 use crate::meeting::{ABORTED, Connecting, ContextId, HELLO_CHANNEL, HELLO_TAG, Listening, NOBODY_LISTENS};
 use crate::process::{Lease, Net, Nic};
 use crate::wire::Wire;

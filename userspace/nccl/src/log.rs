@@ -5,12 +5,12 @@ use std::ffi::{CString, c_int, c_ulong};
 use std::fmt::{self, Write};
 use std::sync::{Mutex, Once};
 
+use braid_fork::lock;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
 use crate::abi::{LOG_INFO, LOG_WARN, Logger, SUBSYSTEM_INIT, SUBSYSTEM_NET};
-use crate::lock;
 
 /// `NCCL_DEBUG=INFO` shows the first by default.
 const SUBSYSTEMS: c_ulong = SUBSYSTEM_INIT | SUBSYSTEM_NET;

@@ -16,16 +16,16 @@ use std::time::{Duration, Instant};
 
 use braid::{Config, Endpoint, LinkKind, RdmaMode};
 use braid_config::ConfigExt;
-use braid_fork::Owner;
+use braid_fork::{Owner, lock};
 use braid_gpu::Gpu;
 
 use crate::abi::{Status, UNDEFINED};
 use crate::device::{self, Device};
 use crate::engine::{self, Engine};
 use crate::error::{Error, Result};
+use crate::log;
 use crate::meeting::Meetings;
 use crate::settings::Settings;
-use crate::{lock, log};
 
 /// An endpoint closes in four seconds at worst. Past that, `exit` was called by a thread that is inside the plugin.
 const EXIT_LIMIT: Duration = Duration::from_secs(5);

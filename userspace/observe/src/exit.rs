@@ -1,7 +1,9 @@
 //! The last record of a process that exits without dropping its endpoint, as Python and C programs do.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Once, Weak};
+
+use braid_fork::lock;
 
 use crate::recorder::Shared;
 
@@ -12,7 +14,7 @@ pub(crate) fn finish_at_exit(shared: &Arc<Shared>) {
     // SAFETY: `finish_all` takes nothing and does not unwind. If this code is in a library that is unloaded, the C
     // library calls it then, and not at exit.
     REGISTERED.call_once(|| _ = unsafe { nix::libc::atexit(finish_all) });
-    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut open = lock(&OPEN);
     open.retain(|shared| shared.strong_count() > 0);
     open.push(Arc::downgrade(shared));
 }

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
-use braid_fork::Owner;
+use braid_fork::{Owner, lock};
 use braid_proto::{Address, Rank};
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -54,11 +54,6 @@ impl Inbox {
         Arc::make_mut(&mut self.ranks).extend(members.iter().map(|&(rank, address)| (address, rank.0)));
         (self.rank, self.world) = (Some(rank.0), members.last().map(|(last, _)| last.0.saturating_add(1)));
     }
-}
-
-/// Nothing under these locks can be left half done.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Shared {

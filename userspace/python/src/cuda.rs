@@ -6,10 +6,11 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use braid_collective::{AbortHandle, Communicator, Request};
+use braid_fork::lock;
 use braid_gpu::{DeviceRegion, Gpu};
 use pyo3::prelude::*;
 
@@ -102,7 +103,7 @@ impl Launch {
         // SAFETY: see the module.
         py.detach(|| unsafe { self.launch.precede(stream.1) }).map_err(raise)?;
         let hold = self.hold.upgrade().filter(|_| stream == self.after);
-        drop(hold.map(|hold| hold.lock().unwrap_or_else(PoisonError::into_inner).take()));
+        drop(hold.map(|hold| lock(&hold).take()));
         Ok(())
     }
 

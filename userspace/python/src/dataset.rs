@@ -28,9 +28,14 @@ fn to_python(error: Error) -> PyErr {
     }
 }
 
-fn config() -> PyResult<Config> {
+/// The training job's settings, for an endpoint that opens beside it.
+pub(crate) fn job_config() -> PyResult<Config> {
     start_logging()?;
-    Config::from_env().map(|job| config_beside(&job)).map_err(|error| PyValueError::new_err(error.to_string()))
+    Config::from_env().map_err(|error| PyValueError::new_err(error.to_string()))
+}
+
+fn config() -> PyResult<Config> {
+    job_config().map(|job| config_beside(&job))
 }
 
 #[pyclass(frozen, module = "braid._native")]

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use braid::{Config, Endpoint};
+use braid_fork::lock;
 use braid_remote::{Access, Batch, Error, PeerId};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -115,7 +116,7 @@ impl Agent {
     /// Waits for batches to end. It returns none once the agent is closed.
     fn ended(&self, py: Python<'_>) -> Vec<Ended> {
         py.detach(|| {
-            let ended = self.ended.lock().unwrap_or_else(PoisonError::into_inner);
+            let ended = lock(&self.ended);
             ended.recv().into_iter().chain(ended.try_iter()).collect()
         })
     }

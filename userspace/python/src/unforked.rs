@@ -6,7 +6,7 @@ use std::mem;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use braid_fork::Owner;
+use braid_fork::{Owner, lock};
 use pyo3::prelude::*;
 
 use crate::raise;
@@ -33,7 +33,7 @@ impl<T> Unforked<T> {
     }
 
     fn lock(&self) -> MutexGuard<'_, Option<T>> {
-        self.value.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.value)
     }
 
     fn is_inherited(&self) -> bool {

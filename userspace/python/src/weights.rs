@@ -10,9 +10,9 @@ use braid_weights::{Error, Offer, Patience, Tensor};
 use pyo3::exceptions::{PyConnectionError, PyTimeoutError, PyValueError};
 use pyo3::prelude::*;
 
+use crate::dataset::job_config;
 use crate::endpoint::counters;
 use crate::interrupt::{is_interrupted, released, seconds};
-use crate::log::start_logging;
 use crate::memory::{Span, lend};
 use crate::raise;
 use crate::unforked::Unforked;
@@ -30,8 +30,7 @@ fn to_python(error: Error) -> PyErr {
 }
 
 fn config(class: &str) -> PyResult<Config> {
-    start_logging()?;
-    let job = Config::from_env().map_err(|error| PyValueError::new_err(error.to_string()))?;
+    let job = job_config()?;
     let mut config = braid_stage::config_beside(&job);
     config.class = class.parse().map_err(|error| PyValueError::new_err(format!("traffic_class: {error}")))?;
     // The NIC's queues stay the training job's.

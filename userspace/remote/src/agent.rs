@@ -8,13 +8,14 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use braid::{Address, Connection, Endpoint};
+use braid_fork::lock;
 use braid_gpu::Buffer;
 
 use crate::batch::Batch;
 use crate::memory::{Grants, Memory, View};
 use crate::peer::Peer;
 use crate::wire::{BLOCKS_MAX, Descriptor, NOTIFICATION_MAX, PeerId};
-use crate::{Error, Result, lock};
+use crate::{Error, Result};
 
 /// How often new peers are looked for, and copies to and from a GPU.
 const TICK: Duration = Duration::from_millis(10);

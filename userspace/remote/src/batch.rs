@@ -5,11 +5,12 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use braid::{Channel, Transfer};
+use braid_fork::lock;
 use braid_gpu::{Buffer, Pipe, Request};
 
+use crate::Result;
 use crate::memory::View;
 use crate::wire::DATA;
-use crate::{Result, lock};
 
 type Hook = Box<dyn FnOnce(&Result<()>) + Send>;
 

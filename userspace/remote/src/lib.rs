@@ -31,8 +31,6 @@ mod memory;
 mod peer;
 mod wire;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use agent::{Agent, Notification};
 pub use batch::Batch;
 pub use memory::{Access, Memory, View};
@@ -62,8 +60,4 @@ impl From<braid::Error> for Error {
     fn from(error: braid::Error) -> Self {
         Self::Failed(error.to_string())
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -10,10 +10,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use braid::{Allocation, Region};
+use braid_fork::lock;
 use braid_gpu::Buffer;
 
 use crate::wire::{Block, Descriptor, PeerId, within};
-use crate::{Error, Result, lock};
+use crate::{Error, Result};
 
 /// How often a withdrawal looks whether the agent has let go, which takes it one pass.
 const LETTING_GO: Duration = Duration::from_micros(200);

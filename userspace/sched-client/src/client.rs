@@ -4,13 +4,13 @@ use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, TryRecvError};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use braid_config::{Config, ConfigExt, Keyring};
 use braid_control::{Connection, Error};
-use braid_fork::Owner;
+use braid_fork::{Owner, lock};
 use braid_proto::{Address, Class};
 use mio::{Events, Poll, Token, Waker};
 
@@ -66,7 +66,7 @@ impl Drop for Client {
 /// The name of this process's first endpoint. A forked child gets one of its own.
 fn process_token(address: &Address) -> u64 {
     static FIRST: Mutex<Option<(Owner, Name)>> = Mutex::new(None);
-    let mut first = FIRST.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut first = lock(&FIRST);
     first.take_if(|(process, _)| !process.is_this_process());
     first.get_or_insert((Owner::this_process(), Name::of(address))).1.0
 }

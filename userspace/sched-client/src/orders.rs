@@ -1,7 +1,8 @@
 //! Who decides an endpoint's class and paths: the application, or the scheduler for as long as it answers.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use braid_fork::lock;
 use braid_proto::{Address, Class};
 
 use crate::Scheduled;
@@ -25,7 +26,7 @@ impl Overrides {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     pub fn is_background(&self) -> bool {

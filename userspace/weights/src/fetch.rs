@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use braid::{Address, Channel, Region, Transfer};
 use braid_codec::Codec;
+use braid_fork::lock;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::relay::Relay;
@@ -14,7 +15,7 @@ use crate::wire::{
     self, ANYWHERE, DONE, ELSEWHERE, HERE, MANIFEST, MANIFEST_MAX, MISSING, Manifest, REPLY_MAX, REQUESTS, Request,
     Step, WHOLE, hash,
 };
-use crate::{Error, Patience, Result, lock};
+use crate::{Error, Patience, Result};
 
 const TICK: Duration = Duration::from_millis(20);
 /// The bytes that are asked for at once. More would only delay each piece on its way down a chain of subscribers.

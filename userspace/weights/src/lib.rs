@@ -15,8 +15,6 @@ mod subscriber;
 mod tracker;
 mod wire;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use publisher::{Publisher, Tensor};
 pub use subscriber::{Offer, Subscriber};
 pub use tracker::Tracker;
@@ -61,10 +59,6 @@ impl Patience<'_> {
             .filter(|&it| std::time::Instant::now() >= it)
             .map_or(Ok(()), |_| Err(Error::TimedOut(waiting_for())))
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Feeds `bytes` to everything that parses a peer's message.

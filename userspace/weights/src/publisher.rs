@@ -4,12 +4,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use braid::{Address, Config, Endpoint, GroupLog, Rank};
+use braid_fork::lock;
 
 use crate::relay::{Answer, Relay};
 use crate::store::Store;
 use crate::tracker::{Call, Line, PARTS_MAX, Part};
 use crate::wire::{ANYWHERE, CHANNEL, DONE, MANIFEST, MANIFEST_MAX, Request};
-use crate::{Error, Patience, Result, lock};
+use crate::{Error, Patience, Result};
 
 #[derive(Clone, Copy)]
 pub struct Tensor<'a> {

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use braid::{Address, Channel, Config, Connection, Endpoint, Region, Transfer};
 use braid_config::ConfigExt;
+use braid_fork::lock;
 use zerocopy::FromBytes;
 
 use crate::wire::{CHANNEL, REQUESTS, Request};
@@ -65,7 +66,7 @@ impl Relay {
     /// The peer may ask things of this end too.
     pub fn connect(&self, peer: &Address, name: &str) -> Result<Channel> {
         let connection = self.endpoint.connect_named(peer, name)?;
-        crate::lock(&self.signals.begun).push(connection.clone());
+        lock(&self.signals.begun).push(connection.clone());
         Ok(connection.channel(CHANNEL))
     }
 
@@ -92,7 +93,7 @@ fn serve(endpoint: &Endpoint, signals: &Signals, mut answer: impl Answer) {
     while !signals.is_stopping.load(SeqCst) {
         if Instant::now() >= next_tick {
             next_tick = Instant::now() + TICK;
-            let begun = std::mem::take(&mut *crate::lock(&signals.begun));
+            let begun = std::mem::take(&mut *lock(&signals.begun));
             for connection in begun.into_iter().chain(std::iter::from_fn(|| endpoint.accept(Duration::ZERO).ok())) {
                 let channel = connection.channel(CHANNEL);
                 clients.entry(connection).or_insert_with(|| Client {

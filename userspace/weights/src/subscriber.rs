@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 
 use braid::{Address, Channel, Config, Endpoint, GroupLog, Rank};
 use braid_codec::Codec;
+use braid_fork::lock;
 
 use crate::fetch::{Asker, Need};
 use crate::relay::{Answer, Relay};
 use crate::tracker::{Call, Line, no_news};
 use crate::wire::{self, CHANNEL, Hash, MISSING, Manifest, PIECE, Request, Step, WHOLE};
-use crate::{Error, Patience, Result, lock};
+use crate::{Error, Patience, Result};
 
 /// How long what an update fetched is kept after it, for subscribers that are behind.
 const SHELF_LIFE: Duration = Duration::from_secs(5);

@@ -5,10 +5,11 @@ use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use braid_fork::lock;
 use braid_proto::ConnectionId;
 
 use super::affinity::Placement;
@@ -48,11 +49,6 @@ pub(crate) struct Driver {
     standby: Standby,
     pub spare_slots: SpareSlots,
     started: Instant,
-}
-
-/// The engine's panics are caught inside its lock, so poison means nothing here.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Driver {

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use braid_fork::lock;
 use braid_link::{LinkInfo, LinkKind, Tracer};
 use braid_observe::Source;
 use braid_proto::Encryption;
@@ -49,7 +50,7 @@ impl Runtime {
         let make_policy = Arc::new(Mutex::new(make_policy));
         let transport = |shard: usize| {
             let make = make_policy.clone();
-            let make = move || Box::new(make.lock().unwrap_or_else(PoisonError::into_inner)()) as Box<dyn Policy>;
+            let make = move || Box::new(lock(&make)()) as Box<dyn Policy>;
             Transport::new(Settings { shard: shard as u8, ..settings.clone() }, make)
         };
         let address = transport(0).address();
@@ -126,7 +127,7 @@ impl Runtime {
     pub fn stop(&self) {
         self.drivers.iter().for_each(|driver| driver.stop());
         self.monitor.send(Notice::Stop);
-        for thread in self.threads.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+        for thread in lock(&self.threads).drain(..) {
             // The thread catches the engine's panics, so there is no error to pass on.
             let _ = thread.join();
         }

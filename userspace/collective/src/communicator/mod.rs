@@ -10,11 +10,12 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use braid::{Allocation, Group, Rank};
+use braid_fork::lock;
 
 use crate::algorithm::Algorithm;
 use crate::call::{Call, Settings};
 use crate::error::Error;
-use crate::members::{AbortHandle, Members, Scope, lock};
+use crate::members::{AbortHandle, Members, Scope};
 use crate::messenger::Messenger;
 use crate::model::Model;
 use crate::planner::Planner;

@@ -4,10 +4,10 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use braid::{EAGER_MAX, Region};
+use braid_fork::lock;
 
 use super::Communicator;
 use crate::error::Error;
-use crate::members::lock;
 use crate::operation::{Collective, Operation};
 use crate::run::Task;
 use crate::work::{Progress, Work};

@@ -9,11 +9,12 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use braid::{Rank, Region, Transfer};
+use braid_fork::lock;
 
 use super::Shared;
 use super::request::{Delivery, Progress, Slot};
 use crate::error::{Error, is_orderly_close};
-use crate::members::{Members, TICK, lock};
+use crate::members::{Members, TICK};
 
 pub(super) struct Wanted {
     pub from: Option<Rank>,

@@ -10,12 +10,13 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use braid::{Rank, Region};
+use braid_fork::lock;
 
 use self::matcher::{Matcher, Wanted};
 pub use self::request::{Delivery, Request};
 use self::request::{Kind, Progress};
 use crate::error::Error;
-use crate::members::{Members, lock, tag};
+use crate::members::{Members, tag};
 
 /// Sends and receives among a communicator's ranks, from any thread and beside its collectives.
 ///

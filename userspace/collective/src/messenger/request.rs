@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use braid::Ticket;
 use braid::{Rank, Region, Transfer};
+use braid_fork::lock;
 
 use super::Shared;
 use crate::error::{Error, filled};
-use crate::members::lock;
 use crate::run::WaitTimer;
 
 /// A finished send or receive.

@@ -16,6 +16,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use braid::{Allocation, EAGER_MAX, Region, Ticket, Transfer};
+use braid_fork::lock;
 
 use self::agreement::{Agreement, Hop};
 pub(crate) use self::agreement::{CARGO_LIMIT, Payload};
@@ -31,7 +32,7 @@ use self::tasks::{Tasks, until};
 pub(crate) use self::timer::WaitTimer;
 use crate::algorithm::Algorithm;
 use crate::error::Error;
-use crate::members::{LANES, Members, lock};
+use crate::members::{LANES, Members};
 use crate::reduce::Reduction;
 use crate::schedule::{self, Layout, Plan};
 use crate::signature::{Kind, Origin, Signature, digest_of_name};

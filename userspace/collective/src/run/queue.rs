@@ -9,8 +9,10 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::Instant;
 
+use braid_fork::lock;
+
 use crate::error::Error;
-use crate::members::{LANES, lock};
+use crate::members::LANES;
 use crate::tuning::queue::{OVERTAKING, TAIL, TINY};
 
 /// What a call's handles see of it.

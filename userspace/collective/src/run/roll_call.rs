@@ -10,10 +10,11 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use braid::{Rank, Region, Transfer};
+use braid_fork::lock;
 
 use super::timer::WaitTimer;
 use crate::error::{Error, filled, is_orderly_close};
-use crate::members::{Members, lock, tag};
+use crate::members::{Members, tag};
 
 /// How often a waiting rank looks for new connections. Listing a thousand of them takes about a millisecond.
 const LISTEN_INTERVAL: Duration = Duration::from_millis(200);

@@ -13,9 +13,11 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Instant;
 
+use braid_fork::lock;
+
 use super::queue::State;
 use crate::error::Error;
-use crate::members::{LANES, Members, TICK, lock};
+use crate::members::{LANES, Members, TICK};
 
 pub(crate) type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 

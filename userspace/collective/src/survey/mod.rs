@@ -15,13 +15,13 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use braid::{Address, Group, Rank};
+use braid_fork::lock;
 
 use self::locality::Edge;
 use self::probes::Hosts;
 use self::timing::Timings;
 use crate::element::{DataType, ReduceOp};
 use crate::error::Error;
-use crate::members::lock;
 use crate::model::{Costs, Model};
 use crate::reduce::Reduction;
 use crate::run::{Payload, Runner};

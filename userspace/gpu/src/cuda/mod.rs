@@ -14,6 +14,7 @@ use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use braid_fork::lock;
 use cudarc::driver::sys::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUDA_MEMCPY2D, CUcontext, CUdevice, CUevent, CUevent_flags,
     CUmemorytype, CUpointer_attribute, CUstream, CUstream_flags, CUstreamCaptureMode, CUstreamCaptureStatus,
@@ -24,7 +25,6 @@ use self::driver::{Driver, NOT_READY};
 use self::launch::Launcher;
 use crate::device::{Device, Direction, DmaBuf, Event, FLAG, LINE};
 use crate::limits::COPY_LIMIT;
-use crate::lock::lock;
 use crate::{Error, Result};
 
 pub(crate) fn count() -> Result<usize> {

@@ -8,11 +8,11 @@ use std::mem;
 use std::sync::{Arc, Mutex};
 
 use braid::{Channel, Region};
+use braid_fork::lock;
 
 use super::{Buffer, Done};
 use crate::direct::Keys;
 use crate::limits::LOAD_MIN;
-use crate::lock::lock;
 use crate::{DeviceRegion, Error, Result};
 
 pub(super) const TAGS: u32 = 1 << 30;

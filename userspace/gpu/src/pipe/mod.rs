@@ -10,13 +10,13 @@ use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 
 use braid::{Channel, Region};
+use braid_fork::lock;
 
 use self::inbox::Inbox;
 use self::message::{Message, Outcome, TAGS};
 use self::outbox::Outbox;
 pub use self::pump::Pump;
 use self::pump::Pumped;
-use crate::lock::lock;
 use crate::{DeviceRegion, Error, Result};
 
 type Place = fn(&mut [u8], &[u8]);

@@ -8,12 +8,11 @@ use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
 use braid::{Channel, Group};
-use braid_fork::Owner;
+use braid_fork::{Owner, lock};
 
 use super::Pipe;
 use crate::Result;
 use crate::limits::COPY_POLL;
-use crate::lock::lock;
 
 /// How long the thread stays out of the way of a caller that posts or waits. A window of segments lasts about as long.
 const STANDBY: Duration = Duration::from_micros(300);

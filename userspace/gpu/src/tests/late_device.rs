@@ -8,10 +8,11 @@ use std::slice;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
+use braid_fork::lock;
+
 use crate::device::{Device, Direction, DmaBuf, Event};
 use crate::gpu::Shared;
 use crate::limits::COPY_LIMIT;
-use crate::lock::lock;
 use crate::{DeviceRegion, Error, Gpu, Result};
 
 /// What a download's buffer holds until it ends.

@@ -6,9 +6,10 @@ use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use braid_fork::lock;
+
 use crate::device::{Device, Direction, DmaBuf, Event};
 use crate::limits::{COPY_LIMIT, PACKET, RESERVE, WINDOW};
-use crate::lock::lock;
 use crate::{DeviceRegion, Error, Gpu, Result};
 
 /// Flipping this bit gives an address at which no process has memory, as a GPU's is without nvidia-peermem.

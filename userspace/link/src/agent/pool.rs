@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use braid_fork::lock;
 
 use crate::error::During;
 use crate::interface::{Device, Interface};
@@ -33,7 +35,7 @@ pub(super) struct QueuePool {
 
 impl QueuePool {
     fn nics(&self) -> MutexGuard<'_, HashMap<u32, Nic>> {
-        self.nics.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.nics)
     }
 
     /// The interface's program, which from now on stays attached.

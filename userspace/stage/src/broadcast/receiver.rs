@@ -1,11 +1,12 @@
 //! A rank in the chain. Its disk is left to threads of their own, so that the network never waits for a hash or a flush:
 //! one looks for the offered pieces, one verifies and writes those that come, and several flush and rename.
 
+use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, channel, sync_channel};
-use std::sync::{Mutex, PoisonError};
 use std::thread;
 
 use braid::Region;
+use braid_fork::lock;
 
 use super::destination::Destination;
 use super::failure::{Failure, stopped};
@@ -88,7 +89,7 @@ fn write(
 
 /// Goes on after a failure: the files that it is given are whole and verified, whatever becomes of the rest.
 fn commit(files: &Mutex<Receiver<Whole>>, destination: &Destination, failure: &Failure) {
-    let next = || files.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
+    let next = || lock(files).recv().ok();
     while let Some(file) = next() {
         failure.guard(|| file.commit(destination));
     }

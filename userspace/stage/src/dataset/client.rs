@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, TryLockError};
 
 use braid::Config;
+use braid_fork::lock;
 
 use super::cache::{Cache, LocalFile};
 use super::eviction::{Purpose, cost_of_len};
@@ -70,7 +71,7 @@ impl Client {
 
     pub fn look_up(&self, name: &Name, purpose: Purpose, waiter: &Waiter) -> Result<Known> {
         let key = short_digest(&[self.server.as_bytes(), b"\0", name.bytes()].concat());
-        let seen = || self.seen.lock().unwrap_or_else(PoisonError::into_inner);
+        let seen = || lock(&self.seen);
         let remembered = seen().get(&key).copied();
         let found = match remembered.or_else(|| self.cache.version(key)) {
             Some(found) => found,

@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, ToSocketAddrs};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use braid::{Channel, Config, Endpoint, Region, Transfer};
 use braid_config::{ConfigExt, Keyring};
 use braid_control::{Connection, Error as ControlError};
+use braid_fork::lock;
 
 use super::message::{self, BLOCK, CAUSE_MAX, CHANNEL, LIST_MAX, PROTOCOL, REQUEST_TAG, Request};
 use super::waiter::Waiter;
@@ -126,7 +127,7 @@ impl Link {
     }
 
     fn tags(&self) -> MutexGuard<'_, Tags> {
-        self.tags.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.tags)
     }
 
     fn ask(&self, request: Request) -> Result<Asked> {

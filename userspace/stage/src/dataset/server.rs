@@ -6,12 +6,13 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use braid::{Channel, Config, Endpoint, Region, Transfer};
 use braid_config::{ConfigExt, Keyring};
+use braid_fork::lock;
 
 use super::message::PROTOCOL;
 use super::message::{self, CHANNEL, REQUEST_MAX, REQUEST_TAG, Request};
@@ -260,7 +261,7 @@ fn answer(
     replies: &Sender<Tagged<Vec<Region>>>,
     waker: &Waker,
 ) {
-    let next = || requests.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
+    let next = || lock(requests).recv().ok();
     while let Some((id, tag, request)) = next() {
         let reply = request.and_then(|request| served.answer(&request));
         let _ = replies.send((id, tag, reply.unwrap_or_else(|error| message::refusal(&error).into_iter().collect())));

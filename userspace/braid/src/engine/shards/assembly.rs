@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use braid_fork::lock;
 use braid_proto::{Division, Stream};
 
 use super::{Bonding, Order, Shard};
@@ -46,7 +47,7 @@ impl Assembly {
 
 impl Gather for Assembly {
     fn finish(&self, region: Region, result: Result<usize>) {
-        let mut ended = self.ended.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut ended = lock(&self.ended);
         ended.regions.push(region);
         match result {
             Ok(len) => ended.bytes += len,

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use braid_fork::lock;
 use braid_proto::{Address, Bond, ConnectionId, Division};
 use slab::Slab;
 
@@ -47,7 +48,7 @@ impl Bonding {
     }
 
     fn tickets(&self) -> MutexGuard<'_, HashMap<u32, Slab<()>>> {
-        self.tickets.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.tickets)
     }
 
     /// Gives a send of `len` bytes to the shards that have least to do.
