@@ -7,6 +7,9 @@
 
 #include "driver.h"
 
+// The entries of /proc/self/task, with "." and "..".
+enum { ONE_THREAD = 3 };
+
 enum { PENDING = 8, STEP = 512 * 1024, SEGMENT = 256 * 1024, TAG = 3 };
 
 static ncclResult_t finish_connect(void *handle, void **comm) {
@@ -41,8 +44,6 @@ void case_aborted(void) {
     OK(net_listen(0, handle, &listener));
     exchange(handle, sizeof handle);
     OK(net_connect(handle, &comm));
-    // With "." and "..".
-    enum { ONE_THREAD = 3 };
     CHECK(!comm && count_entries("/proc/self/task") > ONE_THREAD);
     barrier();
     if (options.abi < 11) OK(net_close_listen(listener));
@@ -181,20 +182,20 @@ void case_close_at_once(void) {
 
 // NCCL unloads the plugin with its last communicator. Only rank 1 does at first, so a new endpoint meets an old one.
 void case_reload(void) {
-    int descriptors = 0, threads = 0;
+    int descriptors = 0;
     for (int round = 0; round < 3; round++) {
         struct duplex *duplex = open_duplexes(1, SOME_TRAFFIC_BUFFER, OTHER_RANK);
         check_carries_traffic(duplex);
-        int running = count_entries("/proc/self/task");
         close_duplexes(duplex, 1);
         if (round == 0 && options.rank == 0) continue;
         plugin_unload();
+        int open = count_entries("/proc/self/fd");
+        if (!descriptors) descriptors = open;
+        CHECK(open == descriptors, "one unload left %d descriptors, and another %d", descriptors, open);
         // A thread stays listed for a moment after it has been joined.
-        for (double deadline = seconds() + 10; count_entries("/proc/self/task") >= running; usleep(1000)) {
+        for (double deadline = seconds() + 10; count_entries("/proc/self/task") > ONE_THREAD; usleep(1000)) {
             CHECK(seconds() < deadline, "a thread outlived the plugin");
         }
-        if (!descriptors) descriptors = count_entries("/proc/self/fd"), threads = running;
-        CHECK(count_entries("/proc/self/fd") <= descriptors && running <= threads, "something leaks");
         OK(plugin_load());
     }
 }

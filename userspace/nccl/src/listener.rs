@@ -138,8 +138,8 @@ fn hold_open_while_called(lease: &Lease) -> Result<Lease> {
             }
         };
         let refused = |cause| Error::new(Status::SystemError, format!("cannot start a thread: {cause}"));
-        thread::Builder::new().name("braid-connect".into()).spawn(watch).map_err(refused)?;
-        *watcher = Some(closing);
+        let thread = thread::Builder::new().name("braid-connect".into()).spawn(watch).map_err(refused)?;
+        *watcher = Some((closing, thread));
     }
     drop(watcher);
     Lease::take()

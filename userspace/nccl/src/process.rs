@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use braid::{Config, Endpoint, LinkKind, RdmaMode};
@@ -57,8 +57,8 @@ pub struct Net {
     /// An endpoint cannot connect to itself, so comms within the process run between two more, on loopback.
     inner_pair: Mutex<Option<[Engine; 2]>>,
     traffic_class: AtomicI32,
-    /// Dropping it ends the thread that looks for abandoned connects.
-    pub watcher: Mutex<Option<Sender<()>>>,
+    /// The thread that looks for abandoned connects, which ends when the sender is dropped.
+    pub watcher: Mutex<Option<(Sender<()>, JoinHandle<()>)>>,
 }
 
 impl Process {
@@ -95,13 +95,19 @@ impl Process {
             .clone())
     }
 
-    fn close(&mut self) {
-        if let Some(net) = self.net.take() {
-            lock(&net.watcher).take();
-            net.nics.iter().for_each(|nic| nic.engine.close());
-            lock(&net.inner_pair).iter().flatten().for_each(Engine::close);
-        }
+    /// Returns the watcher's thread, which has been told to end, and holds the endpoints' last descriptors until it does.
+    fn close(&mut self) -> Option<JoinHandle<()>> {
+        let net = self.net.take()?;
+        let watcher = lock(&net.watcher).take().map(|(_closing, thread)| thread);
+        net.nics.iter().for_each(|nic| nic.engine.close());
+        lock(&net.inner_pair).iter().flatten().for_each(Engine::close);
+        watcher
     }
+}
+
+/// A forked child has copies of the endpoints, and none of their threads.
+fn is_forked() -> bool {
+    OPENED_BY.get().is_some_and(|owner| !owner.is_this_process())
 }
 
 fn describe(index: usize, endpoint: &Endpoint, takes_cuda: bool) -> Device {
@@ -171,9 +177,11 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let mut process = lock(&PROCESS);
         process.leases -= 1;
-        if process.leases == 0 {
-            process.close();
-        }
+        let watcher = if process.leases == 0 { process.close() } else { None };
+        drop(process);
+        // The watcher may itself drop the last lease, with an abandoned connect.
+        let Some(watcher) = watcher.filter(|it| it.thread().id() != thread::current().id()) else { return };
+        if is_forked() { std::mem::forget(watcher) } else { drop(watcher.join()) }
     }
 }
 
@@ -225,7 +233,7 @@ impl Net {
 #[allow(unsafe_code)]
 fn close_at_exit() {
     extern "C" fn handler() {
-        if !OPENED_BY.get().is_some_and(|owner| owner.is_this_process()) {
+        if is_forked() {
             return;
         }
         let close = || {
