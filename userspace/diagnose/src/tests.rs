@@ -1,5 +1,5 @@
 use braid_observe::record::{Outcome, Reason, Record};
-use braid_observe::status::{PathState, PeerState};
+use braid_observe::status::{Path, PathState, PeerState};
 
 use super::finding::Cause;
 use super::fixture::{call, job, lose, meet, pause, spray};
@@ -157,6 +157,31 @@ fn a_slow_links_few_quarantined_paths_are_not_a_dead_link() {
             records[0].path_histories[path].uses.truncate(2);
         }
         assert_eq!(findings(records).iter().map(|finding| finding.cause).collect::<Vec<_>>(), expected);
+    }
+}
+
+#[test]
+fn a_slow_link_that_tcp_gets_through_is_not_dead_though_it_keeps_many_paths_in_quarantine() {
+    let (slow, both) = (&[Cause::SlowPath][..], &[Cause::DeadPath, Cause::SlowPath][..]);
+    // The sockets are rank `from`'s, and go to its first peer. Ranks 0 and 1 have the quarantined paths between them.
+    for (from, late, unanswered, expected) in
+        [(0, 4, 0, slow), (1, 4, 0, slow), (2, 4, 0, both), (1, 4, 5, both), (1, 0, 0, &[Cause::DeadPath])]
+    {
+        let mut records = job(3);
+        spray(&mut records[0], |_| (100, false));
+        for path in 0..40 {
+            records[0].status.peers[0].paths[path].state = PathState::Quarantined;
+            records[0].path_histories[path].uses.truncate(2);
+        }
+        let working = Path { tcp: true, state: PathState::Usable, bytes_sent: 1, rtt_us: Some(100), ..Path::default() };
+        let given_up = |rtt_us| Path { tcp: true, state: PathState::Quarantined, rtt_us, ..Path::default() };
+        let sockets =
+            [vec![working; 8], vec![given_up(Some(400_000)); late], vec![given_up(None); unanswered]].concat();
+        records[from].status.peers[0]
+            .paths
+            .extend(sockets.into_iter().zip(256..).map(|(it, index)| Path { index, ..it }));
+        let causes: Vec<_> = findings(records).iter().map(|finding| finding.cause).collect();
+        assert_eq!(causes, expected, "rank {from} has {late} late sockets and {unanswered} unanswered");
     }
 }
 

@@ -251,7 +251,12 @@ pub fn examine(run: &Run) -> Vec<Finding> {
     slow.extend(convincing(lanes.iter().filter_map(Lane::lagging)));
     let mut dead: Vec<_> = lanes.iter().filter_map(Lane::dead).collect();
     let by_tcp = sockets::lanes(run);
-    slow.extend(by_tcp.iter().filter_map(sockets::slow));
+    let slow_sockets: Vec<_> = by_tcp.iter().filter_map(sockets::slow).collect();
+    // A slow link that TCP fills can keep many paths in quarantine. A dead one would have left sockets unanswered too.
+    if !slow_sockets.is_empty() {
+        dead.retain(|suspects| !sockets::get_through(&by_tcp, suspects.lane));
+    }
+    slow.extend(slow_sockets);
     dead.extend(by_tcp.iter().filter_map(sockets::dead));
     // A very slow link keeps a few of its paths in quarantine for seconds; a dead one keeps all of them there.
     let count = |found: &[Suspects]| found.iter().map(|suspects| suspects.paths.len()).sum::<usize>();

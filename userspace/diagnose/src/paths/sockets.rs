@@ -41,3 +41,14 @@ pub(super) fn dead<'a>(lane: &'a Lane<'a>) -> Option<Suspects<'a>> {
     let how = "got no answer, while the others connected".into();
     is_dead.then_some(Suspects { lane, paths, surprise: f64::INFINITY, how })
 }
+
+/// Whether there are sockets between the ends of `lane`, in either direction, and they show no dead route.
+pub(super) fn get_through(by_tcp: &[Lane], lane: &Lane) -> bool {
+    let ends = (&lane.record.status.endpoint.id, &lane.peer.id);
+    let joins = |it: &&Lane| {
+        let (from, to) = (&it.record.status.endpoint.id, &it.peer.id);
+        ends == (from, to) || ends == (to, from)
+    };
+    let between: Vec<_> = by_tcp.iter().filter(joins).collect();
+    !between.is_empty() && between.iter().all(|it| dead(it).is_none())
+}
