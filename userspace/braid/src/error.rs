@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use braid_link::LinkError;
+use braid_observe::record::IS_GONE;
 use braid_proto::limits::{CONNECTIONS_MAX, MESSAGE_MAX, STREAMS_MAX};
 use braid_proto::wire::VERSION;
 use braid_proto::{Failure, PeerFailure};
@@ -131,7 +132,7 @@ impl fmt::Display for Explained<'_> {
             PeerFailure::Silent(waited) => {
                 write!(f, "stopped answering for {waited:.1?}").and_then(|()| self.silence(f))
             }
-            PeerFailure::Gone => f.write_str("is gone: its process exited or was killed; see its log"),
+            PeerFailure::Gone => write!(f, "{IS_GONE}: its process exited or was killed; see its log"),
             PeerFailure::Closed => f.write_str("closed its endpoint before this transfer finished; see its log"),
             PeerFailure::ChannelClosed(cause) if cause.is_empty() => {
                 f.write_str("closed the channel before this transfer finished; see its log")

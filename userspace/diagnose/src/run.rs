@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use braid_observe::record::{Operation, Record};
+use braid_observe::record::{IS_GONE, Operation, Record};
+use braid_observe::status::{Peer, PeerState};
 
 /// The latest record of each endpoint of one run, in rank order.
 pub struct Run {
@@ -100,9 +101,23 @@ impl Families {
     }
 }
 
+/// Word of a peer's end often comes from another, and fails a rank before its own connection shows anything. Word of silence
+/// is left alone, since that may be between those two only.
+fn mark_reported_gone(record: &mut Record) {
+    let failure = record.failure.as_deref().unwrap_or_default();
+    let is_named = |peer: &&mut Peer| failure.contains(&format!("({}) {IS_GONE}", peer.address));
+    // A second peer at that address is a replacement, and the failure does not say which is which.
+    if let [peer] = &mut record.status.peers.iter_mut().filter(is_named).collect::<Vec<_>>()[..]
+        && matches!(peer.state, PeerState::Connecting | PeerState::Open | PeerState::Ended)
+    {
+        peer.state = PeerState::Gone;
+    }
+}
+
 /// The newest first. Ranks that met share a job id. Those that never did are together if they miss the same ranks of
 /// the same world, and endpoints without ranks, such as NCCL's, if they are connected.
-pub fn separate(records: Vec<Record>) -> Vec<Run> {
+pub fn separate(mut records: Vec<Record>) -> Vec<Run> {
+    records.iter_mut().for_each(mark_reported_gone);
     let mut families = Families::default();
     for status in records.iter().map(|record| &record.status).filter(|status| status.endpoint.rank.is_none()) {
         status.peers.iter().for_each(|peer| families.unite(&status.endpoint.id, &peer.id));

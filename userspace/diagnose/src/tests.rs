@@ -1,5 +1,5 @@
 use braid_observe::record::{Outcome, Reason, Record};
-use braid_observe::status::{Path, PathState, PeerState};
+use braid_observe::status::{Path, PathState, Peer, PeerState};
 
 use super::finding::Cause;
 use super::fixture::{call, job, lose, meet, pause, spray};
@@ -95,6 +95,22 @@ fn ranks_that_lose_each_other_blame_the_network_unless_one_was_suspended() {
     assert_eq!(causes(records.clone()), [(Cause::Unreachable, vec![])]);
     pause(&mut records[1], 9_000_000);
     assert_eq!(causes(records), [(Cause::MissingRank, vec![1])]);
+}
+
+#[test]
+fn a_rank_whose_end_is_known_only_from_a_peer_is_missing() {
+    let told = |news: &str, more_peers: &[Peer]| {
+        let mut records = job(4).split_off(3);
+        call(&mut records[0], ALL, 0, 1, Outcome::Failed);
+        records[0].failure = Some(format!("rank 2 (10.0.0.2:7) gave up: rank 0 (10.0.0.0:7) {news}"));
+        records[0].status.peers.extend_from_slice(more_peers);
+        causes(records)
+    };
+    let gone = "is gone: its process exited or was killed; see its log";
+    assert_eq!(told(gone, &[]), [(Cause::MissingRank, vec![0])]);
+    assert_eq!(told("stopped answering for 5.0s", &[]), [(Cause::Failure, vec![])]);
+    let replacement = Peer { id: "id4".into(), address: "10.0.0.0:7".into(), ..Peer::default() };
+    assert_eq!(told(gone, &[replacement]), [(Cause::Failure, vec![])]);
 }
 
 #[test]

@@ -11,6 +11,8 @@ use crate::status::{Status, VERSION};
 pub const SIZE_MAX: u64 = 256 << 20;
 /// Far past any job; readers list a world's ranks.
 const WORLD_MAX: usize = 1 << 22;
+/// In a failure, this follows the bracketed address of a peer whose process has ended. Stored records are read by it.
+pub const IS_GONE: &str = "is gone";
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
